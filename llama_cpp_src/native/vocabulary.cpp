@@ -1,0 +1,42 @@
+#include "vocabulary.h"
+
+#include <algorithm>
+
+#include "refusal.h"
+
+namespace pyllama {
+
+Vocabulary::Vocabulary(const llama_vocab * vocab)
+    : vocab(vocab),
+      size(llama_vocab_type(vocab) == LLAMA_VOCAB_TYPE_NONE ? 0 : llama_vocab_n_tokens(vocab)),
+      offsets{0} {
+    for (llama_token token = 0; token < size; token++) {
+        const int32_t length = -llama_token_to_piece(vocab, token, nullptr, 0, 0, true);
+        bytes.resize(offsets.back() + length);
+        llama_token_to_piece(vocab, token, bytes.data() + offsets.back(), length, 0, true);
+        offsets.push_back(bytes.size());
+        control.push_back(llama_vocab_get_attr(vocab, token) &
+                          (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN));
+        ending.push_back(llama_vocab_is_eog(vocab, token));
+    }
+}
+
+const std::vector<llama_token> & Vocabulary::sorted_by_text() const {
+    std::call_once(sorted_once, [this] {
+        for (llama_token token = 0; token < size; token++) {
+            if (!text(token).empty() && !ends_generation(token)) sorted.push_back(token);
+        }
+        std::sort(sorted.begin(), sorted.end(),
+                  [this](llama_token a, llama_token b) { return piece(a) < piece(b); });
+    });
+    return sorted;
+}
+
+void Vocabulary::check(int64_t token) const {
+    if (token < 0 || token >= size) {
+        throw Refusal("ValueError", "token id ", token, " is not in this model's vocabulary (0 to ",
+                      size - 1, ")");
+    }
+}
+
+}  // namespace pyllama

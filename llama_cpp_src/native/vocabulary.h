@@ -1,0 +1,43 @@
+// A model's tokens as flat tables, read once so that no hot loop asks llama.cpp for them.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "llama.h"
+
+namespace pyllama {
+
+// Immutable, and so safe from any thread.
+class Vocabulary {
+public:
+    explicit Vocabulary(const llama_vocab * vocab);
+
+    const llama_vocab * const vocab;
+    const int32_t size;
+
+    // The token's bytes; for a control token, its spelling, such as "<|im_end|>".
+    std::string_view piece(llama_token token) const {
+        return {bytes.data() + offsets[token], offsets[token + 1] - offsets[token]};
+    }
+    // What the token adds to generated text: nothing, if it is a control token.
+    std::string_view text(llama_token token) const { return control[token] ? "" : piece(token); }
+    bool is_control(llama_token token) const { return control[token]; }
+    bool ends_generation(llama_token token) const { return ending[token]; }
+
+    // The tokens that have text, in its byte order: neighbours share prefixes, as in a trie.
+    const std::vector<llama_token> & sorted_by_text() const;
+
+    void check(int64_t token) const;  // throws ValueError for an id out of range
+
+private:
+    std::string bytes;
+    std::vector<size_t> offsets;
+    std::vector<bool> control, ending;
+    mutable std::once_flag sorted_once;
+    mutable std::vector<llama_token> sorted;
+};
+
+}  // namespace pyllama

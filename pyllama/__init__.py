@@ -1,0 +1,1 @@
+"""llama.cpp for Python: a generated binding under an ownership layer."""
