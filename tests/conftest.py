@@ -1,0 +1,74 @@
+"""Fixtures for the whole suite. Imports are local, so that a test loads only what it uses."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.components import missing, require_module
+from tests.redis_server import RedisServer
+
+REFERENCES = Path(__file__).parent / "reference"
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """What transformers computes for the default model."""
+    return json.loads((REFERENCES / "smollm2.json").read_bytes())
+
+
+@pytest.fixture(scope="session")
+def minilm_reference():
+    return json.loads((REFERENCES / "minilm.json").read_bytes())
+
+
+def _default_model(quantize):
+    from pyllama import hub
+    from pyllama.errors import ModelLoadError
+
+    require_module("huggingface_hub")
+    require_module("gguf")
+    try:
+        return hub.fetch(hub.DEFAULT_MODEL, quantize=quantize)
+    except ModelLoadError as error:
+        if "could not be fetched" not in str(error):
+            raise
+        missing(str(error))
+
+
+@pytest.fixture(scope="session")
+def f16_path():
+    return _default_model("f16")
+
+
+@pytest.fixture(scope="session")
+def q8_path():
+    return _default_model("q8_0")
+
+
+@pytest.fixture(scope="session")
+def minilm_path(tmp_path_factory):
+    errors = require_module("huggingface_hub.errors")
+    minilm = require_module("tests.minilm")
+    try:
+        path = minilm.write_minilm(tmp_path_factory.mktemp("minilm") / "minilm.gguf")
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        missing(f"{minilm.REPO} could not be fetched: {error}")
+    yield path
+    path.unlink()  # pytest would keep its 90 MB for three runs
+
+
+@pytest.fixture(scope="session")
+def tiny_paths(tmp_path_factory):
+    """A tiny model of each of `tests.models.KINDS`, by kind."""
+    models = require_module("tests.models")
+    folder = tmp_path_factory.mktemp("tiny")
+    return {kind: models.write_model(folder / f"{kind}.gguf", kind) for kind in models.KINDS}
+
+
+@pytest.fixture
+def redis_server(tmp_path_factory):
+    """A running, empty Redis for this test alone, so that the test may kill it."""
+    require_module("redis")
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
