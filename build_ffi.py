@@ -1,0 +1,37 @@
+"""Headers -> pyllama.bindgen -> the C++ source of the CFFI module, and its stubs."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from cffi import FFI
+
+from pyllama.bindgen.emit_cffi import emit_cdef
+from pyllama.bindgen.model import Api, Declaration, Function
+
+
+def write_module(api: Api, name: str, headers: list[Path], folder: Path) -> Path:
+    """Write the module `name` and "declared.h" into `folder`, and return the module's path."""
+    declared = [
+        f"#define PYLLAMA_HAS_{function.name} {len(function.signature.parameters)}\n"
+        for function in api.all(Function)
+    ]
+    (folder / "declared.h").write_text("#pragma once\n" + "".join(declared))
+
+    included = [*(header.name for header in headers), "guard.h", "pyllama.h"]
+    builder = FFI()
+    builder.cdef(emit_cdef(api))
+    builder.set_source(name, "".join(f'#include "{header}"\n' for header in included))
+    source = folder / "binding.cpp"
+    builder.emit_c_code(str(source))
+    return source
+
+
+def guardable(api: Api) -> Api:
+    """Drop the `...` of `ggml_abort`: CFFI calls a variadic function without the guard."""
+
+    def fixed(each: Declaration) -> Declaration:
+        if isinstance(each, Function) and not each.returns:
+            return replace(each, signature=replace(each.signature, variadic=False))
+        return each
+
+    return replace(api, declarations=tuple(map(fixed, api.declarations)))

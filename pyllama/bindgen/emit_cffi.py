@@ -1,0 +1,47 @@
+"""Writes the declarations that CFFI's `cdef` takes."""
+
+from pyllama.bindgen.model import (
+    Api,
+    Constant,
+    Declaration,
+    Enum,
+    Function,
+    Record,
+    Typedef,
+    spell,
+)
+
+
+def emit_cdef(api: Api) -> str:
+    """Every value is spelled out, so the text serves `ffi.dlopen` as well as `ffi.compile`."""
+    lines = [_declare(each) for each in api.declarations]
+    lines += [f"// Not bound: {each}" for each in api.omissions]
+    return "\n".join(lines) + "\n"
+
+
+def _declare(declaration: Declaration) -> str:
+    name = declaration.name
+    match declaration:
+        case Function(signature=signature):
+            return f"{spell(signature, name)};"
+        case Typedef(type=ctype):
+            return f"typedef {spell(ctype, name)};"
+        case Constant(value=int(value)):
+            return f"#define {name} {value}"
+        case Constant(value=float()):
+            return f"static const double {name};"
+        case Constant():
+            return f"static const char *const {name};"
+        case Record(kind=kind, fields=None):
+            return f"{kind} {name};"
+        case Record(kind=kind, fields=tuple(fields), tagged=tagged):
+            body = [f"{spell(each.type, each.name or '')};" for each in fields]
+            return _definition(kind, name, tagged, body)
+        case Enum(members=members, tagged=tagged):
+            return _definition("enum", name, tagged, [f"{m.name} = {m.value!r}," for m in members])
+    raise TypeError(f"unknown kind of declaration: {declaration!r}")
+
+
+def _definition(kind: str, name: str, tagged: bool, body: list[str]) -> str:
+    block = "{\n" + "".join(f"    {line}\n" for line in body) + "}"
+    return f"{kind} {name} {block};" if tagged else f"typedef {kind} {block} {name};"

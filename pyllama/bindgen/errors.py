@@ -1,0 +1,11 @@
+"""How the generator fails."""
+
+from pyllama.errors import Error
+
+
+class BindgenError(Error):
+    """A prefix is incomplete, its libraries do not match its headers, or a header is not C."""
+
+
+class InexpressibleError(Exception):
+    """One declaration cannot be bound. The parser turns this into an `Omission`."""

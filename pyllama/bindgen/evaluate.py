@@ -1,0 +1,157 @@
+"""C's constant expressions, with its rules for width and sign."""
+
+import ast
+import ctypes
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pycparser import c_ast
+
+from pyllama.bindgen import scalars
+from pyllama.bindgen.errors import InexpressibleError
+from pyllama.bindgen.model import Builtin, CType, Tag, spell
+
+
+@dataclass(frozen=True)
+class Integer:
+    value: int
+    bits: int = 32
+    unsigned: bool = False
+
+    def holding(self, value: int) -> "Integer":
+        """`value`, wrapped around to fit this one's type."""
+        lowest = 0 if self.unsigned else -(1 << self.bits - 1)
+        return Integer((value - lowest) % (1 << self.bits) + lowest, self.bits, self.unsigned)
+
+
+Value = Integer | float | bytes
+
+
+class Scope(Protocol):
+    values: dict[str, Value]
+
+    def type_of(self, node: Any) -> CType: ...
+    def size_and_alignment(self, ctype: CType) -> tuple[int, int]: ...
+
+
+def _divide(a: int, b: int) -> int:
+    if b == 0:
+        raise InexpressibleError("it divides by zero")
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": _divide,
+    "%": lambda a, b: a - b * _divide(a, b),
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
+}
+_TESTS: dict[str, Callable[[int, int], object]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "&&": lambda a, b: a and b,
+    "||": lambda a, b: a or b,
+}
+
+
+def evaluate(node: Any, scope: Scope) -> Value:
+    match node:
+        case c_ast.Constant():
+            return _literal(node.type, node.value)
+        case c_ast.ID() if node.name in scope.values:
+            return scope.values[node.name]
+        case c_ast.UnaryOp(op="sizeof", expr=c_ast.Typename()):
+            size, _ = scope.size_and_alignment(scope.type_of(node.expr))
+            return Integer(size, 8 * scalars.POINTER_SIZE, unsigned=True)
+        case c_ast.UnaryOp():
+            return _unary(node.op, evaluate(node.expr, scope))
+        case c_ast.BinaryOp():
+            return _binary(node.op, integer(node.left, scope), integer(node.right, scope))
+        case c_ast.TernaryOp():
+            either, other = _balanced(integer(node.iftrue, scope), integer(node.iffalse, scope))
+            return either if integer(node.cond, scope).value else other
+        case c_ast.Cast():
+            return convert(evaluate(node.expr, scope), scope.type_of(node.to_type))
+    raise InexpressibleError("it is not a constant expression")
+
+
+def integer(node: Any, scope: Scope) -> Integer:
+    value = evaluate(node, scope)
+    if not isinstance(value, Integer):
+        raise InexpressibleError("it computes with something other than integers")
+    return value
+
+
+def convert(value: Value, ctype: CType) -> Value:
+    match value, ctype.resolved:
+        case Integer(number), Tag("enum"):
+            return Integer(0).holding(number)
+        case Integer(number) | float(number), Builtin("bool"):
+            return Integer(int(bool(number)))
+        case Integer(number) | float(number), Builtin("float" | "double" as name):
+            return ctypes.c_float(number).value if name == "float" else float(number)
+        case Integer(number), Builtin(name) if name in scalars.CTYPES_NAMES:
+            bits = 8 * scalars.size_and_alignment(name)[0]
+            converted = Integer(0, bits, scalars.is_unsigned(name)).holding(number)
+            return converted if bits >= 32 else Integer(converted.value)
+    raise InexpressibleError(f"it is a constant of type {spell(ctype)}")
+
+
+def _literal(kind: str, text: str) -> Value:
+    if text[0] in "\"'":
+        content: bytes = ast.literal_eval("b" + text.encode().decode("ascii", "backslashreplace"))
+        return content if kind == "string" else Integer(int.from_bytes(content, signed=True))
+    if kind in ("float", "double"):
+        digits = text.rstrip("fF")
+        return convert(float.fromhex(digits) if "x" in text else float(digits), Builtin(kind))
+    if not text[0].isdigit() or kind == "long double":
+        raise InexpressibleError(f"the literal {text} is not supported")
+    digits = text.lower().rstrip("ul")
+    suffix = text.lower()[len(digits) :]
+    value = int(digits, 8 if digits.isdigit() and digits[0] == "0" else 0)
+    signs = [True] if "u" in suffix else [False, True] if digits[0] == "0" else [False]
+    for bits in [64] if "l" in suffix else [32, 64]:
+        for unsigned in signs:
+            if value < 1 << bits - (not unsigned):
+                return Integer(value, bits, unsigned)
+    raise InexpressibleError(f"{text} fits no integer type")
+
+
+def _unary(op: str, operand: Value) -> Value:
+    match op, operand:
+        case "+", Integer() | float():
+            return operand
+        case "-", float(number):
+            return -number
+        case "-" | "~", Integer(value) as typed:
+            return typed.holding(-value if op == "-" else ~value)
+        case "!", Integer(value):
+            return Integer(int(not value))
+    raise InexpressibleError(f"the operator {op} is not supported here")
+
+
+def _balanced(a: Integer, b: Integer) -> tuple[Integer, Integer]:
+    """C's usual arithmetic conversions."""
+    common = max(a, b, key=lambda each: (each.bits, each.unsigned))
+    return common.holding(a.value), common.holding(b.value)
+
+
+def _binary(op: str, a: Integer, b: Integer) -> Integer:
+    if op in ("<<", ">>"):
+        if not 0 <= b.value < a.bits:
+            raise InexpressibleError("it shifts by more than its width")
+        return a.holding(a.value << b.value if op == "<<" else a.value >> b.value)
+    a, b = _balanced(a, b)
+    if op in _TESTS:
+        return Integer(int(bool(_TESTS[op](a.value, b.value))))
+    return a.holding(_ARITHMETIC[op](a.value, b.value))

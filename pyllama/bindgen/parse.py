@@ -1,0 +1,329 @@
+"""Builds the model from pycparser's trees."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pycparser import c_ast
+from pycparser.c_parser import CParser, ParseError
+
+from pyllama.bindgen import scalars
+from pyllama.bindgen.comments import comment_for
+from pyllama.bindgen.errors import BindgenError, InexpressibleError
+from pyllama.bindgen.evaluate import Integer, Value, convert, evaluate, integer
+from pyllama.bindgen.model import (
+    Alias,
+    Api,
+    Array,
+    Builtin,
+    Constant,
+    CType,
+    Declaration,
+    Enum,
+    Field,
+    Function,
+    Inline,
+    Location,
+    Omission,
+    Parameter,
+    Pointer,
+    Record,
+    Signature,
+    Tag,
+    Typedef,
+    spell,
+)
+from pyllama.bindgen.preprocess import Macro, Source, Statement, preprocess
+
+# These change neither a layout nor a calling convention.
+_HARMLESS_ATTRIBUTES = re.compile(
+    r"(__)?(deprecated|visibility|format|noreturn|nonnull|unused|warn_unused_result|pure|const"
+    r'|malloc|nothrow|cold|hot)(__)?\s*(\(("(\\.|[^"\\])*"|[^()"])*\))?[\s,]*'
+)
+# Macros such as GGML_API stand for words of a declaration, and have no value to bind.
+_SPECIFIERS = re.compile(r"(\s*(extern|restrict|_Noreturn|__attribute__\s*\(\(.*\)\)))*")
+
+
+def parse_headers(headers: Sequence[Path]) -> Api:
+    """Read `headers` and those that they include, the system's excepted."""
+    return _Builder(preprocess(headers)).build()
+
+
+def _parse(text: str, typedefs: Sequence[str]) -> list[Any]:
+    prelude = f"typedef int {', '.join(typedefs)};\n"
+    return list(CParser().parse(prelude + text).ext[len(typedefs) :])
+
+
+def _parse_statements(statements: list[Statement]) -> list[Any]:
+    """Parse all at once. A node's `coord.file` is the index of its statement."""
+    text = []
+    for index, statement in enumerate(statements):
+        current = None
+        for line, token in statement.tokens:
+            if line != current:
+                text.append(f'\n#line {line} "{index}"\n')
+                current = line
+            text.append(token)
+    try:
+        return _parse("".join(text), scalars.STANDARD_TYPEDEFS)
+    except ParseError as error:
+        found = re.match(r"(\d+)(?::(\d+))?[:\d]* ?(.*)", str(error))
+        where = statements[int(found[1]) if found else -1].location
+        if found and found[2]:
+            where = replace(where, line=int(found[2]))
+        raise BindgenError(
+            f"{where}: not C that the generator can parse ({found[3] if found else error}); "
+            "it may use a compiler extension, or a type from a system header"
+        ) from None
+
+
+def _plain(value: Value) -> int | float | bytes:
+    return value.value if isinstance(value, Integer) else value
+
+
+def _deprecation(attributes: list[str]) -> str | None:
+    for attribute in attributes:
+        if re.search(r"(^|,)\s*(__)?deprecated", attribute):
+            return "".join(re.findall(r'"((?:\\.|[^"\\])*)"', attribute)).replace('\\"', '"')
+    return None
+
+
+def _name_of(node: Any) -> str:
+    node = node.decl if isinstance(node, c_ast.FuncDef) else node
+    return getattr(node, "name", None) or getattr(getattr(node, "type", None), "name", None) or "?"
+
+
+class _Builder:
+    def __init__(self, source: Source) -> None:
+        self.values: dict[str, Value] = {}
+        self._source = source
+        self._statement = Statement(Location("", 0))
+        self._omissions: list[Omission] = []
+        # C keeps tags apart from all other names.
+        self._declarations: dict[tuple[bool, str], Declaration] = {}
+
+    def build(self) -> Api:
+        for node in _parse_statements(self._source.statements):
+            self._statement = self._source.statements[int(node.coord.file)]
+            try:
+                self._declare(node)
+            except InexpressibleError as error:
+                self._omit(self._statement.location, _name_of(node), error)
+        for macro in self._source.macros:
+            try:
+                self._define(macro)
+            except InexpressibleError as error:
+                self._omit(macro.location, macro.name, error)
+        declarations = tuple(self._declarations.values())
+        return Api(declarations, tuple(self._omissions), tuple(self._source.lines))
+
+    def type_of(self, node: Any, typedef: str = "") -> CType:
+        """`typedef` is the name that an untagged struct, union or enum will go by."""
+        if "_Atomic" in (getattr(node, "quals", None) or ()):
+            raise InexpressibleError("it uses an atomic type")
+        match node:
+            case c_ast.Typename() | c_ast.Decl():
+                return self.type_of(node.type)
+            case c_ast.TypeDecl():
+                return replace(self.type_of(node.type, typedef), const="const" in node.quals)
+            case c_ast.PtrDecl():
+                return Pointer(self.type_of(node.type), const="const" in node.quals)
+            case c_ast.ArrayDecl() if node.dim is not None:
+                return Array(self._complete(node.type), integer(node.dim, self).value)
+            case c_ast.ArrayDecl():
+                raise InexpressibleError("it has an array of no fixed length")
+            case c_ast.FuncDecl():
+                return self._signature(node)
+            case c_ast.Struct() | c_ast.Union():
+                return self._record(node, typedef)
+            case c_ast.Enum():
+                return self._enum(node, typedef)
+        name = scalars.canonical_name(node.names)
+        if name in scalars.CTYPES_NAMES or name in ("void", "FILE"):
+            return Builtin(name)
+        match self._declarations.get((False, name)):
+            case Typedef(type=target):
+                return Alias(name, target)
+            case Record(kind=kind):
+                return Tag(kind, name, tagged=False)
+            case Enum():
+                return Tag("enum", name, tagged=False)
+        raise InexpressibleError(f"it uses the type {name}, which cannot be bound")
+
+    def size_and_alignment(self, ctype: CType) -> tuple[int, int]:
+        match ctype.resolved:
+            case Builtin(name) if name in scalars.CTYPES_NAMES:
+                return scalars.size_and_alignment(name)
+            case Tag("enum"):
+                return scalars.size_and_alignment("int")
+            case Pointer():
+                return scalars.POINTER_SIZE, scalars.POINTER_SIZE
+            case Array(item, length):
+                size, alignment = self.size_and_alignment(item)
+                return size * length, alignment
+            case Inline(record):
+                return record.size, record.alignment
+            case Tag(_, name, tagged):
+                named = self._declarations[tagged, name]
+                if isinstance(named, Record) and named.fields is not None:
+                    return named.size, named.alignment
+        raise InexpressibleError(f"it needs the size of {spell(ctype)}, which is not known")
+
+    def _omit(self, location: Location, name: str, error: InexpressibleError) -> None:
+        self._omissions.append(Omission(location, name, str(error)))
+
+    def _comment(self, first: int, last: int, file: str = "") -> str:
+        return comment_for(self._source.lines[file or self._statement.location.file], first, last)
+
+    def _about(self, name: str, *, has_body: bool = False) -> dict[str, Any]:
+        """What all declarations have. The comments inside a body belong to its members."""
+        statement = self._statement
+        first = statement.location.line
+        return {
+            "name": name,
+            "location": statement.location,
+            "comment": self._comment(first, first if has_body else statement.last_line),
+            "deprecated": None if has_body else _deprecation(statement.attributes),
+        }
+
+    def _declare(self, node: Any) -> None:
+        if isinstance(node, c_ast.StaticAssert):
+            return
+        if isinstance(node, c_ast.FuncDef):
+            raise InexpressibleError("an inline function is in no library")
+        if not isinstance(node, c_ast.Decl | c_ast.Typedef):
+            raise InexpressibleError("it is not a declaration")
+        for attribute in self._statement.attributes:
+            if _HARMLESS_ATTRIBUTES.sub("", attribute):
+                raise InexpressibleError(f"__attribute__(({attribute})) is not supported")
+        name = node.name
+        if isinstance(node, c_ast.Typedef):
+            ctype = self.type_of(node.type, typedef=name)
+            if (False, name) not in self._declarations:
+                self._declarations[False, name] = Typedef(**self._about(name), type=ctype)
+            return
+        ctype = self.type_of(node.type)
+        if name is None:
+            return
+        if isinstance(signature := ctype.resolved, Signature):
+            returns = "_Noreturn" not in node.funcspec
+            function = Function(**self._about(name), signature=signature, returns=returns)
+            self._declarations.setdefault((False, name), function)
+        elif node.init is not None and ctype.const:
+            self.values[name] = value = convert(evaluate(node.init, self), ctype)
+            self._declarations[False, name] = Constant(**self._about(name), value=_plain(value))
+        else:
+            raise InexpressibleError("variables are not bound")
+
+    def _define(self, macro: Macro) -> None:
+        if macro.expansion is None:
+            raise InexpressibleError("a macro that takes arguments")
+        if _SPECIFIERS.fullmatch(macro.expansion):
+            return
+        words = set(re.findall(r"\w+", macro.expansion))
+        typedefs = [
+            word
+            for word in words
+            if isinstance(self._declarations.get((False, word)), Typedef | Record | Enum)
+        ]
+        try:
+            nodes = _parse(f"int x = ({macro.expansion});", [*scalars.STANDARD_TYPEDEFS, *typedefs])
+        except ParseError:
+            raise InexpressibleError("a macro that is not an expression") from None
+        where = macro.location
+        self._declarations[False, macro.name] = Constant(
+            name=macro.name,
+            location=where,
+            comment=self._comment(where.line, where.line, where.file),
+            value=_plain(evaluate(nodes[0].init, self)),
+        )
+
+    def _complete(self, node: Any) -> CType:
+        """A type that is held or passed by value, so that its size must be known."""
+        ctype = self.type_of(node)
+        if ctype.resolved != Builtin("void"):
+            self.size_and_alignment(ctype)
+        return ctype
+
+    def _signature(self, node: Any) -> Signature:
+        if node.args is None:
+            raise InexpressibleError("it has no prototype: its parameters are not declared")
+        listed = [each for each in node.args.params if not isinstance(each, c_ast.EllipsisParam)]
+        parameters = tuple(Parameter(each.name, self._parameter(each)) for each in listed)
+        if parameters == (Parameter(None, Builtin("void")),):
+            parameters = ()
+        return Signature(self._complete(node.type), parameters, len(listed) < len(node.args.params))
+
+    def _parameter(self, node: Any) -> CType:
+        if isinstance(node, c_ast.ID):
+            raise InexpressibleError(f"it uses the type {node.name}, which cannot be bound")
+        if isinstance(node.type, c_ast.ArrayDecl):
+            return Pointer(self.type_of(node.type.type))
+        match (ctype := self.type_of(node)).resolved:
+            case Array(item):
+                return Pointer(item)
+            case Signature():
+                return Pointer(ctype)
+        return self._complete(node)
+
+    def _record(self, node: Any, typedef: str) -> CType:
+        name, tagged = node.name or typedef, node.name is not None
+        record = Record(
+            **self._about(name, has_body=True),
+            kind="union" if isinstance(node, c_ast.Union) else "struct",
+            tagged=tagged,
+        )
+        if tagged:
+            # A mere mention declares an opaque type, but the comment is about something else.
+            mentioned = self._statement.last_line == record.location.line and not any(
+                token == "(" for _, token in self._statement.tokens
+            )
+            opaque = record if mentioned else replace(record, comment="")
+            self._declarations.setdefault((True, name), opaque)
+        if node.decls is not None:
+            record = self._lay_out(record, node.decls)
+            if not name:
+                return Inline(record)
+            # A definition must come after the types that its fields use.
+            self._declarations.pop((tagged, name), None)
+            self._declarations[tagged, name] = record
+        return Tag(record.kind, name, tagged)
+
+    def _lay_out(self, record: Record, nodes: list[Any]) -> Record:
+        fields, end, alignment = [], 0, 1
+        for node in nodes:
+            line = node.coord.line
+            if not isinstance(node, c_ast.Decl) or node.bitsize is not None or node.align:
+                where = replace(record.location, line=line)
+                raise InexpressibleError(f"the member at {where} is a bit-field or is aligned")
+            ctype = self.type_of(node)
+            size, align = self.size_and_alignment(ctype)
+            offset = 0 if record.kind == "union" else end + -end % align
+            fields.append(Field(node.name, ctype, offset, self._comment(line, line)))
+            end, alignment = max(end, offset + size), max(alignment, align)
+        size = end + -end % alignment
+        return replace(record, fields=tuple(fields), size=size, alignment=alignment)
+
+    def _enum(self, node: Any, typedef: str) -> CType:
+        name, tagged = node.name or typedef, node.name is not None
+        if node.values is None:
+            if (True, name) not in self._declarations:
+                raise InexpressibleError(f"it uses enum {name}, which cannot be bound")
+            return Tag("enum", name)
+        members, value = [], -1
+        for each in node.values.enumerators:
+            value = value + 1 if each.value is None else integer(each.value, self).value
+            if not -(2**31) <= value < 2**31:
+                raise InexpressibleError(f"{each.name} does not fit in an int")
+            self.values[each.name] = Integer(value)
+            line = each.coord.line
+            where, comment = replace(self._statement.location, line=line), self._comment(line, line)
+            members.append(Constant(name=each.name, location=where, comment=comment, value=value))
+        if not name:
+            self._declarations.update({(False, each.name): each for each in members})
+            return Builtin("int")
+        about = self._about(name, has_body=True)
+        self._declarations[tagged, name] = Enum(**about, members=tuple(members), tagged=tagged)
+        return Tag("enum", name, tagged)

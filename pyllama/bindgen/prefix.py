@@ -1,0 +1,129 @@
+"""A prefix: a folder with llama.cpp's `include/` and `lib/`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pyllama.bindgen import host
+from pyllama.bindgen.errors import BindgenError
+from pyllama.bindgen.model import Api, Function, Omission
+from pyllama.bindgen.parse import parse_headers
+
+StrPath = str | os.PathLike[str]
+
+_HEADERS = ("llama.h", "gguf.h", "mtmd.h", "mtmd-helper.h")
+# Each comes after those that it depends on.
+_LIBRARIES = ("ggml-base", "ggml-cpu", "ggml", "llama", "mtmd")
+_OPTIONAL_LIBRARIES = ("ggml-cpu", "mtmd")
+_VERSION_FUNCTIONS = ("llama_version", "ggml_version", "ggml_commit")
+_CPU_FLAG = "ggml_cpu_has_"
+_HOW_TO_MAKE_ONE = (
+    "A prefix is a folder with llama.cpp's include/ and lib/. Make one with `cmake -B build "
+    "-DBUILD_SHARED_LIBS=ON && cmake --build build && cmake --install build --prefix DIR`, "
+    "or install llama.cpp from conda-forge or Homebrew."
+)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What a prefix both declares and exports."""
+
+    api: Api
+    libraries: dict[str, Path]
+    exports: dict[str, str]
+    """The library that has each function."""
+    versions: dict[str, str]
+    """What the libraries' version functions answer."""
+    cpu_features: tuple[str, ...]
+    """What ggml says that it was compiled to use."""
+
+    @property
+    def version(self) -> str:
+        known = self.versions
+        ggml = f"ggml {known['ggml_version']}, commit {known['ggml_commit']}"
+        return f"{known['llama_version']} ({ggml})" if "llama_version" in known else ggml
+
+
+def find_headers(prefix: StrPath) -> list[Path]:
+    """The headers that are bound; they include the rest."""
+    include = Path(prefix).absolute() / "include"
+    if not (include / "llama.h").is_file():
+        raise BindgenError(f"Found no {include / 'llama.h'}. {_HOW_TO_MAKE_ONE}")
+    return [include / name for name in _HEADERS if (include / name).is_file()]
+
+
+def find_library(folder: Path, name: str) -> Path | None:
+    found = (path for glob in host.library_patterns(name) for path in sorted(folder.glob(glob)))
+    return next((path for path in found if path.is_file()), None)
+
+
+def find_libraries(prefix: StrPath) -> dict[str, Path]:
+    folders = [Path(prefix).absolute() / name for name in host.LIBRARY_FOLDERS]
+    folder = next((each for each in folders if find_library(each, "llama")), folders[0])
+    found = {name: path for name in _LIBRARIES if (path := find_library(folder, name))}
+    missing = [name for name in _LIBRARIES if name not in (*found, *_OPTIONAL_LIBRARIES)]
+    if missing:
+        names = ", ".join(host.library_patterns(name)[0] for name in missing)
+        raise BindgenError(f"Found no {names} in {folder}. {_HOW_TO_MAKE_ONE}")
+    return found
+
+
+def read_headers(prefix: StrPath) -> Api:
+    """The model of a prefix's headers. Its libraries are not needed."""
+    return parse_headers(find_headers(prefix))
+
+
+def read_prefix(prefix: StrPath, own_headers: Sequence[Path] = ()) -> Binding:
+    """The model of a prefix, less the functions that its libraries lack.
+
+    The functions of `own_headers` are the caller's to supply, and are all kept.
+    """
+    headers, libraries = find_headers(prefix), find_libraries(prefix)
+    api = parse_headers([*headers, *own_headers])
+    theirs = [f for f in api.all(Function) if (headers[0].parent / f.location.file).is_file()]
+    answer = json.loads(_probe(libraries, theirs))
+    absent = {each.name: each for each in theirs if each.name not in answer["exports"]}
+    _check_match(prefix, [each for each in absent.values() if each.location.file == "llama.h"])
+    if not {"ggml_version", "ggml_commit"} <= answer["versions"].keys():
+        raise BindgenError(f"The llama.cpp in {prefix} is too old to tell its version; update it.")
+    unexported = (Omission(f.location, f.name, "no library exports it") for f in absent.values())
+    api = replace(
+        api,
+        declarations=tuple(each for each in api.declarations if absent.get(each.name) is not each),
+        omissions=(*api.omissions, *unexported),
+    )
+    features = tuple(flag.removeprefix(_CPU_FLAG) for flag in answer["flags"])
+    return Binding(api, libraries, answer["exports"], answer["versions"], features)
+
+
+def _check_match(prefix: StrPath, absent: list[Function]) -> None:
+    # Upstream sometimes forgets to define a function or two; another version lacks more.
+    if len(absent) > 2:
+        names = ", ".join(each.name for each in absent[:3])
+        raise BindgenError(
+            f"The libraries in {prefix} do not match its headers: they lack {len(absent)} "
+            f"functions of llama.h, such as {names}. Install one llama.cpp there, whole."
+        )
+
+
+def _probe(libraries: dict[str, Path], functions: list[Function]) -> str:
+    getters = [each.name for each in functions if not each.signature.parameters]
+    question = {
+        "libraries": {name: str(path) for name, path in libraries.items()},
+        "functions": [each.name for each in functions],
+        "versions": _VERSION_FUNCTIONS,
+        "flags": [name for name in getters if name.startswith(_CPU_FLAG)],
+    }
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_probe.py"))]
+    done = subprocess.run(command, input=json.dumps(question), capture_output=True, text=True)
+    if done.returncode == 0:
+        return done.stdout
+    why = done.stderr.strip() or f"loading them ended the process with status {done.returncode}"
+    if done.returncode == -signal.SIGILL:
+        why = "they were compiled for a CPU with instructions that this one lacks"
+    raise BindgenError(f"Cannot load the libraries in {libraries['llama'].parent}: {why}")

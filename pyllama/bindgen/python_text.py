@@ -1,0 +1,57 @@
+"""What the two emitters of Python share: names, comments and docstrings."""
+
+import keyword
+import textwrap
+
+from pyllama.bindgen.model import Api, Declaration, Enum, Record, Signature, Tag, Typedef
+
+
+def identifier(name: str) -> str:
+    return f"{name}_" if keyword.iskeyword(name) else name
+
+
+def parameter_names(signature: Signature) -> list[str]:
+    return [identifier(each.name or f"arg{i}") for i, each in enumerate(signature.parameters)]
+
+
+class TypeNames:
+    """Python names for tags. `struct x` is `x`, or `struct_x` where C has another `x` too."""
+
+    def __init__(self, api: Api) -> None:
+        self._taken = {
+            each.name
+            for each in api.declarations
+            if not isinstance(each, Record | Enum) and not repeats_tag(each)
+        }
+
+    def __call__(self, named: Tag | Record | Enum) -> str:
+        kind = "enum" if isinstance(named, Enum) else named.kind
+        return f"{kind}_{named.name}" if named.name in self._taken else identifier(named.name)
+
+
+def repeats_tag(declaration: Declaration) -> bool:
+    """Whether this is a `typedef struct x x`."""
+    match declaration:
+        case Typedef(type=Tag(name=name)):
+            return name == declaration.name
+    return False
+
+
+def describe(declaration: Declaration, *more: str) -> str:
+    deprecated = declaration.deprecated
+    notice = "" if deprecated is None else f"Deprecated: {deprecated}".removesuffix(": ")
+    return "\n\n".join(filter(None, [declaration.comment, notice, *more]))
+
+
+def docstring(text: str, indent: str = "") -> list[str]:
+    if not text:
+        return []
+    text = text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
+    ending = "\n" if "\n" in text or text.endswith('"') else ""
+    return [textwrap.indent(f'"""{text}{ending}"""', indent)]
+
+
+def commented(code: str, comment: str, indent: str = "") -> list[str]:
+    if "\n" not in comment and len(code + comment) < 90:
+        return [f"{indent}{code}  # {comment}" if comment else indent + code]
+    return [*(f"{indent}# {line}".rstrip() for line in comment.splitlines()), indent + code]

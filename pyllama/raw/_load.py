@@ -1,0 +1,83 @@
+"""Loads the compiled binding, having checked that doing so is safe."""
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+__all__ = ["Build", "build", "ffi", "lib"]
+
+_REBUILD = "Build it again: run `pip install --force-reinstall .` in pyllama's source folder."
+
+try:
+    import _pyllama_native as built
+except ModuleNotFoundError:
+    raise ImportError(
+        "pyllama's native module is not installed for this Python. "
+        "Run `pip install .` in pyllama's source folder."
+    ) from None
+
+
+@dataclass(frozen=True)
+class Build:
+    """The llama.cpp that this installation is bound to."""
+
+    version: str
+    identity: str
+    """Differs whenever llama.cpp's version or its saved-state format could."""
+    prefix: Path
+    include_dir: Path
+    library_dir: Path
+    libraries: tuple[Path, ...]
+    """What a C program links, in order, to drive the very same llama.cpp."""
+
+
+def _describe() -> Build:
+    package = Path(built.__file__).parent
+    prefix = package / built.PREFIX
+    libraries = tuple(package / path for path in built.LIBRARIES)
+    return Build(
+        built.VERSION, built.IDENTITY, prefix, prefix / "include", libraries[0].parent, libraries
+    )
+
+
+def _check_cpu() -> None:
+    from _pyllama_native import cpu
+
+    if lacking := [name for name in built.CPU_FEATURES if f"+{name}" not in cpu.FEATURES.split()]:
+        raise ImportError(
+            f"This llama.cpp was compiled for a CPU with {', '.join(lacking)}, which this one "
+            "lacks. Install pyllama from source on this machine with PIP_NO_CACHE_DIR=1 set, or "
+            "make a portable build (docs/building.md)."
+        )
+
+
+def _check_unchanged(folder: Path, checksums: dict[str, int]) -> None:
+    for name, checksum in checksums.items():
+        path = folder / name
+        if path.is_file() and zlib.crc32(path.read_bytes()) != checksum:
+            raise ImportError(f"{path} has changed since pyllama was built. {_REBUILD}")
+
+
+def _check_version() -> None:
+    found = {name: ffi.string(getattr(lib, name)()).decode() for name in built.VERSIONS}
+    if found != built.VERSIONS:
+        raise ImportError(
+            f"pyllama was built for llama.cpp {build.version}, but the libraries that were loaded "
+            f"say {found}. Either {build.library_dir} has changed, or LD_LIBRARY_PATH or another "
+            f"module brought in a different llama.cpp. {_REBUILD}"
+        )
+
+
+build = _describe()
+_check_cpu()
+_check_unchanged(build.include_dir, built.HEADERS)
+# Only a checkout has these, and its Python may then be ahead of the installed C++.
+_check_unchanged(Path(__file__).parents[2] / "llama_cpp_src" / "native", built.NATIVE_SOURCES)
+try:
+    from _pyllama_native.binding import ffi, lib
+except ImportError as error:
+    raise ImportError(
+        f"pyllama was built for llama.cpp {build.version} in {build.library_dir}, which is now "
+        f"missing or of another version ({error}). {_REBUILD}"
+    ) from error
+_check_version()

@@ -1,0 +1,119 @@
+"""Compiles the extension and bundles llama.cpp. The metadata is in pyproject.toml."""
+
+import os
+import shlex
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+CHECKOUT = Path(__file__).absolute().parent
+sys.path.insert(0, str(CHECKOUT))
+
+import build_ffi
+from llama_cpp_src import locate, options, package
+from pyllama.bindgen import host
+from pyllama.bindgen.errors import BindgenError
+from pyllama.bindgen.prefix import find_headers, find_libraries, read_prefix
+
+FLAGS = ["-std=c++17", "-fvisibility=hidden", "-g0", "-Wno-deprecated-declarations"]
+
+
+def check_requirements() -> None:
+    """Fail before pip spends minutes on llama.cpp, and in words that say what to do."""
+    compiler = shlex.split(os.environ.get("CXX") or sysconfig.get_config_var("CXX"))[0]
+    if not shutil.which(compiler):
+        raise BindgenError(
+            f"Building needs a C++17 compiler, and `{compiler}` is not on PATH. Install one "
+            "(`apt install build-essential`, `xcode-select --install`), or name it in CXX."
+        )
+    if not (python_h := Path(sysconfig.get_path("include"), "Python.h")).is_file():
+        raise BindgenError(f"Found no {python_h}. Install it (`apt install python3-dev`).")
+    if prefix := locate.users_prefix():
+        try:
+            find_headers(prefix)
+            find_libraries(prefix)
+        except BindgenError as error:
+            raise BindgenError(
+                f"LLAMA_CPP_PREFIX is set. {error} Or unset it, for the pinned llama.cpp."
+            ) from None
+
+
+class BuildNative(build_ext):
+    def build_extensions(self) -> None:
+        cpu, module = self.extensions
+        target = Path(self.build_lib, package.NAME).absolute()
+        generated = Path(self.build_temp)
+        generated.mkdir(parents=True, exist_ok=True)
+
+        prefix = locate.users_prefix() or locate.pinned_prefix()
+        bundled = not locate.users_prefix()
+        if bundled:
+            options.check_cmake_args(find_libraries(prefix)["llama"].parent)
+        binding = read_prefix(prefix, [package.NATIVE_SOURCES / "pyllama.h"])
+        for omission in binding.api.omissions:
+            print(f"not bound: {omission}")
+        self.build_extension(cpu)
+        features = package.required_cpu_features(binding, self.get_ext_fullpath(cpu.name))
+        if bundled:
+            package.bundle(prefix, binding, target)
+            prefix = target
+        libraries = list(reversed(find_libraries(prefix).values()))
+        run_path = f"{host.ORIGIN}/lib" if bundled else libraries[0].parent
+
+        api = build_ffi.guardable(binding.api)
+        source = build_ffi.write_module(api, module.name, find_headers(prefix), generated)
+        module.include_dirs = [str(package.NATIVE_SOURCES), str(generated), str(prefix / "include")]
+        # A thousand thin wrappers gain nothing from -O3, and would take long over it.
+        module.extra_objects = self.compiler.compile(
+            [str(source)],
+            output_dir=self.build_temp,
+            include_dirs=module.include_dirs,
+            extra_postargs=[*FLAGS, "-O1", "-w", "-D_CFFI_NO_LIMITED_API"],
+        )
+        module.extra_link_args = [*map(str, libraries), f"-Wl,-rpath,{run_path}"]
+        self.build_extension(module)
+        package.write_stubs(api, target)
+        package.write_facts(target, prefix, binding, libraries, features)
+
+
+class EditableWheel(bdist_wheel):
+    """A wheel with the build products, and the checkout's path in place of its Python files.
+
+    setuptools would put the products into the checkout, where only one build fits.
+    """
+
+    def run(self) -> None:
+        self.distribution.packages = []
+        contents = Path(self.get_finalized_command("build").build_lib)
+        contents.mkdir(parents=True, exist_ok=True)
+        (contents / "pyllama_editable.pth").write_text(f"{CHECKOUT}\n", "utf-8")
+        super().run()
+
+
+def main(scratch: str) -> None:
+    if "sdist" not in sys.argv:
+        check_requirements()
+    sources = sorted(map(str, package.NATIVE_SOURCES.glob("*.cpp")))
+    setup(
+        setup_requires=locate.build_requirements(),
+        ext_modules=[
+            Extension(f"{package.NAME}.cpu", ["llama_cpp_src/cpu.cpp"], extra_compile_args=FLAGS),
+            Extension(f"{package.NAME}.binding", sources, extra_compile_args=[*FLAGS, "-O3"]),
+        ],
+        cmdclass={"build_ext": BuildNative, "editable_wheel": EditableWheel},
+        # A build folder that stayed would carry one llama.cpp's files into the next one's wheel.
+        options={"build": {"build_base": scratch}},
+    )
+
+
+try:
+    with TemporaryDirectory(prefix="pyllama-build-") as folder:
+        main(folder)
+except BindgenError as error:
+    sys.exit(f"error: {error}")
