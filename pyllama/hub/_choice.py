@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterable
 
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
-# Vision projectors and importance matrices are GGUF files too, but not models.
-_COMPANION = re.compile(r"mmproj[^/]*$|(^|[/._-])imatrix\.gguf$", re.IGNORECASE)
+_VISION_PROJECTOR = re.compile(r"mmproj[^/]*$", re.IGNORECASE)  # a GGUF file, but no model
 
 
 def gguf_models(files: Iterable[str]) -> list[str]:
     """One name for each model: its file, or the first part of a split one."""
     ggufs = (name for name in files if name.lower().endswith(".gguf"))
-    return sorted({_parts(name)[0] for name in ggufs if not _COMPANION.search(name)})
+    return sorted({_parts(name)[0] for name in ggufs if not _VISION_PROJECTOR.search(name)})
 
 
 def choose(repo: str, files: list[str], filename: str | None) -> list[str]:
