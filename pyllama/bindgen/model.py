@@ -176,6 +176,13 @@ class Api:
     def all(self, kind: type[_D]) -> list[_D]:
         return [each for each in self.declarations if isinstance(each, kind)]
 
+    def without(self, functions: list[Function], reason: str) -> Api:
+        """This API with `functions` turned into omissions."""
+        gone = set(map(id, functions))
+        kept = tuple(each for each in self.declarations if id(each) not in gone)
+        omitted = tuple(Omission(each.location, each.name, reason) for each in functions)
+        return Api(kept, self.omissions + omitted, self.headers)
+
 
 def spell(ctype: CType, declarator: str = "") -> str:
     """Write `declarator` declared as a `ctype`, in C."""

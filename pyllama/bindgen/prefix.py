@@ -6,12 +6,12 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from pyllama.bindgen import host
 from pyllama.bindgen.errors import BindgenError
-from pyllama.bindgen.model import Api, Function, Omission
+from pyllama.bindgen.model import Api, Function
 from pyllama.bindgen.parse import parse_headers
 
 StrPath = str | os.PathLike[str]
@@ -20,7 +20,7 @@ _HEADERS = ("llama.h", "gguf.h", "mtmd.h", "mtmd-helper.h")
 # Each comes after those that it depends on.
 _LIBRARIES = ("ggml-base", "ggml-cpu", "ggml", "llama", "mtmd")
 _OPTIONAL_LIBRARIES = ("ggml-cpu", "mtmd")
-_VERSION_FUNCTIONS = ("llama_version", "ggml_version", "ggml_commit")
+VERSION_FUNCTIONS = ("llama_version", "ggml_version", "ggml_commit")
 _CPU_FLAG = "ggml_cpu_has_"
 _HOW_TO_MAKE_ONE = (
     "A prefix is a folder with llama.cpp's include/ and lib/. Make one with `cmake -B build "
@@ -87,16 +87,11 @@ def read_prefix(prefix: StrPath, own_headers: Sequence[Path] = ()) -> Binding:
     api = parse_headers([*headers, *own_headers])
     theirs = [f for f in api.all(Function) if (headers[0].parent / f.location.file).is_file()]
     answer = json.loads(_probe(libraries, theirs))
-    absent = {each.name: each for each in theirs if each.name not in answer["exports"]}
-    _check_match(prefix, [each for each in absent.values() if each.location.file == "llama.h"])
+    absent = [each for each in theirs if each.name not in answer["exports"]]
+    _check_match(prefix, [each for each in absent if each.location.file == "llama.h"])
     if not {"ggml_version", "ggml_commit"} <= answer["versions"].keys():
         raise BindgenError(f"The llama.cpp in {prefix} is too old to tell its version; update it.")
-    unexported = (Omission(f.location, f.name, "no library exports it") for f in absent.values())
-    api = replace(
-        api,
-        declarations=tuple(each for each in api.declarations if absent.get(each.name) is not each),
-        omissions=(*api.omissions, *unexported),
-    )
+    api = api.without(absent, "no library exports it")
     features = tuple(flag.removeprefix(_CPU_FLAG) for flag in answer["flags"])
     return Binding(api, libraries, answer["exports"], answer["versions"], features)
 
@@ -116,7 +111,7 @@ def _probe(libraries: dict[str, Path], functions: list[Function]) -> str:
     question = {
         "libraries": {name: str(path) for name, path in libraries.items()},
         "functions": [each.name for each in functions],
-        "versions": _VERSION_FUNCTIONS,
+        "versions": VERSION_FUNCTIONS,
         "flags": [name for name in getters if name.startswith(_CPU_FLAG)],
     }
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_probe.py"))]

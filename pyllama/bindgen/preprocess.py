@@ -151,7 +151,7 @@ def _take_attribute(stream: Iterator[Any]) -> str:
     def is_inside(token: Any) -> bool:
         nonlocal depth
         depth += (token.value == "(") - (token.value == ")")
-        return depth > 0 or token.value != ")"
+        return depth > 0 or str(token.value) != ")"
 
     text = "".join(token.value for token in takewhile(is_inside, stream))
     return text.strip()[1:].strip()[1:-1].strip()

@@ -1,0 +1,32 @@
+"""From a prefix to the text of a binding."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pyllama.bindgen.emit_cffi import emit_cdef
+from pyllama.bindgen.emit_ctypes import callable_by_ctypes, emit_ctypes
+from pyllama.bindgen.emit_pyi import emit_pyi
+from pyllama.bindgen.model import Omission
+from pyllama.bindgen.prefix import StrPath, read_prefix
+
+BACKENDS = ("ctypes", "cffi", "pyi")
+
+
+@dataclass(frozen=True)
+class Generated:
+    text: str
+    omissions: tuple[Omission, ...]
+    """What the headers have and `text` lacks, each with its file and line."""
+
+
+def generate(prefix: StrPath, backend: Literal["ctypes", "cffi", "pyi"]) -> Generated:
+    """Bind the llama.cpp in `prefix`: a ctypes module, a CFFI cdef, or stubs for CFFI's `lib`."""
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    binding = read_prefix(prefix)
+    if backend == "ctypes":
+        binding = replace(binding, api=callable_by_ctypes(binding.api))
+        text = emit_ctypes(binding)
+    else:
+        text = emit_cdef(binding.api) if backend == "cffi" else emit_pyi(binding.api)
+    return Generated(text, binding.api.omissions)
