@@ -143,7 +143,7 @@ def _draw_in_bound(part: Schema, inclusive: str, exclusive: str, sign: int) -> N
     edges = []
     for keyword, inward in ((inclusive, digits.plus), (exclusive, digits.next_minus)):
         edge = part.get(keyword)
-        if _is_number(edge) and -MAX_INTEGER <= sign * edge:
+        if _is_number(edge) and sign * edge >= -MAX_INTEGER:
             edge = min(sign * part.pop(keyword), MAX_INTEGER)
             edges.append(float(inward(decimal.Decimal(repr(edge)))))
     if edges:

@@ -47,6 +47,7 @@ class _Parser:
         self.last_token = n_vocab - 1
         self.named: dict[str, Rule] = {}
         self.unnamed: list[Rule] = []
+        self.rule_for: dict[Term, Rule] = {}  # each term that is repeated
         self.open_groups: list[Rule] = []
         self.named_tokens: list[tuple[int, int]] = []
 
@@ -132,7 +133,9 @@ class _Parser:
             return b""
         if isinstance(term, Call) and term.least == term.most == 1:
             return Call(term.rule, least, most)
-        return Call(self.unnamed_rule(start, [term]), least, most)
+        if term not in self.rule_for:
+            self.rule_for[term] = self.unnamed_rule(start, [term])
+        return Call(self.rule_for[term], least, most)
 
     def bounds(self, start: int) -> tuple[int, int | None]:
         self.skip_space()

@@ -7,6 +7,7 @@ state. From every state that can be reached, the text can be finished.
 
 import array
 import enum
+import itertools
 from collections.abc import Iterable
 
 from pyllama.core.gbnf.analysis import Analysis
@@ -17,6 +18,7 @@ from pyllama.errors import GrammarError
 MAX_STATES = 1_000_000
 
 _RETURN = 0
+_TRIE_DEPTH = 32
 
 
 class Op(enum.IntEnum):
@@ -51,18 +53,33 @@ class _Assembler:
         }
 
     def define(self, rule: Rule) -> None:
-        body = self.any_of(
-            self.sequence(terms, _RETURN)
-            for terms in rule.alternatives
-            if all(map(self.analysis.can_finish, terms))
-        )
+        options = []
+        for terms in rule.alternatives:
+            if all(map(self.analysis.can_finish, terms)):
+                if terms and isinstance(terms[0], bytes):
+                    options.append((terms[0], self.sequence(terms[1:], _RETURN)))
+                else:
+                    options.append((b"", self.sequence(terms, _RETURN)))
+        body = self.trie(options, _TRIE_DEPTH)
         self.redirect(self.entries[rule], body, body)
+
+    def trie(self, options: list[tuple[bytes, int]], depth: int) -> int:
+        """Any of the texts, each with its own next state. Shared prefixes keep long lists cheap."""
+        starts = []
+        for head, members in itertools.groupby(sorted(options), lambda option: option[0][:1]):
+            group = list(members)
+            if head and depth and len(group) > 1:
+                rest = self.trie([(text[1:], then) for text, then in group], depth - 1)
+                starts.append(self.literal(head, rest))
+            else:
+                starts += (self.literal(text, then) for text, then in group)
+        return self.any_of(starts)
 
     def sequence(self, terms: list[Term], then: int) -> int:
         for term in reversed(terms):
             match term:
                 case bytes():
-                    then = self.byte_ranges(tuple(zip(term, term, strict=True)), then)
+                    then = self.literal(term, then)
                 case Characters(ranges):
                     runs = (run for span in ranges for run in utf8_sequences(*span))
                     then = self.any_of([self.byte_ranges(run, then) for run in runs])
@@ -90,6 +107,11 @@ class _Assembler:
         call = self.state(Op.CALL, self.entries[rule], 0, then)
         # With a way round an empty match, the matcher knows all of a rule's callers on entering it.
         return self.fork(call, then) if rule in self.analysis.nullable else call
+
+    def literal(self, text: bytes, then: int) -> int:
+        for byte in reversed(text):
+            then = self.state(Op.BYTE, byte, byte, then)
+        return then
 
     def byte_ranges(self, ranges: Ranges, then: int) -> int:
         for first, last in reversed(ranges):
