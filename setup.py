@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -68,18 +69,26 @@ class BuildNative(build_ext):
 
         api = build_ffi.guardable(binding.api)
         source = build_ffi.write_module(api, module.name, find_headers(prefix), generated)
-        module.include_dirs = [str(package.NATIVE_SOURCES), str(generated), str(prefix / "include")]
+        includes = [str(package.NATIVE_SOURCES), str(generated), str(prefix / "include")]
         # A thousand thin wrappers gain 3 ns a call from the optimiser, which triples the wait.
-        module.extra_objects = self.compiler.compile(
-            [str(source)],
-            output_dir=self.build_temp,
-            include_dirs=module.include_dirs,
-            extra_postargs=[*FLAGS, "-O0", "-w", "-D_CFFI_NO_LIMITED_API"],
-        )
+        jobs = {source: ["-O0", "-w", "-D_CFFI_NO_LIMITED_API"]}
+        jobs |= {own: ["-O3"] for own in sorted(package.NATIVE_SOURCES.glob("*.cpp"))}
+        module.extra_objects = self._compile(jobs, includes)
         module.extra_link_args = [*map(str, libraries), f"-Wl,-rpath,{run_path}"]
         self.build_extension(module)
         package.write_stubs(api, target)
         package.write_facts(target, prefix, binding, libraries, features)
+
+    def _compile(self, jobs: dict[Path, list[str]], includes: list[str]) -> list[str]:
+        """Compile side by side, each source with its own flags; setuptools does neither."""
+
+        def compile_one(source: Path) -> str:
+            return self.compiler.compile(
+                [str(source)], self.build_temp, None, includes, extra_postargs=FLAGS + jobs[source]
+            )[0]
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            return list(pool.map(compile_one, jobs))
 
 
 class EditableWheel(bdist_wheel):
@@ -97,14 +106,12 @@ class EditableWheel(bdist_wheel):
 
 
 def main(scratch: str) -> None:
-    if "sdist" not in sys.argv:
-        check_requirements()
-    sources = sorted(map(str, package.NATIVE_SOURCES.glob("*.cpp")))
+    check_requirements()
     setup(
         setup_requires=locate.build_requirements(),
         ext_modules=[
             Extension(f"{package.NAME}.cpu", ["llama_cpp_src/cpu.cpp"], extra_compile_args=FLAGS),
-            Extension(f"{package.NAME}.binding", sources, extra_compile_args=[*FLAGS, "-O3"]),
+            Extension(f"{package.NAME}.binding", [], language="c++"),
         ],
         cmdclass={"build_ext": BuildNative, "editable_wheel": EditableWheel},
         # A build folder that stayed would carry one llama.cpp's files into the next one's wheel.

@@ -8,7 +8,7 @@ from pyllama.bindgen.errors import BindgenError
 
 # llama.cpp's makers publish nothing for pip. This package compiles it and installs a prefix.
 _PINNED_NAME, _PINNED_VERSION = "llama-cpp-python", "0.3.38"
-_PIN = f"{_PINNED_NAME}=={_PINNED_VERSION}"
+PIN = f"{_PINNED_NAME}=={_PINNED_VERSION}"
 
 
 def users_prefix() -> Path | None:
@@ -20,7 +20,7 @@ def users_prefix() -> Path | None:
 def build_requirements() -> list[str]:
     if users_prefix():
         return []
-    return [_PIN, *(f"{tool}; sys_platform == 'linux'" for tool in ("patchelf", "pyelftools"))]
+    return [PIN, *(f"{tool}; sys_platform == 'linux'" for tool in ("patchelf", "pyelftools"))]
 
 
 def pinned_prefix() -> Path:
@@ -28,6 +28,6 @@ def pinned_prefix() -> Path:
         if found.version == _PINNED_VERSION:
             return Path(str(found.locate_file("")))
     raise BindgenError(
-        f"The build needs {_PIN}, which pip installs for it unless build isolation is off. "
+        f"The build needs {PIN}, which pip installs for it unless build isolation is off. "
         "Install it, or set LLAMA_CPP_PREFIX to a llama.cpp of your own."
     )

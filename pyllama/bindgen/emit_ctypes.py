@@ -113,7 +113,9 @@ class _Module:
         self._exports = binding.exports
         self._name = TypeNames(binding.api)
         self._records = {each.name: each for each in binding.api.all(Record)}
+        self._c_names = {each.name for each in binding.api.declarations}
         self._classes: set[str] = set()
+        self._pointers: set[str] = set()
 
     def declare(self, declaration: Declaration) -> None:
         # Naming a type may write its class, so each case names types before it adds its own lines.
@@ -183,6 +185,16 @@ class _Module:
         lines += [line for row in rows for line in commented(*row, indent + _INDENT)]
         return [*lines, f"{indent}]", ""]
 
+    def _pointer_to(self, name: str) -> str:
+        """A record's pointer type is named once: that reads, compiles and loads faster."""
+        short = f"{name}_p"
+        if name not in self._classes or short in self._c_names:
+            return f"POINTER({name})"
+        if short not in self._pointers:
+            self._pointers.add(short)
+            self.lines.append(f"{short} = POINTER({name})")
+        return short
+
     def _type(self, ctype: CType, inline_name: str = "") -> str:
         match ctype:
             case Builtin(name):
@@ -216,5 +228,5 @@ class _Module:
                         return "c_char_p"
                     case Signature():
                         return self._type(target)
-                return f"POINTER({self._type(target, inline_name)})"
+                return self._pointer_to(self._type(target, inline_name))
         raise TypeError(f"unknown kind of type: {ctype!r}")

@@ -1,0 +1,163 @@
+"""Real installations, in new virtual environments, with their sources gone.
+
+Two builds cover three routes: sdist -> wheel on the pinned llama.cpp, and a git URL on a user's.
+"""
+
+import shutil
+import sys
+import venv
+import zipfile
+
+import pytest
+
+from llama_cpp_src import locate
+from tests.bindgen.support import other_prefix_path
+from tests.components import require_module, require_program
+from tests.install.support import CHECKOUT, refusal, run
+
+# The limit allows for compiling llama.cpp, which pip's cache has unless it was cleared.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+PIP = (sys.executable, "-m", "pip")
+BOTH_PACKAGES = """
+import logging, runpy, sys
+for name in sys.argv[2:]:
+    __import__(name)
+import llama_cpp
+from pyllama.raw import ffi, lib
+
+ours, theirs = [], []
+handler = logging.Handler()
+handler.emit = ours.append
+logging.getLogger("pyllama").addHandler(handler)
+logging.getLogger("pyllama").setLevel(logging.DEBUG)
+callback = llama_cpp.llama_log_callback(lambda level, text, data: theirs.append(text))
+llama_cpp.llama_log_set(callback, None)
+
+peer = llama_cpp.Llama(sys.argv[1], n_threads=1, n_threads_batch=1)
+print(peer("The capital of France is", 16, temperature=0)["choices"][0]["text"])
+lib.ggml_time_us()  # would deliver any line of theirs that we had been given
+assert theirs and not ours
+theirs.clear()
+runpy.run_path("generate_raw.py")
+assert ours and not theirs
+
+their_abort_callback = llama_cpp.llama_cpp._lib.ggml_set_abort_callback(None)
+assert not their_abort_callback and lib.ggml_set_abort_callback(ffi.NULL)
+"""
+
+
+def commit_working_tree(folder):
+    """A new repository with what `git add -A` would commit now."""
+    git = require_program("git")
+    listed = run(git, "ls-files", "-coz", "--exclude-standard", cwd=CHECKOUT)
+    for name in listed.split("\0"):
+        if (CHECKOUT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, folder / name)
+    run(git, "init", cwd=folder)
+    run(git, "add", ".", cwd=folder)
+    author = ("-c", "user.name=Test", "-c", "user.email=test@example.invalid")
+    run(git, *author, "commit", "--no-gpg-sign", "-m", "Snapshot", cwd=folder)
+    return folder
+
+
+class Installation:
+    def __init__(self, folder, requirement, **settings):
+        self.folder = folder
+        self.python = folder / "venv/bin/python"
+        venv.create(folder / "venv", symlinks=True)
+        self.install(requirement, **settings)
+        shutil.copy(CHECKOUT / "examples/generate_raw.py", folder)
+
+    def install(self, *arguments, **settings):
+        command = (*PIP, "--python", self.python, "install", "--no-compile", *arguments)
+        run(*command, cwd=self.folder, **settings)
+
+    def main_job(self, model):
+        """With no PATH, and so no compiler."""
+        options = ("--model", model, "--max-tokens", "16", "--temperature", "0")
+        command = (self.folder / "venv/bin/pyllama", "run", *options, "The capital of France is")
+        return run(*command, cwd=self.folder, PATH="").strip()
+
+
+@pytest.fixture(scope="module")
+def expected(reference):
+    return reference["continuations"][0]["greedy_text"].strip()
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    require_module("build")
+    folder = tmp_path_factory.mktemp("wheel")
+    source = commit_working_tree(folder / "source")
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, source, cwd=folder)
+    shutil.rmtree(source)
+    run(*PIP, "wheel", "--no-deps", *folder.glob("*.tar.gz"), cwd=folder)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def from_wheel(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    yield Installation(folder, wheel)
+    shutil.rmtree(folder)
+
+
+def test_the_wheel_has_the_whole_package_and_the_licence(wheel):
+    names = set(zipfile.ZipFile(wheel).namelist())
+    listed = run("git", "ls-files", "-co", "--exclude-standard", "pyllama", cwd=CHECKOUT).split()
+    assert {name for name in names if name.startswith("pyllama/")} == set(listed)
+    assert {"_pyllama_native/LICENSE.llama.cpp", "_pyllama_native/binding.pyi"} <= names
+    tops = {name.split("/")[0] for name in names if ".dist-info/" not in name}
+    assert tops == {"pyllama", "_pyllama_native"}
+
+
+def test_the_main_job_runs_from_the_wheel(from_wheel, f16_path, expected):
+    assert not list(from_wheel.folder.glob("venv/lib/*/site-packages/llama_cpp*"))
+    assert from_wheel.main_job(f16_path) == expected
+
+
+def test_the_checkout_may_shadow_the_installation(from_wheel):
+    script = "import pyllama.raw as raw; print(raw.__file__)"
+    assert run(from_wheel.python, "-c", script, cwd=CHECKOUT).startswith(str(CHECKOUT))
+
+
+@pytest.fixture(scope="module")
+def peer(from_wheel):
+    """A folder with llama-cpp-python, outside the virtual environment."""
+    from_wheel.install("--target", "peer", locate.PIN)
+    return from_wheel.folder / "peer"
+
+
+@pytest.mark.parametrize("order", [("llama_cpp", "pyllama.raw"), ("pyllama.raw", "llama_cpp")])
+def test_shares_a_process_with_llama_cpp_python(from_wheel, peer, f16_path, expected, order):
+    command = (from_wheel.python, "-c", BOTH_PACKAGES, f16_path, *order)
+    printed = run(*command, cwd=from_wheel.folder, PYTHONPATH=peer)
+    assert [line.strip() for line in printed.splitlines()] == [expected, expected]
+
+
+def test_the_bundled_libraries_have_no_process_wide_symbols(from_wheel):
+    elffile = require_module("elftools.elf.elffile")
+    libraries = list(from_wheel.folder.glob("venv/lib/*/site-packages/_pyllama_native/lib/*.so.*"))
+    assert libraries or sys.platform != "linux"
+    for path in libraries:
+        with path.open("rb") as file:
+            symbols = elffile.ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
+            bindings = {each["st_info"]["bind"] for each in symbols}
+        assert bindings <= {"STB_LOCAL", "STB_GLOBAL", "STB_WEAK"}
+
+
+def test_a_git_url_on_the_users_prefix_until_that_is_gone(tmp_path, f16_path, expected):
+    prefix = tmp_path / "prefix"
+    prefix.symlink_to(other_prefix_path())
+    source = commit_working_tree(tmp_path / "source")
+    installed = Installation(tmp_path, f"git+{source.as_uri()}", LLAMA_CPP_PREFIX=prefix)
+    shutil.rmtree(source)
+    assert installed.main_job(f16_path) == expected
+
+    prefix.unlink()
+    message = refusal(installed.python, "-c", "import pyllama.raw", cwd=tmp_path)
+    assert message.startswith("ImportError")
+    assert f"{prefix}/lib, which is now missing" in message
+    shutil.rmtree(tmp_path / "venv")
