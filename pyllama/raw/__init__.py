@@ -1,0 +1,12 @@
+"""The whole C API of llama.cpp: C names and C semantics, with the GIL released.
+
+A C++ exception or a failed `GGML_ASSERT` on the calling thread is raised as `NativeError`, and
+llama.cpp's log goes to `logging`. Nothing else is checked.
+"""
+
+from pyllama.raw import _guard
+from pyllama.raw._load import build, ffi, lib
+
+__all__ = ["build", "ffi", "lib"]
+
+_guard.install()

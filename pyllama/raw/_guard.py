@@ -1,0 +1,49 @@
+"""The Python half of the guard: where its errors and logs go, and what exit and fork do."""
+
+import atexit
+import builtins
+import logging
+import os
+import threading
+
+from pyllama import errors
+from pyllama._logging import logger
+from pyllama.raw._load import lib
+
+_log = logger.getChild("llama")
+_LEVELS = {
+    lib.GGML_LOG_LEVEL_DEBUG: logging.DEBUG,
+    lib.GGML_LOG_LEVEL_WARN: logging.WARNING,
+    lib.GGML_LOG_LEVEL_ERROR: logging.ERROR,
+}
+_ERROR_TYPES = vars(builtins) | vars(errors)
+
+
+def _log_line(level: int, line: bytes) -> None:
+    _log.log(_LEVELS.get(level, logging.INFO), "%s", line.decode(errors="replace"))
+
+
+class _Gate:
+    """Stops other threads' native calls after the last `atexit` handler has run.
+
+    Any earlier, and a handler that waits for one of those threads would hang. `atexit` drops its
+    handlers only after calling them all, so being called arms the gate and being dropped closes it.
+    """
+
+    armed = False
+
+    def __call__(self) -> None:
+        self.armed = True
+
+    def __del__(self) -> None:
+        if self.armed:
+            lib.pyllama_close_gate()
+
+
+def install() -> None:
+    find_error_type = _ERROR_TYPES.__getitem__
+    main_ident = threading.main_thread().ident or 0
+    lib.pyllama_install_guard(id(find_error_type), id(_log_line), main_ident)
+    atexit.register(_Gate())
+    # GNU OpenMP would have the child wait for workers that only the parent has.
+    os.register_at_fork(before=lib.pyllama_dismiss_team)
