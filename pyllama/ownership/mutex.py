@@ -1,0 +1,130 @@
+"""Sharing thread-bound objects by taking turns."""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, Self, TypeVar, overload
+
+from pyllama._threads import Workers, deadline_after
+from pyllama.errors import BusyError
+from pyllama.ownership.bound import Bound, ThreadBound, bond_of
+from pyllama.ownership.owner import Owner, Unique, fork_error, here
+
+Lent = TypeVar("Lent")
+Returned = TypeVar("Returned")
+
+_LOOK_AGAIN = 0.2  # seconds until a waiter notices a holder whose thread ended
+
+
+class _Ticket:
+    def __init__(self) -> None:
+        self.owner = here.owner
+        self.called = threading.Lock()
+        self.called.acquire()
+
+
+class Mutex(Unique, Generic[Lent]):
+    """Takes over one or more thread-bound objects, and lends them to one thread at a time.
+
+    Threads are served in the order they ask.
+    """
+
+    @overload
+    def __init__(self: "Mutex[Bound]", only: Bound, /) -> None: ...
+    @overload
+    def __init__(
+        self: "Mutex[tuple[Any, ...]]",
+        first: ThreadBound,
+        second: ThreadBound,
+        /,
+        *more: ThreadBound,
+    ) -> None: ...
+    def __init__(self, first: ThreadBound, /, *more: ThreadBound) -> None:
+        self._objects = (first, *more)
+        self._bonds = [bond_of(each) for each in self._objects]
+        for bond in self._bonds:
+            bond.check_free_to_move()
+        self._resting = Owner(self, "a Mutex, and is no use outside `with mutex.lock()`")
+        # The first ticket holds the lock. Single list operations are atomic, so this needs no
+        # lock of its own, and a generator that is finalized inside `lock()` can leave safely.
+        self._queue: list[_Ticket] = []
+        self._worker = Workers("pyllama-mutex")
+        for bond in self._bonds:
+            bond.holder = weakref.ref(self)
+            bond.move(self._resting)
+
+    @contextlib.contextmanager
+    def lock(self, timeout: float | None = None) -> Iterator[Lent]:
+        """Own the object, or the tuple of them, for the block. Waits at most `timeout` seconds."""
+        deadline = deadline_after(timeout)
+        self._check_can_wait()
+        ticket = _Ticket()
+        try:
+            self._queue.append(ticket)
+            self._wait(ticket, deadline)
+            for bond in self._bonds:
+                bond.move(ticket.owner)
+            yield self._objects if len(self._objects) > 1 else self._objects[0]  # type: ignore[misc]
+        finally:
+            if self._queue[:1] == [ticket] and ticket.owner.pid == here.owner.pid:
+                for bond in self._bonds:
+                    bond.move(self._resting)
+            self._leave(ticket)
+
+    async def run(self, function: Callable[..., Returned], /, *args: object) -> Returned:
+        """Await `function(*objects, *args)`, which runs under the lock on another thread.
+
+        Cancelled before it has the lock, it never runs; once running, it finishes.
+        """
+        self._check_can_wait()
+        abandoned = threading.Event()
+
+        def call() -> Any:
+            with self.lock():
+                return None if abandoned.is_set() else function(*self._objects, *args)
+
+        try:
+            return await self._worker.run(call)  # type: ignore[no-any-return]
+        finally:
+            abandoned.set()
+
+    def close(self) -> None:
+        """Wait for the lock, and close the objects."""
+        with self.lock():
+            for each in reversed(self._objects):
+                each.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_can_wait(self) -> None:
+        caller = here.owner
+        if caller.pid != self._resting.pid:
+            raise fork_error(f"Mutex of a {self._bonds[0].name}")
+        if any(ticket.owner is caller for ticket in self._queue.copy()):
+            raise BusyError(
+                f"{caller.name} already holds this {self._bonds[0].name}'s lock, and would wait "
+                "for itself; use the object that it was lent, or finish that call first"
+            )
+
+    def _wait(self, ticket: _Ticket, deadline: float) -> None:
+        while (first := self._queue[0]) is not ticket:
+            left = deadline - time.monotonic()
+            if not first.owner.alive:
+                self._leave(first)
+            elif left <= 0:
+                raise TimeoutError(f"the lock is still held by {first.owner.name}")
+            else:
+                ticket.called.acquire(timeout=min(left, _LOOK_AGAIN))
+
+    def _leave(self, ticket: _Ticket) -> None:
+        with contextlib.suppress(ValueError):  # another waiter saw first that its thread had ended
+            self._queue.remove(ticket)
+        for first in self._queue[:1]:
+            with contextlib.suppress(RuntimeError):  # it was called already
+                first.called.release()
