@@ -1,1 +1,114 @@
-"""llama.cpp for Python: a generated binding under an ownership layer."""
+"""llama.cpp for Python: a generated binding under an ownership layer.
+
+Names load on first use, so that `pyllama.bindgen` and `pyllama.ownership` need no native library.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from pyllama.errors import (
+    AbortedError,
+    BusyError,
+    ClosedError,
+    ContextFullError,
+    Error,
+    ForkError,
+    GrammarError,
+    ModelLoadError,
+    MovedError,
+    NativeError,
+    OverloadedError,
+    OwnershipError,
+    StateError,
+    WrongThreadError,
+)
+
+if TYPE_CHECKING:
+    from pyllama.core.abort import Abort
+    from pyllama.core.adapter import Adapter
+    from pyllama.core.batch import Batch
+    from pyllama.core.context import Context, Performance
+    from pyllama.core.logprobs import Token
+    from pyllama.core.memory import Memory
+    from pyllama.core.model import Model, SpecialTokens
+    from pyllama.core.quantize import quantize
+    from pyllama.core.sampler import Sampler
+    from pyllama.core.sampling import Sampling
+    from pyllama.core.state import State
+    from pyllama.core.step import Drawn, Feed
+    from pyllama.core.system import system_info
+    from pyllama.ownership import Mutex, Parcel, ThreadBound
+
+_MODULES = {
+    "Abort": "core.abort",
+    "Adapter": "core.adapter",
+    "Batch": "core.batch",
+    "Context": "core.context",
+    "Drawn": "core.step",
+    "Feed": "core.step",
+    "Memory": "core.memory",
+    "Model": "core.model",
+    "Mutex": "ownership",
+    "Parcel": "ownership",
+    "Performance": "core.context",
+    "Sampler": "core.sampler",
+    "Sampling": "core.sampling",
+    "SpecialTokens": "core.model",
+    "State": "core.state",
+    "ThreadBound": "ownership",
+    "Token": "core.logprobs",
+    "quantize": "core.quantize",
+    "system_info": "core.system",
+}
+_SUBPACKAGES = ("bindgen", "hub", "ownership", "raw", "stores", "testing")
+
+__all__ = [
+    "Abort",
+    "AbortedError",
+    "Adapter",
+    "Batch",
+    "BusyError",
+    "ClosedError",
+    "Context",
+    "ContextFullError",
+    "Drawn",
+    "Error",
+    "Feed",
+    "ForkError",
+    "GrammarError",
+    "Memory",
+    "Model",
+    "ModelLoadError",
+    "MovedError",
+    "Mutex",
+    "NativeError",
+    "OverloadedError",
+    "OwnershipError",
+    "Parcel",
+    "Performance",
+    "Sampler",
+    "Sampling",
+    "SpecialTokens",
+    "State",
+    "StateError",
+    "ThreadBound",
+    "Token",
+    "WrongThreadError",
+    "quantize",
+    "system_info",
+]
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name):
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"pyllama.{name}")
+        if name not in _MODULES:
+            raise AttributeError(f"module 'pyllama' has no attribute {name!r}")
+        value = globals()[name] = getattr(
+            importlib.import_module(f"pyllama.{_MODULES[name]}"), name
+        )
+        return value
+
+    def __dir__():
+        return [*__all__, *_SUBPACKAGES]

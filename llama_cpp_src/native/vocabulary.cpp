@@ -18,6 +18,7 @@ Vocabulary::Vocabulary(const llama_vocab * vocab)
         control.push_back(llama_vocab_get_attr(vocab, token) &
                           (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN));
         ending.push_back(llama_vocab_is_eog(vocab, token));
+        if (ending.back()) ending_tokens.push_back(token);
     }
 }
 

@@ -26,6 +26,7 @@ public:
     std::string_view text(llama_token token) const { return control[token] ? "" : piece(token); }
     bool is_control(llama_token token) const { return control[token]; }
     bool ends_generation(llama_token token) const { return ending[token]; }
+    const std::vector<llama_token> & endings() const { return ending_tokens; }
 
     // The tokens that have text, in its byte order: neighbours share prefixes, as in a trie.
     const std::vector<llama_token> & sorted_by_text() const;
@@ -33,9 +34,11 @@ public:
     void check(int64_t token) const;  // throws ValueError for an id out of range
 
 private:
+    friend struct Model;  // shows the spellings to Python
     std::string bytes;
     std::vector<size_t> offsets;
     std::vector<bool> control, ending;
+    std::vector<llama_token> ending_tokens;
     mutable std::once_flag sorted_once;
     mutable std::vector<llama_token> sorted;
 };

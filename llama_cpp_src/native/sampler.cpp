@@ -1,0 +1,300 @@
+#include "guard.h"
+
+#include "sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "context.h"
+#include "grammar.h"
+#include "versions.h"
+
+namespace pyllama {
+namespace {
+
+constexpr size_t MAX_CONTENDERS = 1024;  // past this, a shortlist saves nothing
+constexpr size_t GRAMMAR_MARGIN = 32;    // spare candidates, as a grammar rejects some
+constexpr int32_t MIROSTAT_SAMPLE = 100;
+
+bool better(const llama_token_data & a, const llama_token_data & b) {
+    return a.logit > b.logit || (a.logit == b.logit && a.id < b.id);
+}
+
+// The `count` best finite logits, in no order, from one pass that mostly skips whole blocks.
+void best_logits(const float * logits, int32_t size, size_t count,
+                 std::vector<llama_token_data> & heap) {
+    constexpr int32_t BLOCK = 64;
+    heap.clear();
+    float bar = -INFINITY;
+    for (int32_t start = 0; start < size; start += BLOCK) {
+        const int32_t stop = std::min(start + BLOCK, size);
+        int above = 0;
+        for (int32_t id = start; id < stop; id++) above |= !(logits[id] <= bar);  // NaN too
+        for (int32_t id = start; above && id < stop; id++) {
+            if (logits[id] <= bar) continue;
+            if (!(logits[id] < INFINITY)) throw damaged_logits();
+            if (heap.size() == count) {
+                std::pop_heap(heap.begin(), heap.end(), better);
+                heap.pop_back();
+            }
+            heap.push_back({id, logits[id], 0});
+            std::push_heap(heap.begin(), heap.end(), better);
+            if (heap.size() == count) bar = heap.front().logit;
+        }
+    }
+}
+
+void all_logits(const float * logits, int32_t size, std::vector<llama_token_data> & candidates) {
+    candidates.resize(size);
+    int damaged = 0;
+    for (int32_t id = 0; id < size; id++) {
+        candidates[id] = {id, logits[id], 0};
+        damaged |= !(logits[id] < INFINITY);
+    }
+    if (damaged) throw damaged_logits();
+}
+
+bool ruled_out(const llama_token_data & candidate) { return !(candidate.logit > -INFINITY); }
+
+// A stage that drops what earlier ones ruled out. Given only such candidates, llama.cpp's own
+// stages compute NaN and pick one anyway.
+llama_sampler * pruner() {
+    static llama_sampler_i stage = [] {
+        llama_sampler_i made{};
+        made.name = [](const llama_sampler *) { return "prune"; };
+        made.apply = [](llama_sampler *, llama_token_data_array * list) {
+            list->size = std::remove_if(list->data, list->data + list->size, ruled_out) - list->data;
+            if (list->size == 0) {
+                throw Refusal("GrammarError", "no token is left to sample: the grammar, logit_bias, "
+                              "ignore_eos and the logits together rule out all of them");
+            }
+        };
+        return made;
+    }();
+    return llama_sampler_init(&stage, nullptr);
+}
+
+}  // namespace
+
+Sampler::Sampler(const Vocabulary & vocabulary, Recipe recipe, std::vector<llama_token> prompt)
+    : vocabulary(vocabulary),
+      chain(llama_sampler_chain_init(llama_sampler_chain_default_params()), llama_sampler_free),
+      history(std::move(prompt)),
+      prompt_length(history.size()) {
+    raw = chain.get();
+    const pyllama_sampling & s = recipe.sampling;
+    auto & biases = recipe.biases;
+    for (const llama_token token : history) vocabulary.check(token);
+    for (const llama_logit_bias & bias : biases) {
+        vocabulary.check(bias.token);
+        if (bias.bias > 0) favoured.push_back(bias.token);
+    }
+    for (const llama_token token : versions::suppressed(vocabulary.vocab)) {
+        biases.push_back({token, -INFINITY});
+    }
+    if (s.ignore_eos) {
+        for (const llama_token token : vocabulary.endings()) biases.push_back({token, -INFINITY});
+    }
+
+    if (recipe.grammar_size > 0) {
+        grammar = add(grammar_sampler(vocabulary, recipe.grammar, recipe.grammar_size));
+    }
+    if (!biases.empty()) {
+        add(llama_sampler_init_logit_bias(vocabulary.size, biases.size(), biases.data()));
+    }
+    const bool penalizes = s.penalty_last_n > 0 && (s.repeat_penalty != 1 ||
+                                                    s.frequency_penalty != 0 ||
+                                                    s.presence_penalty != 0);
+    if (penalizes) {
+        penalties.push_back(add(versions::penalties(vocabulary.size, s.penalty_last_n,
+                                                    s.repeat_penalty, s.frequency_penalty,
+                                                    s.presence_penalty)));
+    }
+    if (s.dry_multiplier > 0) {
+        penalties.push_back(add(versions::dry(vocabulary.vocab, s.dry_multiplier, s.dry_base,
+                                              s.dry_allowed_length, s.dry_last_n,
+                                              recipe.dry_breakers, recipe.n_dry_breakers)));
+    }
+    add(pruner());
+    add_selection(s);
+    refill_penalties();
+
+    // Top-k keeps k tokens. Each bias and penalty can push one down and so let one more in.
+    const size_t kept = s.temperature == 0 ? 1 : s.mirostat || s.top_n_sigma > 0 ? 0 : s.top_k;
+    const bool rewards = s.repeat_penalty < 1 || s.frequency_penalty < 0 || s.presence_penalty < 0;
+    if (kept > 0 && !rewards && s.dry_multiplier == 0) {
+        contenders = kept + biases.size() + (penalizes ? s.penalty_last_n : 0);
+        if (contenders > MAX_CONTENDERS) contenders = 0;
+    }
+}
+
+Sampler::Sampler(const Sampler & other)
+    : vocabulary(other.vocabulary),
+      chain(llama_sampler_clone(other.raw), llama_sampler_free),
+      grammar(other.grammar),
+      penalties(other.penalties),
+      history(other.history),
+      prompt_length(other.prompt_length),
+      contenders(other.contenders),
+      favoured(other.favoured) {
+    raw = chain.get();
+    refill_penalties();  // older versions clone them without their counts
+}
+
+int Sampler::add(llama_sampler * stage) {
+    llama_sampler_chain_add(raw, stage);
+    return llama_sampler_chain_n(raw) - 1;
+}
+
+// The order is that of llama.cpp's own programs.
+void Sampler::add_selection(const pyllama_sampling & s) {
+    if (s.temperature == 0) {
+        add(llama_sampler_init_greedy());
+    } else if (s.mirostat) {
+        add(llama_sampler_init_temp(s.temperature));
+        add(s.mirostat == 2 ? llama_sampler_init_mirostat_v2(s.seed, s.mirostat_tau, s.mirostat_eta)
+                            : llama_sampler_init_mirostat(vocabulary.size, s.seed, s.mirostat_tau,
+                                                          s.mirostat_eta, MIROSTAT_SAMPLE));
+    } else {
+        if (s.top_n_sigma > 0) {
+            add(llama_sampler_init_top_n_sigma(s.top_n_sigma));
+            add(pruner());
+        }
+        if (s.top_k > 0) add(llama_sampler_init_top_k(s.top_k));
+        if (s.typical_p < 1) add(llama_sampler_init_typical(s.typical_p, 1));
+        if (s.top_p < 1) add(llama_sampler_init_top_p(s.top_p, 1));
+        if (s.min_p > 0) add(llama_sampler_init_min_p(s.min_p, 1));
+        if (s.xtc_probability > 0) {
+            add(llama_sampler_init_xtc(s.xtc_probability, s.xtc_threshold, 1, s.seed));
+        }
+        if (s.infill) add(llama_sampler_init_infill(vocabulary.vocab));
+        add(llama_sampler_init_temp_ext(s.temperature, s.temperature_range, s.temperature_exponent));
+        add(s.adaptive_target >= 0
+                ? llama_sampler_init_adaptive_p(s.adaptive_target, s.adaptive_decay, s.seed)
+                : llama_sampler_init_dist(s.seed));
+    }
+}
+
+void Sampler::refill_penalties() {
+    for (const int index : penalties) {
+        llama_sampler_reset(stage(index));
+        for (const llama_token token : history) llama_sampler_accept(stage(index), token);
+    }
+}
+
+void Sampler::apply_grammar(Candidates & candidates) {
+    llama_token_data_array list{candidates.data(), candidates.size(), -1, false};
+    if (grammar >= 0) llama_sampler_apply(stage(grammar), &list);
+}
+
+// Fills in few candidates that give the same outcome as all would, if it can find such.
+bool Sampler::shortlist(const float * logits, Candidates & candidates) {
+    if (contenders == 0) return false;
+    best_logits(logits, vocabulary.size, contenders + (grammar < 0 ? 0 : GRAMMAR_MARGIN), candidates);
+    if (grammar >= 0) {
+        apply_grammar(candidates);
+        const size_t rejected = std::count_if(candidates.begin(), candidates.end(), ruled_out);
+        if (rejected > GRAMMAR_MARGIN) return false;
+    }
+    for (const llama_token token : favoured) candidates.push_back({token, logits[token], 0});
+    // In the vocabulary's order, so that ties fall as they would among all candidates.
+    std::sort(candidates.begin(), candidates.end(), [](auto & a, auto & b) { return a.id < b.id; });
+    const auto same = [](auto & a, auto & b) { return a.id == b.id; };
+    candidates.erase(std::unique(candidates.begin(), candidates.end(), same), candidates.end());
+    return true;
+}
+
+llama_token Sampler::sample(const float * logits) {
+    thread_local Candidates candidates;
+    if (!shortlist(logits, candidates)) all_logits(logits, vocabulary.size, candidates);
+    llama_token_data_array list{candidates.data(), candidates.size(), -1, false};
+    llama_sampler_apply(raw, &list);
+    if (list.selected < 0 || size_t(list.selected) >= list.size ||
+        !std::isfinite(list.data[list.selected].logit)) {
+        throw Refusal("NativeError", "sampling overflowed; use a higher temperature, or smaller "
+                      "biases and penalties");
+    }
+    const llama_token token = list.data[list.selected].id;
+    accept(token);
+    return token;
+}
+
+void Sampler::accept(llama_token token) {
+    vocabulary.check(token);
+    llama_sampler_accept(raw, token);  // the grammar is first, so if it refuses nothing has changed
+    if (!penalties.empty()) history.push_back(token);
+}
+
+void Sampler::forbid(float * logits) {
+    if (grammar < 0) return;
+    Candidates candidates;
+    all_logits(logits, vocabulary.size, candidates);
+    apply_grammar(candidates);
+    for (const llama_token_data & candidate : candidates) logits[candidate.id] = candidate.logit;
+}
+
+void Sampler::reset() {
+    llama_sampler_reset(raw);
+    history.resize(prompt_length);
+    refill_penalties();
+}
+
+void Sampler::check(const Context & context) const {
+    if (&context.model.vocabulary != &vocabulary) {
+        throw Refusal("ValueError", "this sampler was made for another model than the context's");
+    }
+}
+
+}  // namespace pyllama
+
+using namespace pyllama;
+
+pyllama_sampler * pyllama_sampler_new(const pyllama_model * model, const pyllama_sampling * sampling,
+                                      const llama_logit_bias * biases, size_t n_biases,
+                                      const char ** dry_breakers, size_t n_dry_breakers,
+                                      const int32_t * grammar, size_t grammar_size,
+                                      const llama_token * prompt, size_t prompt_length) {
+    return new Sampler(model_of(model).vocabulary,
+                       {*sampling, {biases, biases + n_biases}, dry_breakers, n_dry_breakers,
+                        grammar, grammar_size},
+                       {prompt, prompt + prompt_length});
+}
+
+pyllama_sampler * pyllama_sampler_clone(const pyllama_sampler * sampler) {
+    return new Sampler(*static_cast<const Sampler *>(sampler));
+}
+
+void pyllama_sampler_free(pyllama_sampler * sampler) {
+    Call::current()->quiet = true;
+    delete &sampler_of(sampler);
+}
+
+void pyllama_sampler_reset(pyllama_sampler * sampler) { sampler_of(sampler).reset(); }
+
+void pyllama_sampler_accept(pyllama_sampler * sampler, llama_token token) {
+    sampler_of(sampler).accept(token);
+}
+
+void pyllama_sampler_forbid(pyllama_sampler * sampler, float * logits) {
+    sampler_of(sampler).forbid(logits);
+}
+
+void pyllama_sampler_check(const pyllama_sampler * sampler, pyllama_context * context) {
+    static_cast<const Sampler *>(sampler)->check(context_of(context));
+}
+
+void pyllama_sampler_raise(pyllama_sampler * sampler) {
+    if (auto failure = std::exchange(sampler_of(sampler).failure, nullptr)) {
+        std::rethrow_exception(failure);
+    }
+}
+
+llama_token pyllama_sample(pyllama_sampler * sampler, pyllama_context * context, int64_t index) {
+    sampler_of(sampler).check(context_of(context));
+    return sampler_of(sampler).sample(context_of(context).logits(index));
+}
+
+llama_token pyllama_sample_logits(pyllama_sampler * sampler, const float * logits) {
+    return sampler_of(sampler).sample(logits);
+}

@@ -1,0 +1,119 @@
+// The step: decode a batch, sample its outputs, and go on from them while that is worth it.
+#include "guard.h"
+
+#include <algorithm>
+
+#include "context.h"
+#include "sampler.h"
+
+using namespace std::chrono;
+
+namespace pyllama {
+namespace {
+
+// Every return to Python costs time: microseconds when it is idle, and 5 ms and more when another
+// thread has the GIL. A step goes on until that cost, as measured since the previous step, is
+// negligible. So tokens stream one by one on a quiet interpreter, and in short bursts on a busy one.
+constexpr int WORK_PER_RETURN = 50;
+constexpr auto LONGEST_STEP = 100ms;
+
+struct Stream {
+    const pyllama_run * run;
+    std::vector<llama_token> drawn;
+    bool failed = false;
+};
+
+// Samples one token for the stream, and says whether it may be given another.
+bool draw(Context & context, Stream & stream, int64_t index) {
+    Sampler & sampler = sampler_of(stream.run->sampler);
+    try {
+        stream.drawn.push_back(sampler.sample(context.logits(index)));
+    } catch (const std::exception &) {
+        sampler.failure = std::current_exception();  // it is this stream's fault alone
+        stream.failed = true;
+        return false;
+    }
+    const Vocabulary & vocabulary = context.model.vocabulary;
+    const llama_token token = stream.drawn.back();
+    for (const unsigned char byte : vocabulary.text(token)) {
+        if (stream.run->pause >> (byte % 64) & 1) return false;
+    }
+    return !vocabulary.ends_generation(token) && int32_t(stream.drawn.size()) < stream.run->limit;
+}
+
+// Samples after the run, whose last token is `last` in the batch, and through its draft for as long
+// as sampling agrees with it. Each token is an ordinary draw, so a draft cannot change the outcome.
+bool draw_through_draft(Context & context, Stream & stream, const llama_token * tokens,
+                        int64_t last) {
+    int64_t index = last - stream.run->drafted;
+    bool more = draw(context, stream, index);
+    while (more && index < last && stream.drawn.back() == tokens[index + 1]) {
+        more = draw(context, stream, ++index);
+    }
+    const int32_t seq = stream.run->seq;
+    context.truncate(seq, context.sequence(seq).length() - (last - index));
+    return more && stream.run->drafted == 0;
+}
+
+// Feeds every stream its last token and draws again.
+bool continue_streams(Context & context, std::vector<Stream> & streams, const int32_t * abort) {
+    std::vector<pyllama_run> runs;
+    std::vector<llama_token> tokens;
+    for (const Stream & stream : streams) {
+        runs.push_back({stream.run->seq, -1, 1, 1, nullptr, 0, 0, 0});
+        tokens.push_back(stream.drawn.back());
+    }
+    try {
+        context.decode(runs.data(), runs.size(), tokens.data(), abort);
+    } catch (const Refusal &) {
+        return false;  // what was drawn must reach the caller, whose next step meets the refusal
+    }
+    bool more = true;
+    for (size_t i = 0; i < streams.size(); i++) more &= draw(context, streams[i], i);
+    return more;
+}
+
+}  // namespace
+}  // namespace pyllama
+
+using namespace pyllama;
+
+const int32_t * pyllama_step(pyllama_context * head, const pyllama_run * runs, size_t n_runs,
+                             const llama_token * tokens, const int32_t * abort) {
+    Context & context = context_of(head);
+    const auto started = steady_clock::now();
+    const auto deadline = started + std::min<steady_clock::duration>(
+        std::min<steady_clock::duration>(started - context.step_ended, LONGEST_STEP) *
+            WORK_PER_RETURN, LONGEST_STEP);
+    for (const pyllama_run * run = runs; run < runs + n_runs; run++) {
+        if (run->sampler) sampler_of(run->sampler).check(context);
+    }
+    context.decode(runs, n_runs, tokens, abort);
+
+    std::vector<Stream> streams;
+    bool more = true;
+    int64_t last = -1;
+    for (const pyllama_run * run = runs; run < runs + n_runs; run++) {
+        last += run->count;
+        if (run->sampler) streams.push_back({run, {}});
+        more &= run->sampler && draw_through_draft(context, streams.back(), tokens, last);
+    }
+    // A round is begun only if it should end by the deadline, going by the one before it.
+    for (auto before = started; more;) {
+        const auto now = steady_clock::now();
+        if (now + (now - before) > deadline) break;
+        before = now;
+        more = continue_streams(context, streams, abort);
+    }
+
+    std::vector<int32_t> & result = context.step_result;
+    result.assign(1, 0);
+    for (const Stream & stream : streams) {
+        const int32_t count = stream.drawn.size();
+        result.push_back(stream.failed ? ~count : count);
+        result.insert(result.end(), stream.drawn.begin(), stream.drawn.end());
+    }
+    result[0] = result.size();
+    context.step_ended = steady_clock::now();
+    return result.data();
+}

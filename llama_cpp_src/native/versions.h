@@ -1,0 +1,95 @@
+// All that differs between llama.cpp versions, decided by what their headers declare.
+#pragma once
+
+#include <vector>
+
+#include "declared.h"
+#include "llama.h"
+
+namespace pyllama::versions {
+
+struct Entry {
+    llama_token token;
+    llama_pos pos;
+    llama_seq_id seq;
+    bool output;
+};
+
+// Hands entries to llama.cpp, and gives llama_decode's status.
+class NativeBatch {
+public:
+    NativeBatch(const NativeBatch &) = delete;
+#ifdef PYLLAMA_HAS_llama_process
+    explicit NativeBatch(llama_context * context)
+        : context(context), batch(llama_batch_ext_init(context)) {}
+    ~NativeBatch() { llama_batch_ext_free(batch); }
+
+    int32_t process(const Entry * entries, size_t count, bool encode) {
+        llama_batch_ext_clear(batch);
+        for (const Entry * entry = entries; entry < entries + count; entry++) {
+            const int32_t index = llama_batch_ext_add_token(batch, entry->seq, entry->token);
+            if (index < 0) return -1;
+            llama_batch_ext_set_pos(batch, index, &entry->pos);
+            llama_batch_ext_set_output_logits(batch, index, entry->output);
+        }
+        const auto type = encode ? LLAMA_PROCESS_TYPE_ENCODE : LLAMA_PROCESS_TYPE_DECODE;
+        return llama_process(context, type, batch);
+    }
+
+private:
+    llama_context * const context;
+    llama_batch_ext * const batch;
+#else
+    explicit NativeBatch(llama_context * context) : context(context) {}
+
+    int32_t process(const Entry * entries, size_t count, bool encode) {
+        std::vector<int32_t> tokens(count), positions(count), seqs(count), ones(count, 1);
+        std::vector<llama_seq_id *> seq_lists(count);
+        std::vector<int8_t> outputs(count);
+        for (size_t i = 0; i < count; i++) {
+            tokens[i] = entries[i].token;
+            positions[i] = entries[i].pos;
+            seqs[i] = entries[i].seq;
+            seq_lists[i] = &seqs[i];
+            outputs[i] = entries[i].output;
+        }
+        const llama_batch batch{int32_t(count), tokens.data(),    nullptr,       positions.data(),
+                                ones.data(),    seq_lists.data(), outputs.data()};
+        return encode ? llama_encode(context, batch) : llama_decode(context, batch);
+    }
+
+private:
+    llama_context * const context;
+#endif
+};
+
+inline llama_sampler * penalties([[maybe_unused]] int32_t n_vocab, int32_t last_n, float repeat,
+                                 float frequency, float presence) {
+#if PYLLAMA_HAS_llama_sampler_init_penalties == 5
+    return llama_sampler_init_penalties(n_vocab, last_n, repeat, frequency, presence);
+#else
+    return llama_sampler_init_penalties(last_n, repeat, frequency, presence);
+#endif
+}
+
+inline llama_sampler * dry(const llama_vocab * vocab, float multiplier, float base, int32_t allowed,
+                           int32_t last_n, const char ** breakers, size_t count) {
+#if PYLLAMA_HAS_llama_sampler_init_dry == 7
+    return llama_sampler_init_dry(vocab, multiplier, base, allowed, last_n, breakers, count);
+#else
+    return llama_sampler_init_dry(vocab, last_n, multiplier, base, allowed, last_n, breakers, count);
+#endif
+}
+
+// The tokens that the model's makers say must never be sampled.
+inline std::vector<llama_token> suppressed([[maybe_unused]] const llama_vocab * vocab) {
+#ifdef PYLLAMA_HAS_llama_vocab_get_suppress_tokens
+    int32_t count = 0;
+    const llama_token * tokens = llama_vocab_get_suppress_tokens(vocab, &count);
+    return {tokens, tokens + count};
+#else
+    return {};
+#endif
+}
+
+}  // namespace pyllama::versions

@@ -1,0 +1,32 @@
+"""Stopping a decode from another thread."""
+
+from typing import Any
+
+from pyllama._checks import instance
+from pyllama.ownership import Unique
+from pyllama.raw import ffi
+
+
+class Abort(Unique):
+    """A flag that llama.cpp looks at between the operations of a decode that was given it.
+
+    Any thread may set it, as may a signal handler or a finalizer.
+    """
+
+    __slots__ = ("_flag",)
+
+    def __init__(self) -> None:
+        self._flag: Any = ffi.new("int32_t *")
+
+    def set(self) -> None:
+        self._flag[0] = 1
+
+    def clear(self) -> None:
+        self._flag[0] = 0
+
+    def is_set(self) -> bool:
+        return bool(self._flag[0])
+
+
+def flag_of(abort: Abort | None) -> Any:
+    return ffi.NULL if abort is None else instance("abort", abort, Abort)._flag

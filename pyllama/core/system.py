@@ -1,0 +1,57 @@
+"""What llama.cpp was built with, and what it finds on this machine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pyllama.core.cpus import usable_cpus
+from pyllama.core.model import text_of
+from pyllama.raw import build, ffi, lib
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    memory: int
+    """In bytes."""
+
+
+@dataclass(frozen=True)
+class SystemInfo:
+    llama_cpp_version: str
+    features: dict[str, dict[str, str]]
+    """By back end, such as `{"CPU": {"AVX2": "1"}}`."""
+    devices: list[Device]
+    default_threads: int
+
+
+def _features(backend: Any) -> dict[str, str]:
+    # llama_print_system_info has them too, but in a static buffer that threads would race for.
+    address = lib.ggml_backend_reg_get_proc_address(backend, b"ggml_backend_get_features")
+    features: dict[str, str] = {}
+    if address:
+        get_features: Any = ffi.cast("ggml_backend_get_features_t", address)
+        entry = get_features(backend)
+        while entry.name:
+            features[text_of(entry.name)] = text_of(entry.value)
+            entry += 1
+    return features
+
+
+def _device(device: Any) -> Device:
+    free, total = ffi.new("size_t *"), ffi.new("size_t *")
+    lib.ggml_backend_dev_memory(device, free, total)
+    name, description = lib.ggml_backend_dev_name(device), lib.ggml_backend_dev_description(device)
+    return Device(text_of(name), text_of(description), total[0])
+
+
+def system_info() -> SystemInfo:
+    lib.pyllama_start_backends()
+    backends = map(lib.ggml_backend_reg_get, range(lib.ggml_backend_reg_count()))
+    devices = map(lib.ggml_backend_dev_get, range(lib.ggml_backend_dev_count()))
+    return SystemInfo(
+        build.version,
+        {text_of(lib.ggml_backend_reg_name(backend)): _features(backend) for backend in backends},
+        [_device(device) for device in devices],
+        usable_cpus(),
+    )
