@@ -52,7 +52,7 @@ class State:
     def to_bytes(self) -> bytes:
         sizes = len(self._tokens) // 4, len(self._logits) // 4, len(self._cache)
         header = _HEADER.pack(_MAGIC, _VERSION, self._weights, self._layout, *sizes)
-        parts = [header, self._tokens, self._logits, self._cache]
+        parts: list[bytes | memoryview] = [header, self._tokens, self._logits, self._cache]
         checksum = xxhash.xxh3_128()
         for part in parts:
             checksum.update(part)

@@ -21,7 +21,7 @@ class Vocabulary:
     def __init__(self, native: Any) -> None:
         self.size: int = native.n_vocab
         offsets = ffi.buffer(native.piece_offsets, (self.size + 1) * ffi.sizeof("size_t"))
-        self._offsets = np.frombuffer(offsets, np.uintp).copy()
+        self._offsets = np.frombuffer(bytes(offsets), np.uintp)
         self._bytes = bytes(ffi.buffer(native.piece_bytes, int(self._offsets[-1])))
         self.longest_piece = int(np.diff(self._offsets).max(initial=1))
         self.attributes = np.empty(self.size, np.int32)
