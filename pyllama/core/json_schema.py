@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -35,18 +35,9 @@ class _Pieces:
 
 
 class JsonTokenizer:
-    """A model's tokens, indexed for matching. Slow to make, and safe to share between threads.
+    """A model's tokens, indexed for matching. Slow to make, and safe to share between threads."""
 
-    `tokenize` is neither called nor kept: any spelling of valid text is allowed.
-    """
-
-    def __init__(
-        self,
-        pieces: list[bytes],
-        control: Sequence[int],
-        ending: Sequence[int],
-        tokenize: Callable[[bytes], list[int]] | None = None,
-    ) -> None:
+    def __init__(self, pieces: list[bytes], control: Sequence[int], ending: Sequence[int]) -> None:
         with needs_extra("json", "Sampling(json_schema=...)"):
             from llguidance import LLTokenizer, TokenizerWrapper
 
@@ -62,15 +53,8 @@ class JsonMatcher:
     _known_mask: npt.NDArray[np.bool_] | None
 
     def __init__(self, tokenizer: JsonTokenizer, schema_json: str) -> None:
-        from llguidance import LLMatcher, LLParserLimits
-
-        self._ending = tokenizer.ending
-        self._start = LLMatcher(
-            tokenizer.index,
-            _PREAMBLE + json.dumps(enforceable(schema_json) | {"x-guidance": _OPTIONS}),
-            log_level=0,
-            limits=LLParserLimits(max_items_in_row=_MAX_PARSER_ITEMS, verbose_errors=False),
-        )
+        self._tokenizer = tokenizer
+        self._grammar = _PREAMBLE + json.dumps(enforceable(schema_json) | {"x-guidance": _OPTIONS})
         self.reset()
         self._mask()  # some faults show only now
 
@@ -85,25 +69,35 @@ class JsonMatcher:
                 f"the JSON schema does not allow token {token} here; "
                 "allowed() tells which tokens it does"
             )
-        if token not in self._ending:
+        if token not in self._tokenizer.ending:
             self._known_mask = None
+            self._accepted.append(int(token))
             self._matcher.consume_token(int(token))
             self._raise_failure()
 
     def reset(self) -> None:
-        self._matcher = self._start.deep_copy()  # its own reset cannot leave a failure
-        self._known_mask = None
+        self._replay([])
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin._start, twin._matcher = self._start.deep_copy(), self._matcher.deep_copy()
+        twin._replay(self._accepted)
         return twin
+
+    def _replay(self, tokens: list[int]) -> None:
+        # llguidance's own reset and copies keep one lexer, so one's failure would spread to all.
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(max_items_in_row=_MAX_PARSER_ITEMS, verbose_errors=False)
+        self._matcher = LLMatcher(self._tokenizer.index, self._grammar, log_level=0, limits=limits)
+        self._matcher.consume_tokens(tokens)
+        self._accepted = list(tokens)
+        self._known_mask = None
 
     def _mask(self) -> npt.NDArray[np.bool_]:
         if self._known_mask is None:
             mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8).astype(np.bool_)
             self._raise_failure()
-            mask[self._ending] = mask[-1]
+            mask[self._tokenizer.ending] = mask[-1]
             self._known_mask = mask[:-1]
         return self._known_mask
 

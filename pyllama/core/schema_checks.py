@@ -2,6 +2,7 @@
 
 import decimal
 import json
+import math
 from collections.abc import Iterator
 from typing import Any, TypeGuard
 from urllib.parse import unquote
@@ -53,6 +54,7 @@ def enforceable(schema_json: str) -> Schema:
         _draw_in_bound(part, "maximum", "exclusiveMaximum", 1)
         _draw_in_bound(part, "minimum", "exclusiveMinimum", -1)
         _check_numbers(path, part)
+        _allow_cut_bounds(part)
     _check_references(parts)
     return root
 
@@ -148,6 +150,17 @@ def _draw_in_bound(part: Schema, inclusive: str, exclusive: str, sign: int) -> N
             edges.append(float(inward(decimal.Decimal(repr(edge)))))
     if edges:
         part.setdefault(inclusive, sign * min(edges))
+
+
+def _allow_cut_bounds(part: Schema) -> None:
+    """Under a maximum of 99.99 llguidance allows 99.90 but not 99.9, so list such numbers."""
+    if part.get("type") != "number" or "anyOf" in part:
+        return
+    bounds = {key: part[key] for key in ("minimum", "maximum") if _is_number(part.get(key))}
+    low, high = bounds.get("minimum", -math.inf), bounds.get("maximum", math.inf)
+    cuts = {math.trunc(edge * 10**n) / 10**n for edge in bounds.values() for n in range(1, 7)}
+    if inside := sorted(cut for cut in cuts if low < cut < high and _is_exact(cut)):
+        part["anyOf"] = [{key: part.pop(key) for key in bounds}, {"enum": inside}]
 
 
 def _check_numbers(path: str, part: Schema) -> None:
