@@ -1,0 +1,1 @@
+"""What `Session` and `Engine` share. Its public names are exported from `pyllama`."""
