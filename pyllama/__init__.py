@@ -37,22 +37,34 @@ if TYPE_CHECKING:
     from pyllama.core.state import State
     from pyllama.core.step import Drawn, Feed
     from pyllama.core.system import system_info
+    from pyllama.engine.engine import Engine
+    from pyllama.engine.stats import EngineStats
+    from pyllama.generation.completion import Completion
+    from pyllama.generation.result import Result
+    from pyllama.generation.speculation import Drafter
     from pyllama.ownership import Mutex, Parcel, ThreadBound
+    from pyllama.session import Session
 
 _MODULES = {
     "Abort": "core.abort",
     "Adapter": "core.adapter",
     "Batch": "core.batch",
+    "Completion": "generation.completion",
     "Context": "core.context",
+    "Drafter": "generation.speculation",
     "Drawn": "core.step",
+    "Engine": "engine.engine",
+    "EngineStats": "engine.stats",
     "Feed": "core.step",
     "Memory": "core.memory",
     "Model": "core.model",
     "Mutex": "ownership",
     "Parcel": "ownership",
     "Performance": "core.context",
+    "Result": "generation.result",
     "Sampler": "core.sampler",
     "Sampling": "core.sampling",
+    "Session": "session",
     "SpecialTokens": "core.model",
     "State": "core.state",
     "ThreadBound": "ownership",
@@ -69,9 +81,13 @@ __all__ = [
     "Batch",
     "BusyError",
     "ClosedError",
+    "Completion",
     "Context",
     "ContextFullError",
+    "Drafter",
     "Drawn",
+    "Engine",
+    "EngineStats",
     "Error",
     "Feed",
     "ForkError",
@@ -86,8 +102,10 @@ __all__ = [
     "OwnershipError",
     "Parcel",
     "Performance",
+    "Result",
     "Sampler",
     "Sampling",
+    "Session",
     "SpecialTokens",
     "State",
     "StateError",

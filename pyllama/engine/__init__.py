@@ -1,0 +1,1 @@
+"""Many conversations on one context. Its public names are exported from `pyllama`."""

@@ -1,0 +1,102 @@
+"""Named conversations in a store, read and written off the engine's thread."""
+
+import hashlib
+import threading
+from collections.abc import Callable
+
+from pyllama._logging import logger
+from pyllama._threads import Workers
+from pyllama.core.state import State
+from pyllama.stores import Store
+
+READERS = 4
+MAX_PENDING_BYTES = 512 << 20
+CLOSE_PATIENCE = 30.0  # seconds that closing waits for any one write
+
+_log = logger.getChild("engine")
+
+
+class Archive:
+    def __init__(self, store: Store, fingerprint: str) -> None:
+        self.writes = 0
+        self.errors = 0
+        self._store, self._fingerprint = store, fingerprint
+        self._readers = Workers("pyllama-store-read", READERS)
+        self._writer = Workers("pyllama-store-write")
+        self._changed = threading.Condition()
+        self._pending: dict[str, State] = {}  # oldest first; a newer turn replaces an older
+        self._pending_bytes = 0
+        self._writing = False
+
+    def key(self, conversation: str) -> str:
+        """Part of the stored format. The name is hashed so that no store has to escape it."""
+        name = hashlib.sha256(conversation.encode(errors="surrogatepass")).hexdigest()
+        return f"{self._fingerprint}-{name}"
+
+    def read(
+        self, key: str, still_wanted: Callable[[], bool], done: Callable[[State | None], object]
+    ) -> None:
+        """Call `done`, on another thread, with what is stored. Any failure counts as nothing."""
+
+        def job() -> None:
+            with self._changed:
+                state = self._pending.get(key)
+            try:
+                if state is None and still_wanted() and (data := self._store.get(key)) is not None:
+                    state = State.from_bytes(data)
+            except BaseException as error:
+                self.complain("cannot read a conversation, so it is decoded again", error)
+            done(state)
+
+        self._readers.start(job)
+
+    def write(self, key: str, state: State) -> None:
+        dropped = 0
+        with self._changed:
+            self._forget(key)
+            while self._pending and self._pending_bytes + state.size > MAX_PENDING_BYTES:
+                self._forget(next(iter(self._pending)))
+                dropped += 1
+            self._pending[key] = state
+            self._pending_bytes += state.size
+            if not self._writing:
+                self._writer.start(self._write_all)
+                self._writing = True
+        if dropped:
+            self.complain("is behind with its writes", f"{dropped} dropped")
+
+    def flush(self) -> None:
+        with self._changed:
+            while self._writing and self._changed.wait(CLOSE_PATIENCE):
+                pass
+            lost = len(self._pending)
+            self._pending.clear()
+        if lost:
+            self.complain("does not answer", f"{lost} conversations were not written")
+
+    def complain(self, trouble: str, cause: object) -> None:
+        with self._changed:
+            self.errors += 1
+        _log.warning("the store %s: %s", trouble, cause if isinstance(cause, str) else repr(cause))
+
+    def _forget(self, key: str) -> None:
+        if state := self._pending.pop(key, None):
+            self._pending_bytes -= state.size
+
+    def _write_all(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.notify_all()
+                if not self._pending:
+                    self._writing = False
+                    return
+                key, state = next(iter(self._pending.items()))
+            try:
+                self._store.put(key, state.to_bytes())
+                self.writes += 1
+            except BaseException as error:
+                self.complain("cannot write a conversation", error)
+            with self._changed:
+                # Kept until now, so that a read in the meantime finds it.
+                if self._pending.get(key) is state:
+                    self._forget(key)

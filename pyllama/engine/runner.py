@@ -1,0 +1,238 @@
+"""The engine's thread: it plans, runs the step, and applies the outcome, until it is stopped."""
+
+import queue
+import threading
+import time
+from collections.abc import Iterable
+from typing import cast
+
+from pyllama._logging import logger
+from pyllama.core.abort import Abort
+from pyllama.core.context import Context
+from pyllama.core.step import Feed
+from pyllama.engine.archive import Archive
+from pyllama.engine.job import Cancelled, Job, LookedUp, Message, Submitted
+from pyllama.engine.lookups import Lookups
+from pyllama.engine.scheduler import Copy, Restore, Save, Scheduler, Share
+from pyllama.engine.stats import Counters
+from pyllama.errors import Error
+from pyllama.generation.stream import Producer
+
+# Prompts are decoded in chunks sized to take this long, so that streams flow and cancelling works.
+STEP_SECONDS = 0.3
+FIRST_CHUNK, SMALLEST_CHUNK = 64, 16
+SPECULATIVE_BATCH = 16  # a larger batch gains nothing from drafts: it already fills the CPU
+
+_log = logger.getChild("engine")
+
+
+class Runner:
+    def __init__(
+        self,
+        context: Context,
+        n_ctx: int,
+        seats: int,
+        max_parked_bytes: int,
+        archive: Archive | None,
+        store_timeout: float,
+    ) -> None:
+        self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()  # a finalizer may put
+        self.open: set[Job] = set()
+        self.abort = Abort()
+        self.producer = Producer()
+        self.counters = Counters()
+        self.parked_bytes = 0
+        self.lookups = archive and Lookups(archive, self.inbox.put, store_timeout, n_ctx)
+        self._memory = context.memory
+        with context.model as model:
+            can_cut = self._memory.can_truncate if model.sliding_window else None
+            self.scheduler = Scheduler(n_ctx, seats, context.n_seq_max, can_cut, model.is_recurrent)
+        self._max_parked_bytes = max_parked_bytes
+        self._largest_chunk = context.n_ubatch
+        self._chunk = min(FIRST_CHUNK, self._largest_chunk)
+        self._stopping = False
+        self._context = context
+        self._parcel = context.send()
+
+    def run(self) -> None:
+        self.producer.thread = threading.current_thread()
+        with self._parcel.receive():
+            idle = True
+            while not self._stopping:
+                try:
+                    self._read_inbox(wait=idle)
+                    idle = not self._turn()
+                except BaseException as error:
+                    _log.exception("the engine failed, and ends the requests that it had")
+                    self._end_all(error)
+                self.producer.wake()
+            self._end_all(None)
+            self.producer.wake()
+        if self.lookups:
+            self.lookups.archive.flush()
+
+    def _read_inbox(self, wait: bool) -> None:
+        if wait:
+            deadline = self.lookups.next_deadline() if self.lookups else None
+            timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
+            try:
+                self._handle(self.inbox.get(timeout=timeout))
+            except queue.Empty:
+                return
+        for _ in range(self.inbox.qsize()):  # not until it is empty, which a flood could prevent
+            self._handle(self.inbox.get_nowait())
+
+    def _handle(self, message: Message) -> None:
+        match message:
+            case None:
+                self._stopping = True
+            case Submitted(job):
+                job.generation.start()
+                self.scheduler.add(job)
+                if job.generation.ending:
+                    self._finish(job)
+            case Cancelled(job) if job in self.scheduler.waiting or job in self.scheduler.running:
+                self._finish(job)
+            case LookedUp(job, state) if self.lookups:
+                self.lookups.arrived(job, state)
+
+    def _turn(self) -> bool:
+        """Do one step's work, and say whether there was any."""
+        scheduler = self.scheduler
+        if self._stopping or not (scheduler.running or scheduler.waiting):
+            return False
+        started = time.monotonic()
+        if self.lookups:
+            self.lookups.expire(started)
+            self.lookups.begin(cast("list[Job]", scheduler.upcoming()), started)
+        edits, admitted = scheduler.arrange(started, self._chunk)
+        for edit in edits:
+            self._edit(edit)
+        for job in admitted:
+            self._settle(cast("Job", job))
+        shares = scheduler.batch(self._chunk)
+        if shares:
+            self._step(shares, started)
+        return bool(shares or scheduler.running)
+
+    def _edit(self, edit: Copy | Save | Restore) -> None:
+        memory = self._memory
+        if isinstance(edit, Copy):
+            memory.copy(*edit)
+            return
+        job = cast("Job", edit.request)
+        if isinstance(edit, Save):
+            if self.parked_bytes + memory.size(edit.seq) <= self._max_parked_bytes:
+                job.state = memory.save(edit.seq)
+                job.parked_bytes = job.state.size
+                self.parked_bytes += job.parked_bytes
+            else:  # it will be replayed
+                job.saved_useful = job.saved_length = 0
+        elif job.state:
+            try:
+                memory.restore(job.state, edit.seq)
+                memory.remove(edit.seq, edit.length)
+            except Error as error:
+                assert self.lookups  # only a store's state can be refused
+                self.lookups.archive.complain("holds a state that cannot be used", error)
+
+    def _settle(self, job: Job) -> None:
+        slot = self.scheduler.running[job]
+        cached = self._memory.cached(slot.seq)
+        if cached != len(slot.tokens) or job.state:
+            self._memory.remove(slot.seq, cached)
+            self.scheduler.settle(slot, job.tokens[:cached])
+        self._drop_state(job)
+        counters = self.counters
+        if not job.counted:
+            job.counted = True
+            job.generation.cached = cached
+            counters.prompt_tokens += len(job.tokens)
+            counters.cached_tokens += cached
+            counters.cache_hits += cached > 0
+
+    def _drop_state(self, job: Job) -> None:
+        self.parked_bytes -= job.parked_bytes
+        job.state, job.parked_bytes = None, 0
+
+    def _step(self, shares: list[Share], started: float) -> None:
+        scheduler, counters = self.scheduler, self.counters
+        draft_room = max(SPECULATIVE_BATCH // len(shares) - 1, 0)
+        jobs = cast("list[Job]", [share.request for share in shares])
+        feeds, decoded = [], 0
+        for job, (_, size, limit) in zip(jobs, shares, strict=True):
+            slot = scheduler.running[job]
+            held = len(slot.tokens)
+            decoded += size
+            if limit:
+                feeds.append(job.generation.feed(slot.seq, held, limit, draft_room))
+            else:
+                feeds.append(Feed(job.tokens[held : held + size], slot.seq))
+        try:
+            results = iter(self._context.generate(feeds, self.abort))
+        except Exception as error:
+            if not self.abort.is_set():
+                _log.error("a step failed, and ends the %d requests in it: %r", len(jobs), error)
+                self._fail(jobs, error)
+            return
+
+        now, generated, ended = time.monotonic(), 0, []
+        for job, feed in zip(jobs, feeds, strict=True):
+            if feed.sampler is None:
+                scheduler.decoded(job, list(feed.tokens), False, now)
+                continue
+            drawn, generation = next(results), job.generation
+            if len(job.tokens) == generation.prompt_length:
+                counters.first_token_waits.append(now - job.submitted)
+            scheduler.decoded(job, [*feed.tokens, *drawn.tokens[:-1]], True, now)
+            generated -= len(job.tokens)
+            generation.take(drawn)
+            generated += len(job.tokens)
+            if generation.ending:
+                ended.append(job)
+        counters.generated_tokens += generated
+        counters.stepped(generated, now - started)
+        if decoded - len(shares) >= self._chunk // 2:
+            fitting = int(STEP_SECONDS * decoded / max(now - started, 1e-6))
+            self._chunk = min(max(fitting, SMALLEST_CHUNK), 4 * self._chunk, self._largest_chunk)
+        for job in ended:
+            self._finish(job)
+
+    def _finish(self, job: Job) -> None:
+        failed = isinstance(job.generation.ending, BaseException)
+        slot = self.scheduler.running.get(job)
+        self.scheduler.remove(job)
+        self._drop_state(job)
+        if self.lookups:
+            self.lookups.abandon(job)
+        self.counters.finished += 1
+        self.counters.failed += failed
+        self.open.discard(job)  # before the reader hears of it, and perhaps submits again
+        job.generation.finish()
+        if slot and failed:
+            self._memory.remove(slot.seq)
+            self.scheduler.settle(slot, [])
+        elif slot and slot.tokens and job.key and self.lookups and not self._stopping:
+            self.producer.wake()
+            try:
+                self.lookups.archive.write(job.key, self._memory.save(slot.seq))
+            except Exception as error:  # out of memory or of threads, which must cost no answer
+                self.lookups.archive.complain("cannot be given a conversation", error)
+
+    def _fail(self, jobs: Iterable[Job], error: BaseException) -> None:
+        for job in jobs:
+            job.generation.ending = error
+            self._finish(job)
+        for slot in self.scheduler.slots:  # a failure may cost other sequences their cache
+            cached = self._memory.cached(slot.seq)
+            self._memory.remove(slot.seq, cached)
+            self.scheduler.settle(slot, slot.tokens[:cached])
+
+    def _end_all(self, error: BaseException | None) -> None:
+        """End every request that the scheduler has, and start again from an empty cache."""
+        for job in cast("list[Job]", [*self.scheduler.running, *self.scheduler.waiting]):
+            job.generation.ending = error
+            self._finish(job)
+        self._memory.clear()
+        for slot in self.scheduler.slots:
+            self.scheduler.settle(slot, [])
