@@ -83,9 +83,10 @@ class BuildNative(build_ext):
         """Compile side by side, each source with its own flags; setuptools does neither."""
 
         def compile_one(source: Path) -> str:
-            return self.compiler.compile(
+            (compiled,) = self.compiler.compile(
                 [str(source)], self.build_temp, None, includes, extra_postargs=FLAGS + jobs[source]
-            )[0]
+            )
+            return str(compiled)
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
             return list(pool.map(compile_one, jobs))

@@ -11,6 +11,10 @@ REBUILD_ADVICE = (
     "Install again with PIP_NO_CACHE_DIR=1 set."
 )
 _ON, _OFF = ("1", "ON", "YES", "TRUE", "Y"), ("0", "OFF", "NO", "FALSE", "N")
+# Older guides still give these names.
+_RENAMED = {"LLAMA_CUBLAS": "GGML_CUDA"} | {
+    f"LLAMA_{name}": f"GGML_{name}" for name in ("CUDA", "METAL", "NATIVE", "RPC", "SYCL", "CANN")
+}
 
 
 def configured_switches(library_dir: Path) -> dict[str, bool]:
@@ -22,6 +26,8 @@ def configured_switches(library_dir: Path) -> dict[str, bool]:
 
 def check_cmake_args(library_dir: Path) -> None:
     arguments = os.environ.get("CMAKE_ARGS", "")
+    for old_name, name in _RENAMED.items():
+        arguments = re.sub(rf"{old_name}\b", name, arguments)
     asked = _switches(re.findall(r"-D\s*(GGML_\w+)(?::\w+)?=[\"']?(\w+)", arguments))
     built = configured_switches(library_dir)
     unmet = [

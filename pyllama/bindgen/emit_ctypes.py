@@ -81,7 +81,7 @@ def emit_ctypes(binding: Binding) -> str:
     for declaration in binding.api.declarations:
         module.declare(declaration)
     imports = ", ".join(sorted(_IMPORTS | set(CTYPES_NAMES.values()))) + ","
-    head = Template(files(__package__).joinpath("templates/ctypes.txt").read_text("utf-8"))
+    head = Template(files("pyllama.bindgen").joinpath("templates/ctypes.txt").read_text("utf-8"))
     preamble = head.substitute(
         version=binding.version,
         versions=binding.versions,

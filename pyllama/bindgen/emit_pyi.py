@@ -25,7 +25,7 @@ _INDENT = "    "
 
 def emit_pyi(api: Api) -> str:
     stubs = _Stubs(api)
-    lines = [files(__package__).joinpath("templates/stubs.txt").read_text("utf-8")]
+    lines = [files("pyllama.bindgen").joinpath("templates/stubs.txt").read_text("utf-8")]
     for record in api.all(Record):
         lines += stubs.record(record)
     lines.append("class Lib:")

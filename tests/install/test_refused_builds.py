@@ -45,6 +45,7 @@ def test_a_prefix_without_libraries(refused, tmp_path):
     ("arguments", "unmet"),
     [
         ("-DGGML_CUDA=on -DGGML_OPENMP=1", "GGML_CUDA=ON"),
+        ("-DLLAMA_CUBLAS=on", "GGML_CUDA=ON"),
         ("-D GGML_OPENMP:BOOL=OFF -DGGML_CUDA=0 -DCMAKE_BUILD_TYPE=Release", "GGML_OPENMP=OFF"),
     ],
 )

@@ -35,7 +35,7 @@ callback = llama_cpp.llama_log_callback(lambda level, text, data: theirs.append(
 llama_cpp.llama_log_set(callback, None)
 
 peer = llama_cpp.Llama(sys.argv[1], n_threads=1, n_threads_batch=1)
-print(peer("The capital of France is", 16, temperature=0)["choices"][0]["text"])
+print(peer("The capital of France is", max_tokens=16, temperature=0)["choices"][0]["text"])
 lib.ggml_time_us()  # would deliver any line of theirs that we had been given
 assert theirs and not ours
 theirs.clear()
@@ -87,10 +87,15 @@ def expected(reference):
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def checkout(tmp_path_factory):
+    return commit_working_tree(tmp_path_factory.mktemp("checkout"))
+
+
+@pytest.fixture(scope="module")
+def wheel(checkout, tmp_path_factory):
     require_module("build")
     folder = tmp_path_factory.mktemp("wheel")
-    source = commit_working_tree(folder / "source")
+    source = shutil.copytree(checkout, folder / "source")
     run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, source, cwd=folder)
     shutil.rmtree(source)
     run(*PIP, "wheel", "--no-deps", *folder.glob("*.tar.gz"), cwd=folder)
@@ -104,9 +109,9 @@ def from_wheel(wheel, tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def test_the_wheel_has_the_whole_package_and_the_licence(wheel):
+def test_the_wheel_has_the_whole_package_and_the_licence(wheel, checkout):
     names = set(zipfile.ZipFile(wheel).namelist())
-    listed = run("git", "ls-files", "-co", "--exclude-standard", "pyllama", cwd=CHECKOUT).split()
+    listed = run("git", "ls-files", "pyllama", cwd=checkout).split()
     assert {name for name in names if name.startswith("pyllama/")} == set(listed)
     assert {"_pyllama_native/LICENSE.llama.cpp", "_pyllama_native/binding.pyi"} <= names
     tops = {name.split("/")[0] for name in names if ".dist-info/" not in name}
@@ -118,9 +123,9 @@ def test_the_main_job_runs_from_the_wheel(from_wheel, f16_path, expected):
     assert from_wheel.main_job(f16_path) == expected
 
 
-def test_the_checkout_may_shadow_the_installation(from_wheel):
+def test_the_checkout_may_shadow_the_installation(from_wheel, checkout):
     script = "import pyllama.raw as raw; print(raw.__file__)"
-    assert run(from_wheel.python, "-c", script, cwd=CHECKOUT).startswith(str(CHECKOUT))
+    assert run(from_wheel.python, "-c", script, cwd=checkout).startswith(str(checkout))
 
 
 @pytest.fixture(scope="module")
@@ -148,10 +153,10 @@ def test_the_bundled_libraries_have_no_process_wide_symbols(from_wheel):
         assert bindings <= {"STB_LOCAL", "STB_GLOBAL", "STB_WEAK"}
 
 
-def test_a_git_url_on_the_users_prefix_until_that_is_gone(tmp_path, f16_path, expected):
+def test_a_git_url_on_the_users_prefix_until_that_is_gone(checkout, tmp_path, f16_path, expected):
     prefix = tmp_path / "prefix"
     prefix.symlink_to(other_prefix_path())
-    source = commit_working_tree(tmp_path / "source")
+    source = shutil.copytree(checkout, tmp_path / "source")
     installed = Installation(tmp_path, f"git+{source.as_uri()}", LLAMA_CPP_PREFIX=prefix)
     shutil.rmtree(source)
     assert installed.main_job(f16_path) == expected
