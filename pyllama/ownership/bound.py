@@ -2,7 +2,6 @@
 
 import inspect
 import weakref
-from collections.abc import Callable
 from types import FunctionType
 from typing import Any, Generic, Self, TypeVar
 
@@ -14,12 +13,22 @@ from pyllama.ownership.owner import Owner, Unique, fork_error, here
 
 Bound = TypeVar("Bound", bound="ThreadBound")
 
-_PROTOCOLS = {f"__{name}__" for name in ("call", "len", "iter", "next", "contains")}
+_PROTOCOLS = {f"__{name}__" for name in ("call", "len", "contains", "reversed")}
+_PROTOCOLS |= {f"__{a}{name}__" for a in ("", "a") for name in ("iter", "next", "enter")}
 _PROTOCOLS |= {f"__{verb}item__" for verb in ("get", "set", "del")}
 _ANY_THREAD = {"reclaim", "closed"}
 
 
+def is_public(name: str) -> bool:
+    return not name.startswith("_") or name in _PROTOCOLS
+
+
 def _checked(method: Any) -> Any:
+    """The method or property behind the owner check; itself if it has one, or can have none."""
+    if isinstance(method, property):
+        before = method.fget, method.fset, method.fdel
+        get, set_, delete = after = tuple(map(_checked, before))
+        return method if after == before else method.getter(get).setter(set_).deleter(delete)
     if not isinstance(method, FunctionType) or is_guarded(method):
         return method
     closes = method.__name__ == "close"
@@ -42,17 +51,11 @@ class Checked(Unique):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name in dir(cls):
-            if name in _ANY_THREAD or (name.startswith("_") and name not in _PROTOCOLS):
-                continue
+        for name in set(filter(is_public, dir(cls))) - _ANY_THREAD:
             member = inspect.getattr_static(cls, name)
-            if type(member) is property:
-                accessors: list[Callable[..., Any]] = [
-                    _checked(accessor) for accessor in (member.fget, member.fset, member.fdel)
-                ]
-                setattr(cls, name, property(accessors[0], accessors[1], accessors[2]))
-            elif (method := _checked(member)) is not member:
-                setattr(cls, name, method)
+            # Only if changed: a copy of what is inherited would hide a sibling class's override.
+            if (checked := _checked(member)) is not member:
+                setattr(cls, name, checked)
 
 
 class ThreadBound(Checked):
@@ -86,7 +89,9 @@ class ThreadBound(Checked):
         with bonds.taking:
             owner = bond.owner
             if owner is not caller:
-                if owner is None or owner.alive or owner.pid != caller.pid:
+                gone = owner is not None and not owner.alive and owner.pid == caller.pid
+                # Read again: the owner may have handed the object on just before it went.
+                if not gone or bond.owner is not owner:
                     raise bond.refusal()
                 bond.check_not_a_part()
                 bond.move(caller)
@@ -106,7 +111,6 @@ class ThreadBound(Checked):
         bond.end()
 
     def __enter__(self) -> Self:
-        self._bond.check()
         return self
 
     def __exit__(self, *exception: object) -> None:

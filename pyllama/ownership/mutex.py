@@ -1,8 +1,8 @@
 """Sharing thread-bound objects by taking turns."""
 
 import contextlib
+import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar, overload
@@ -11,18 +11,10 @@ from pyllama._threads import Workers, deadline_after
 from pyllama.errors import BusyError
 from pyllama.ownership.bound import Bound, ThreadBound, bond_of
 from pyllama.ownership.owner import Owner, Unique, fork_error, here
+from pyllama.ownership.ticket import Ticket
 
 Lent = TypeVar("Lent")
 Returned = TypeVar("Returned")
-
-_LOOK_AGAIN = 0.2  # seconds until a waiter notices a holder whose thread ended
-
-
-class _Ticket:
-    def __init__(self) -> None:
-        self.owner = here.owner
-        self.called = threading.Lock()
-        self.called.acquire()
 
 
 class Mutex(Unique, Generic[Lent]):
@@ -47,9 +39,7 @@ class Mutex(Unique, Generic[Lent]):
         for bond in self._bonds:
             bond.check_free_to_move()
         self._resting = Owner(self, "a Mutex, and is no use outside `with mutex.lock()`")
-        # The first ticket holds the lock. Single list operations are atomic, so this needs no
-        # lock of its own, and a generator that is finalized inside `lock()` can leave safely.
-        self._queue: list[_Ticket] = []
+        self._queue: list[Ticket] = []
         self._worker = Workers("pyllama-mutex")
         for bond in self._bonds:
             bond.holder = weakref.ref(self)
@@ -60,18 +50,20 @@ class Mutex(Unique, Generic[Lent]):
         """Own the object, or the tuple of them, for the block. Waits at most `timeout` seconds."""
         deadline = deadline_after(timeout)
         self._check_can_wait()
-        ticket = _Ticket()
+        ticket = Ticket(self._queue)
         try:
             self._queue.append(ticket)
-            self._wait(ticket, deadline)
+            if self._queue[0] is not ticket:
+                ticket.wait(deadline, self._bonds[0].name)
             for bond in self._bonds:
                 bond.move(ticket.owner)
             yield self._objects if len(self._objects) > 1 else self._objects[0]  # type: ignore[misc]
         finally:
-            if self._queue[:1] == [ticket] and ticket.owner.pid == here.owner.pid:
-                for bond in self._bonds:
-                    bond.move(self._resting)
-            self._leave(ticket)
+            try:
+                self._unlock(ticket)
+            except BaseException:  # a signal handler raised halfway, and would leave it locked
+                self._unlock(ticket)
+                raise
 
     async def run(self, function: Callable[..., Returned], /, *args: object) -> Returned:
         """Await `function(*objects, *args)`, which runs under the lock on another thread.
@@ -92,6 +84,8 @@ class Mutex(Unique, Generic[Lent]):
 
     def close(self) -> None:
         """Wait for the lock, and close the objects."""
+        if self._resting.pid != os.getpid():  # they are the parent process's to close
+            return
         with self.lock():
             for each in reversed(self._objects):
                 each.close()
@@ -112,19 +106,8 @@ class Mutex(Unique, Generic[Lent]):
                 "for itself; use the object that it was lent, or finish that call first"
             )
 
-    def _wait(self, ticket: _Ticket, deadline: float) -> None:
-        while (first := self._queue[0]) is not ticket:
-            left = deadline - time.monotonic()
-            if not first.owner.alive:
-                self._leave(first)
-            elif left <= 0:
-                raise TimeoutError(f"the lock is still held by {first.owner.name}")
-            else:
-                ticket.called.acquire(timeout=min(left, _LOOK_AGAIN))
-
-    def _leave(self, ticket: _Ticket) -> None:
-        with contextlib.suppress(ValueError):  # another waiter saw first that its thread had ended
-            self._queue.remove(ticket)
-        for first in self._queue[:1]:
-            with contextlib.suppress(RuntimeError):  # it was called already
-                first.called.release()
+    def _unlock(self, ticket: Ticket) -> None:
+        if self._queue[:1] == [ticket] and ticket.owner.pid == os.getpid():
+            for bond in self._bonds:
+                bond.move(self._resting)
+        ticket.leave()

@@ -13,12 +13,12 @@ from typing import Any, Generic, TypeVar
 Pointer = TypeVar("Pointer")
 
 # Also keeps the claims on parents reachable: in a garbage cycle they might be finalized first.
-_unfreed: set["Resource[Any]"] = set()
+unfreed: set["Resource[Any]"] = set()
 
 
 def live_resources() -> Counter[str]:
     """How many native objects are not yet freed, by the class that made them."""
-    return Counter(resource.kind for resource in _unfreed.copy())
+    return Counter(resource.kind for resource in unfreed.copy())
 
 
 class Resource(Generic[Pointer]):
@@ -35,7 +35,7 @@ class Resource(Generic[Pointer]):
         self._parents = list(parents)
         self._free = [free]
         self._pid = os.getpid()
-        _unfreed.add(self)
+        unfreed.add(self)
 
     def free_if_unclaimed(self) -> None:
         if self.claims:
@@ -48,7 +48,7 @@ class Resource(Generic[Pointer]):
             if self._pid == os.getpid():  # a child's copy may be frozen in mid-call
                 free(self.pointer)
         finally:
-            _unfreed.discard(self)
+            unfreed.discard(self)
             for parent in self._parents:
                 parent.release()
 
