@@ -1,0 +1,1 @@
+"""Random operations on many threads, in a child process that may crash or hang."""

@@ -1,0 +1,7 @@
+"""What `stress()` does by default, with every outcome checked."""
+
+from pyllama.testing._workloads.core import Core
+
+
+class Everything(Core):
+    pass
