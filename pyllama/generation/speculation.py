@@ -47,23 +47,26 @@ class Speculation:
         self._lookup = Lookup()
         self._n_vocab = n_vocab
         self._streak = 0 if drafter is None else _PROOF  # tokens in a row that were guessed
-        self._guess: list[int] = []
+        self._guess: list[int] | None = None
 
     def draft(self, tokens: list[int], room: int) -> list[int]:
         count = min(self._streak, MAX_DRAFT, room) if self._streak >= _PROOF else 0
         if self._drafter is None:
-            self._guess = list(self._lookup(tokens, count + 1))
+            self._guess = list(self._lookup(tokens, MAX_DRAFT + 1))
         else:
-            self._guess = token_array(self._drafter(tokens.copy(), count + 1))[: count + 1].tolist()
+            asked = max(count + 1, _PROOF)
+            self._guess = token_array(self._drafter(tokens.copy(), asked))[:asked].tolist()
             for token in self._guess:
                 integer("a drafted token id", token, 0, self._n_vocab - 1)
         return self._guess[:count]
 
     def observe(self, sampled: list[int]) -> None:
+        if self._guess is None:
+            return
         right = common_prefix(self._guess, sampled)
         missed = right < min(len(self._guess), len(sampled)) or not self._guess
         self._streak = 0 if missed else self._streak + right
-        self._guess = []
+        self._guess = None
 
 
 def speculation_for(speculate: bool | Drafter, model: Model) -> Callable[[], Speculation] | None:

@@ -1,0 +1,129 @@
+"""Named conversations, which move between engines through a store."""
+
+import logging
+import threading
+
+import pytest
+
+from pyllama import Engine, Model, Session
+from pyllama.engine import archive
+from pyllama.stores import DirectoryStore, MemoryStore, RedisStore
+from tests.generating import PATIENCE, assert_greedy, random_tokens
+from tests.models import write_model
+
+HISTORY = random_tokens(0, 40)
+
+
+def turn(model, store, prompt, name="ada", **params):
+    """One turn on an engine of its own. Returns the next prompt, the result and the statistics."""
+    with Engine(model, 256, 2, store, n_threads=1, **params) as engine:
+        result = engine.submit(prompt, 5, conversation=name).result(PATIENCE)
+    assert len(result.tokens) == 5
+    assert_greedy(model, prompt, result.tokens)
+    return [*prompt, *result.tokens, 1, 2], result, engine.stats()
+
+
+class Fake:
+    def __init__(self, get=lambda key: None, put=lambda key, data: None):
+        self.get, self.put, self.delete = get, put, lambda key: None
+
+
+@pytest.fixture(params=["memory", "directory", "redis"])
+def store(request, tmp_path):
+    if request.param == "redis":
+        return RedisStore(request.getfixturevalue("redis_server").url)
+    return MemoryStore(2**24) if request.param == "memory" else DirectoryStore(tmp_path)
+
+
+def test_the_next_turn_skips_the_history_on_another_engine(any_tiny, store):
+    prompt, _, first = turn(any_tiny, store, HISTORY)
+    _, result, second = turn(any_tiny, store, prompt)
+    assert result.cached_tokens == 44
+    assert (first.store_misses, first.store_writes, second.store_hits) == (1, 1, 1)
+
+
+def test_a_stale_entry_costs_no_answer(any_tiny):
+    store = MemoryStore(2**24)
+    turn(any_tiny, store, HISTORY)
+    _, result, _ = turn(any_tiny, store, HISTORY[:20] + [255] * 5)
+    assert result.cached_tokens == (0 if any_tiny.is_recurrent or any_tiny.sliding_window else 20)
+
+
+def test_any_text_is_a_name_of_its_own(tiny, tmp_path):
+    names = ["", "../up", "a\0b", "a", "A", "\ud800", "x" * 10**5]
+    store = DirectoryStore(tmp_path)
+    for name in names:
+        prompt, result, _ = turn(tiny, store, HISTORY, name)
+        assert result.cached_tokens == 0
+    assert [turn(tiny, store, prompt, name)[1].cached_tokens for name in names] == [44] * len(names)
+
+
+def test_the_key_format_is_kept():
+    key = archive.Archive(Fake(), "00ff").key("ada")
+    assert key == "00ff-fdee430d40bd57deeac186cd9790033d0f06f909a8806e7ce6e717ab7c7d5029"
+
+
+def test_two_models_share_a_store_without_meeting(tiny, tmp_path):
+    store = MemoryStore(2**24)
+    prompt, _, _ = turn(tiny, store, HISTORY)
+    turn(Model(write_model(tmp_path / "other.gguf", seed=1)), store, HISTORY)
+    assert turn(tiny, store, prompt)[1].cached_tokens == 44
+
+
+def _fail(*args):
+    raise OSError("the disk is on fire")
+
+
+@pytest.mark.parametrize("trouble", ["down", "rubbish", "text", "foreign"])
+def test_a_bad_store_costs_a_warning_and_no_answer(tiny, tmp_path, caplog, trouble):
+    with Session(Model(write_model(tmp_path / "other.gguf", seed=1)), n_threads=1) as other:
+        other.advance(HISTORY[:30])
+        foreign = other.save().to_bytes()
+    answers = {"rubbish": b"rubbish", "text": "text", "foreign": foreign}
+    store = Fake(_fail, _fail) if trouble == "down" else Fake(lambda key: answers[trouble])
+    with caplog.at_level(logging.WARNING, "pyllama.engine"):
+        _, result, stats = turn(tiny, store, HISTORY)
+    assert result.cached_tokens == 0
+    assert stats.store_errors >= 1
+    assert "the store" in caplog.text
+
+
+def test_a_store_that_never_answers_costs_only_its_timeout(tiny):
+    release = threading.Event()
+    store = Fake(lambda key: release.wait(PATIENCE) and None)
+    with Engine(tiny, store=store, store_timeout=0.02, n_threads=1) as engine:
+        for user in range(8):
+            assert engine.submit([user], 1, conversation=str(user)).result(PATIENCE).tokens
+        assert engine.stats().store_errors == archive.READERS  # later ones did not wait at all
+        release.set()
+
+
+def test_pending_writes_are_bounded_and_close_finishes_them(tiny, monkeypatch):
+    monkeypatch.setattr(archive, "MAX_PENDING_BYTES", 100_000)
+    release, written = threading.Event(), []
+    store = Fake(put=lambda key, data: release.wait(PATIENCE) and written.append(key))
+    with Engine(tiny, store=store, n_threads=1) as engine:
+        for user in range(20):
+            engine.submit(random_tokens(user, 40), 1, conversation=str(user)).result()
+            assert engine._archive._pending_bytes <= 100_000
+        release.set()
+    assert 1 < len(written) < 20
+    assert written[-1] == engine._archive.key("19")
+
+
+def test_redis_killed_in_mid_run(tiny, redis_server):
+    store = RedisStore(redis_server.url)
+    prompt, _, _ = turn(tiny, store, HISTORY)
+    with Engine(tiny, 256, 2, store, n_threads=1) as engine:
+        prompts = [random_tokens(user, 20) for user in range(12)]
+        completions = [engine.submit(each, 60, conversation=str(each)) for each in prompts]
+        completions[0].result()
+        redis_server.kill()
+        prompts.append(prompt)
+        completions.append(engine.submit(prompt, 60, conversation="ada"))
+        for each, completion in zip(prompts, completions, strict=True):
+            assert_greedy(tiny, each, completion.result(PATIENCE).tokens)
+    assert engine.stats().store_errors > 0
+    redis_server.start()
+    prompt, _, _ = turn(tiny, store, prompt)
+    assert turn(tiny, store, prompt)[1].cached_tokens == len(prompt) - 3
