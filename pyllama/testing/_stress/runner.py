@@ -21,6 +21,7 @@ DEFAULT_SECONDS = 5
 MAX_THREADS = 64  # faulthandler shows 100 stacks
 _BUILT_IN = ["pyllama.testing._workloads", "", "Everything"]
 _MAX_OUTPUT = 200_000
+_NO_SPINNING = {"OPENBLAS_NUM_THREADS": "1"}  # NumPy's idle workers would take the CPUs
 _IN_CHILD = "PYLLAMA_STRESS_CHILD"
 # The path comes first, so that the child runs the same pyllama, and finds the same workload.
 _START = (
@@ -80,7 +81,7 @@ def _run_child(folder: Path, journal: Journal, patience: float) -> str | None:
             stdin=subprocess.PIPE,  # which closes if this process dies, and so ends the child
             stdout=output,
             stderr=output,
-            env=os.environ | {_IN_CHILD: "1", "TMPDIR": str(folder)},
+            env=_NO_SPINNING | os.environ | {_IN_CHILD: "1", "TMPDIR": str(folder)},
             start_new_session=True,  # Ctrl-C is for this process, and no fault of the child
         ) as child,
     ):

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import logging
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +18,8 @@ Made = TypeVar("Made")
 
 
 def some_tokens(random: Random, most: int) -> list[int]:
-    return random.choices(b"abcd", k=random.randint(1, most))  # few, so that prefixes recur
+    # Of two kinds only, so that prefixes recur, and the oracle has most answers already.
+    return random.choices(b"ab", k=random.randint(1, most))
 
 
 def refused(call: Callable[[], object], what: str, *errors: type[Exception]) -> None:
@@ -25,8 +28,19 @@ def refused(call: Callable[[], object], what: str, *errors: type[Exception]) -> 
         raise AssertionError(f"{what} did not raise {' or '.join(e.__name__ for e in errors)}")
 
 
+class _Alarm(logging.Handler):
+    """An engine survives a fault of its own by logging it. Here that must not go unseen."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        fault = AssertionError(f"{record.name} logged: {record.getMessage()}")
+        fault.__cause__ = error
+        sys.excepthook(AssertionError, fault, None)
+
+
 class OnTinyModel:
     def __init__(self) -> None:
+        logging.getLogger("pyllama.engine").addHandler(_Alarm(logging.WARNING))
         self._path = write_tiny_model(Path(tempfile.mkdtemp(), "tiny.gguf"))
         self._model = Model(self._path)
 

@@ -69,15 +69,15 @@ class Core(OnTinyModel):
     def _refused(self, random: Random, desk: Desk, what: str, *errors: type[Exception]) -> None:
         refused(lambda: random.choice(_TOUCHES)(desk), f"a context {what}", *errors)
 
-    @operation(weight=1)
+    @operation(weight=0.3)
     def create(self, random: Random) -> None:
         self._own(self._with_model(Desk))
 
-    @operation(weight=12)
+    @operation(weight=8)
     def decode(self, random: Random) -> None:
         self._desk(random).decode(random)
 
-    @operation(weight=8)
+    @operation(weight=5)
     def sample(self, random: Random) -> None:
         self._desk(random).sample(random)
 
@@ -89,7 +89,7 @@ class Core(OnTinyModel):
     def abort(self, random: Random) -> None:
         self._desk(random).abort(random)
 
-    @operation(weight=2)
+    @operation(weight=1)
     def reenter(self, random: Random) -> None:
         desk = self._desk(random)
 
@@ -102,7 +102,7 @@ class Core(OnTinyModel):
         with desk.ctx.model as model, Sampler(model, Sampling(custom=meddle)) as sampler:
             expect(sampler.sample(desk.ctx), 7, "the token from a callback")
 
-    @operation(weight=15)
+    @operation(weight=20)
     def trespass(self, random: Random) -> None:
         slot = random.randrange(len(self._on_show))
         desk = self._on_show[slot]
@@ -111,14 +111,14 @@ class Core(OnTinyModel):
             self._refused(random, desk, "that this thread does not own", *errors)
         self._on_show[slot] = self._desk(random)
 
-    @operation(weight=5)
+    @operation(weight=6)
     def send(self, random: Random) -> None:
         desk = self._given_up(random)
         parcel = desk.send()
         self._refused(random, desk, "in transit", MovedError)
         self._in_transit.append(parcel)
 
-    @operation(weight=6)
+    @operation(weight=9)
     def receive(self, random: Random) -> None:
         try:
             parcel = self._in_transit[0]  # left there for now, so that threads race for it
@@ -142,10 +142,10 @@ class Core(OnTinyModel):
             refused(desk.reclaim, "reclaim() from a living thread", WrongThreadError)
         desk.reclaim().check()
 
-    @operation(weight=12)
+    @operation(weight=15)
     def lock(self, random: Random) -> None:
         timeout = random.choice([None, None, 0, 0.001])
-        work = random.choice([Desk.decode, Desk.sample, Desk.edit])
+        work = random.choice([Desk.decode, Desk.sample, Desk.edit, Desk.edit])
         fair = [] if timeout is None else [TimeoutError]
         mutex = random.choice(self._mutexes)
         with contextlib.suppress(*fair):

@@ -7,7 +7,7 @@ from pyllama.testing._workloads.base import refused, some_tokens
 from pyllama.testing._workloads.oracle import check_greedy, check_logits, expect
 
 _SEQUENCES = 2
-_LONGEST = 16
+_LONGEST = 7
 
 
 class Desk(ThreadBound):

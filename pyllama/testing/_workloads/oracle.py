@@ -11,7 +11,7 @@ from pyllama.testing.tiny_model import HEAD_SIZE, LAYERS, WIDTH, RandomWeights, 
 Floats = NDArray[np.float32]
 
 MAX_LENGTH = 256
-TOLERANCE = 0.03  # llama.cpp keeps its cache in F16; one wrong token moves a logit by far more
+TOLERANCE = 0.01  # llama.cpp keeps its cache in F16; one wrong token moves a logit by far more
 
 _WEIGHTS = {name[: -len(".weight")]: w.T for name, w in llama_weights(RandomWeights(0)).items()}
 _ANGLES = np.arange(MAX_LENGTH)[:, None] / 10000 ** (np.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
@@ -38,7 +38,22 @@ def check_greedy(prompt: Sequence[int], chosen: Sequence[int]) -> None:
             raise AssertionError(f"{list(chosen)} is not the greedy answer to {list(prompt)}")
 
 
-@functools.lru_cache(maxsize=256)
+def clear_story(length: int) -> list[int]:
+    """A token and its greedy continuation, with no choice close enough for rounding to change."""
+    for first in range(256):
+        story = [first]
+        while len(story) < length:
+            logits = all_logits(tuple(story))[-1]
+            second, best = np.argsort(logits)[-2:]
+            if logits[best] - logits[second] < TOLERANCE:
+                break
+            story.append(int(best))
+        else:
+            return story
+    raise ValueError(f"every text of {length} tokens has a near tie; ask for a shorter one")
+
+
+@functools.lru_cache(maxsize=8192)
 def all_logits(tokens: tuple[int, ...]) -> Floats:
     count = len(tokens)
     state = _WEIGHTS["token_embd"].T[list(tokens)]
@@ -53,7 +68,7 @@ def all_logits(tokens: tuple[int, ...]) -> Floats:
         normed = _normed(state, block + "ffn_norm")
         gate, up = normed @ _WEIGHTS[block + "ffn_gate"], normed @ _WEIGHTS[block + "ffn_up"]
         state = state + (gate / (1 + np.exp(-gate)) * up) @ _WEIGHTS[block + "ffn_down"]
-    return _normed(state, "output_norm") @ _WEIGHTS["output"]  # type: ignore[no-any-return]
+    return _normed(state, "output_norm") @ _WEIGHTS["output"]
 
 
 def _normed(rows: Floats, name: str) -> Floats:
@@ -62,4 +77,4 @@ def _normed(rows: Floats, name: str) -> Floats:
 
 
 def _rotated(rows: Floats) -> Floats:
-    return (rows.view(np.complex64) * _TURNS[: rows.shape[-2]]).view(np.float32)
+    return (rows.view(np.complex64) * _TURNS[: rows.shape[-2]]).view(np.float32)  # type: ignore[no-any-return]
