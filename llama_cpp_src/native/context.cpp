@@ -1,6 +1,7 @@
 // Making and freeing a context.
 #include "guard.h"
 
+#include "checkpoint.h"
 #include "context.h"
 #include "openmp.h"
 #include "refusal.h"
@@ -35,12 +36,18 @@ Context::Context(const Model & model, llama_context_params params, bool serializ
       sequences(llama_n_seq_max(owned.get())) {
     raw = owned.get();
     // Without RoPE, positions index a table, and reading past its end aborts inside the graph.
-    const bool position_table = llama_model_rope_type(model.raw) == LLAMA_ROPE_TYPE_NONE &&
-                                !recurrent && !has_encoder && model.trained_length > 0;
+    // BERT's family, which has no memory, and StarCoder report a RoPE type even so.
+    const bool rope = llama_model_rope_type(model.raw) != LLAMA_ROPE_TYPE_NONE && memory &&
+                      model.metadata("general.architecture") != "starcoder";
+    const bool position_table = !rope && !recurrent && !has_encoder && model.trained_length > 0;
+    // Older versions crash when they shift keys of any other type.
+    keys_can_shift = rope && !recurrent && llama_memory_can_shift(memory) &&
+                     (params.type_k == GGML_TYPE_F16 || params.type_k == GGML_TYPE_F32);
     max_position = position_table ? model.trained_length : MAX_POSITION;
     max_length = std::min<int64_t>(max_position, llama_n_ctx_seq(raw));
     if (for_embeddings) max_length = std::min<int64_t>(max_length, llama_n_ubatch(raw));
-    llama_set_abort_callback(raw, should_abort, this);
+    llama_set_abort_callback(raw, [](void * self) { checkpoint::pass(); return should_abort(self); },
+                             this);
 }
 
 }  // namespace pyllama
@@ -49,7 +56,9 @@ using namespace pyllama;
 
 pyllama_context * pyllama_context_new(pyllama_model * model, llama_context_params params,
                                       bool serialize) {
-    return new Context(model_of(model), params, serialize);
+    Context * context = new Context(model_of(model), params, serialize);
+    Call::current()->undo = [context] { delete context; };
+    return context;
 }
 
 void pyllama_context_free(pyllama_context * context) {

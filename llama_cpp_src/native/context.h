@@ -83,8 +83,10 @@ private:
     const size_t n_batch;
     const int32_t window;  // of sliding-window attention, or 0
     const bool recurrent, unified, for_embeddings, has_encoder, serialize;
+    bool keys_can_shift;
     int32_t max_position;
     bool encoded = false;
+    bool holds_nan = false;  // which times zero is NaN, so it would outlive its sequence
     std::vector<Sequence> sequences;
 
     Plan last;

@@ -51,8 +51,8 @@ Context::Plan Context::plan(const pyllama_run * runs, size_t n_runs, const llama
         int32_t & pos = next[run->seq];
         if (pos < 0) {
             if (held.cached < held.length() && !held.replayable()) {
-                throw Refusal("StateError", "sequence ", run->seq, " has lost its cache, and cannot "
-                              "be replayed because its positions were edited; remove it");
+                throw Refusal("StateError", "sequence ", run->seq, " has lost its cache, and "
+                              "cannot be replayed because its positions were edited; remove it");
             }
             for (pos = held.cached; pos < held.length(); pos++) {
                 replay.push_back({held.tokens[pos], pos, run->seq, false});
@@ -118,6 +118,7 @@ void Context::decode(const pyllama_run * runs, size_t n_runs, const llama_token 
     if (has_encoder && !encoded) {
         throw Refusal("ValueError", "this model decodes what it has encoded: call encode() first");
     }
+    if (holds_nan) drop_caches();
     Plan work = plan(runs, n_runs, tokens);
     const std::vector<Entry> & planned = work.entries;
     abort_flag = abort;
@@ -170,13 +171,20 @@ const float * Context::logits(int64_t index) {
         throw Refusal("IndexError", "token ", index, " of the last batch has no logits; ask for "
                       "them with batch.add(..., logits=\"last\") or \"all\"");
     }
-    if (at < last_chunk) {
-        const size_t row = std::count_if(entries.begin(), entries.begin() + at,
-                                         [](const Entry & entry) { return entry.output; });
-        return &earlier_logits[row * model.n_vocab];
+    if (entries[at].pos >= sequences[entries[at].seq].length()) {
+        throw Refusal("IndexError", "token ", index, " of the last batch was a wrong guess in a "
+                      "draft, and has been removed");
     }
-    if (const float * row = llama_get_logits_ith(raw, at - last_chunk)) return row;
-    throw Refusal("NativeError", "llama.cpp has no logits there", Call::current()->last_words());
+    const float * row;
+    if (at < last_chunk) {
+        const size_t before = std::count_if(entries.begin(), entries.begin() + at,
+                                            [](const Entry & entry) { return entry.output; });
+        row = &earlier_logits[before * model.n_vocab];
+    } else if (!(row = llama_get_logits_ith(raw, at - last_chunk))) {
+        throw Refusal("NativeError", "llama.cpp has no logits", Call::current()->last_words());
+    }
+    holds_nan |= std::isnan(row[0]);
+    return row;
 }
 
 void Context::encode(const llama_token * tokens, int32_t count, const int32_t * abort) {
@@ -184,8 +192,8 @@ void Context::encode(const llama_token * tokens, int32_t count, const int32_t * 
     if (!has_encoder) throw Refusal("ValueError", "this model has no encoder: call decode()");
     if (count == 0) throw Refusal("ValueError", "there is nothing to encode");
     if (uint32_t(count) > llama_n_ubatch(raw)) {
-        throw Refusal("ContextFullError", "the input has ", count, " tokens, and the encoder takes ",
-                      llama_n_ubatch(raw), "; raise n_ctx, n_batch and n_ubatch");
+        throw Refusal("ContextFullError", "the input has ", count, " tokens, and the encoder "
+                      "takes ", llama_n_ubatch(raw), "; raise n_ctx, n_batch and n_ubatch");
     }
     std::vector<Entry> input;
     for (int32_t pos = 0; pos < count; pos++) {

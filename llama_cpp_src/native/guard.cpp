@@ -56,6 +56,7 @@ void land() {
 }  // namespace
 
 void throw_assertion(const char * message) {
+    if (assertions_throw) throw std::runtime_error(message);
     if (!innermost || openmp::in_parallel_region()) {
         fprintf(stderr, "%s\n", message);  // nothing can be unwound from here: ggml aborts next
         return;
@@ -93,9 +94,11 @@ bool Call::finish() {
     innermost = outer;
     land();
     PyEval_RestoreThread(thread_state);
-    if (raised_in_python || (!quiet && !logs::deliver())) return false;
-    if (error_type) raise();
-    return !error_type;
+    const bool python_failed = raised_in_python || (!quiet && !logs::deliver());
+    if (!python_failed && !error_type) return true;
+    if (undo) undo();
+    if (!python_failed) raise();
+    return false;
 }
 
 void Call::raise() {

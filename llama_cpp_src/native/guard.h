@@ -5,6 +5,7 @@
 #include <Python.h>
 
 #include <exception>
+#include <functional>
 #include <string>
 
 namespace pyllama {
@@ -36,6 +37,8 @@ public:
 
     bool quiet = false;         // leave log lines for a later call, as a finalizer must
     bool stops_at_log = false;  // for long work that has no callback but the log's
+    // Frees what the call made, should Ctrl-C land while its log is delivered and lose the pointer.
+    std::function<void()> undo;
 
 private:
     friend void throw_assertion(const char *);
@@ -49,6 +52,9 @@ private:
     std::string error_message, complaints;
     bool raised_in_python = false;
 };
+
+// Set on a thread of our own that catches exceptions for the call that it works for.
+inline thread_local bool assertions_throw = false;
 
 }  // namespace pyllama
 

@@ -40,7 +40,8 @@ void Context::rewind(int32_t seq, int32_t length) {
 }
 
 void Context::drop_caches() {
-    if (memory) llama_memory_clear(memory, recurrent);
+    if (memory) llama_memory_clear(memory, recurrent || holds_nan);
+    holds_nan = false;
     for (Sequence & held : sequences) {
         held.cached = 0;
         held.shares_cells = false;
@@ -74,8 +75,7 @@ void Context::settle(int32_t seq) {
 
 bool Context::can_shift(int32_t seq) {
     // Shared cells would move for the other sequence too, and a window may need what is gone.
-    return memory && llama_memory_can_shift(memory) && !recurrent && !sequences[seq].shares_cells &&
-           llama_model_rope_type(model.raw) != LLAMA_ROPE_TYPE_NONE &&
+    return keys_can_shift && !sequences[seq].shares_cells &&
            (window == 0 || llama_memory_seq_pos_min(memory, seq) <= 0);
 }
 
@@ -127,8 +127,8 @@ void Context::shift(int32_t seq, int32_t start, int32_t stop, int32_t delta, int
     if (start >= stop || (delta == 0 && divisor == 1)) return;
     if (!can_shift(seq) || held.cached < held.length()) {
         throw Refusal("ValueError", "the positions of sequence ", seq, " cannot be edited: that "
-                      "needs a RoPE model, the whole sequence in its cache, and no cells shared "
-                      "through copy()");
+                      "needs a RoPE model, f16 or f32 keys, the whole sequence in its cache, and "
+                      "no cells shared through copy()");
     }
     if (int64_t(start) + delta < 0 || int64_t(stop) + delta >= max_position) {
         throw Refusal("ValueError", "a shift of ", delta, " moves positions outside 0 to ",
@@ -156,7 +156,7 @@ void Context::restore(int32_t seq, const llama_token * tokens, int32_t count, co
         throw Refusal("ContextFullError", "the state has ", count, " tokens, and the context has "
                       "room for ", max_length, "; raise n_ctx");
     }
-    std::for_each(tokens, tokens + count, [&](llama_token token) { model.vocabulary.check(token); });
+    for (int32_t at = 0; at < count; at++) model.vocabulary.check(tokens[at]);
     forget_logits(EDITED);
     truncate(seq, 0);
     held.tokens.assign(tokens, tokens + count);
@@ -175,7 +175,8 @@ void Context::set_adapters(llama_adapter_lora ** adapters, float * scales, size_
 
 void Context::resync() {
     for (size_t seq = 0; memory && !for_embeddings && seq < sequences.size(); seq++) {
-        if (llama_memory_seq_pos_max(memory, seq) + 1 != sequences[seq].cached) adopt_positions(seq);
+        const int32_t cached = llama_memory_seq_pos_max(memory, seq) + 1;
+        if (cached != sequences[seq].cached) adopt_positions(seq);
     }
 }
 
@@ -210,7 +211,8 @@ void pyllama_memory_remove(pyllama_context * context, int32_t seq, int32_t start
     context_of(context).remove(seq, start, stop, approximate);
 }
 
-void pyllama_memory_copy(pyllama_context * context, int32_t source, int32_t target, int32_t length) {
+void pyllama_memory_copy(pyllama_context * context, int32_t source, int32_t target,
+                         int32_t length) {
     context_of(context).copy(source, target, length);
 }
 

@@ -56,6 +56,12 @@ Model::Model(std::unique_ptr<llama_model, void (*)(llama_model *)> loaded, bool 
     piece_offsets = vocabulary.offsets.data();
 }
 
+std::string Model::metadata(const char * key) const {
+    char value[64] = "";
+    llama_model_meta_val_str(raw, key, value, sizeof value);
+    return value;
+}
+
 std::mutex & adapter_list_lock() {
     static std::mutex & lock = []() -> std::mutex & {
         // A child must not inherit the lock from a thread that it does not have.
@@ -81,7 +87,7 @@ pyllama_model * pyllama_model_load(const char * path, llama_model_params params,
     Progress progress{reinterpret_cast<PyObject *>(callback)};
     params.progress_callback = report;
     params.progress_callback_user_data = &progress;
-    return load_or_refuse(path, [&]() -> Model * {
+    Model * model = load_or_refuse(path, [&]() -> Model * {
         llama_model * weights = llama_model_load_from_file(path, params);
         if (!weights) return nullptr;
         // With no layer offloaded, llama.cpp still sends large batches to a GPU that it finds.
@@ -89,6 +95,8 @@ pyllama_model * pyllama_model_load(const char * path, llama_model_params params,
                              (ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU) ||
                               ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_IGPU)));
     });
+    Call::current()->undo = [model] { delete model; };
+    return model;
 }
 
 void pyllama_model_free(pyllama_model * model) {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <mutex>
+#include <string>
 
 #include "pyllama.h"
 #include "vocabulary.h"
@@ -10,6 +11,8 @@ namespace pyllama {
 
 struct Model : pyllama_model {
     Model(std::unique_ptr<llama_model, void (*)(llama_model *)> weights, bool on_gpu);
+
+    std::string metadata(const char * key) const;  // its start, or "" if there is none
 
     const std::unique_ptr<llama_model, void (*)(llama_model *)> weights;
     const Vocabulary vocabulary;

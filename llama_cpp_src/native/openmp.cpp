@@ -11,7 +11,8 @@ constexpr int PAUSE_SOFT = 1;
 
 // Looked up, not linked: the runtime is whichever one ggml brought.
 const auto in_parallel = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_in_parallel"));
-const auto pause_all = reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+const auto pause_all =
+    reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
 // LLVM's runtime survives fork() by itself, and its pause affects every thread.
 const bool is_llvm = dlsym(RTLD_DEFAULT, "__kmpc_fork_call") != nullptr;
 

@@ -13,6 +13,8 @@ extern "C" {
 void pyllama_install_guard(uintptr_t error_type_finder, uintptr_t log_sink, uintptr_t main_ident);
 void pyllama_close_gate(void);
 void pyllama_dismiss_team(void);
+// Has every graph call `function`, which must never be freed, after each operation. 0 ends that.
+void pyllama_set_checkpoint(uintptr_t function);
 
 // Each of the three structs below is the visible head of a C++ object.
 
@@ -124,7 +126,8 @@ void pyllama_sampler_free(struct pyllama_sampler * sampler);
 void pyllama_sampler_reset(struct pyllama_sampler * sampler);
 void pyllama_sampler_accept(struct pyllama_sampler * sampler, llama_token token);
 void pyllama_sampler_forbid(struct pyllama_sampler * sampler, float * logits);
-void pyllama_sampler_check(const struct pyllama_sampler * sampler, struct pyllama_context * context);
+void pyllama_sampler_check(const struct pyllama_sampler * sampler,
+                           struct pyllama_context * context);
 void pyllama_sampler_raise(struct pyllama_sampler * sampler);  // what failed in the last step
 llama_token pyllama_sample(struct pyllama_sampler * sampler, struct pyllama_context * context,
                            int64_t index);

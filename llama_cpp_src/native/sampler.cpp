@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <utility>
 
 #include "context.h"
@@ -16,6 +17,7 @@ namespace {
 constexpr size_t MAX_CONTENDERS = 1024;  // past this, a shortlist saves nothing
 constexpr size_t GRAMMAR_MARGIN = 32;    // spare candidates, as a grammar rejects some
 constexpr int32_t MIROSTAT_SAMPLE = 100;
+constexpr float NEGLIGIBLE_GAP = 70;  // below the best logit: a probability under 1e-30
 
 bool better(const llama_token_data & a, const llama_token_data & b) {
     return a.logit > b.logit || (a.logit == b.logit && a.id < b.id);
@@ -57,22 +59,39 @@ void all_logits(const float * logits, int32_t size, std::vector<llama_token_data
 
 bool ruled_out(const llama_token_data & candidate) { return !(candidate.logit > -INFINITY); }
 
-// A stage that drops what earlier ones ruled out. Given only such candidates, llama.cpp's own
-// stages compute NaN and pick one anyway.
-llama_sampler * pruner() {
+template <void (*apply)(llama_sampler *, llama_token_data_array *)> llama_sampler * own_stage() {
     static llama_sampler_i stage = [] {
         llama_sampler_i made{};
-        made.name = [](const llama_sampler *) { return "prune"; };
-        made.apply = [](llama_sampler *, llama_token_data_array * list) {
-            list->size = std::remove_if(list->data, list->data + list->size, ruled_out) - list->data;
-            if (list->size == 0) {
-                throw Refusal("GrammarError", "no token is left to sample: the grammar, logit_bias, "
-                              "ignore_eos and the logits together rule out all of them");
-            }
-        };
+        made.name = [](const llama_sampler *) { return "pyllama"; };
+        made.apply = apply;
         return made;
     }();
     return llama_sampler_init(&stage, nullptr);
+}
+
+// Drops what earlier stages ruled out. Given only such candidates, llama.cpp's own stages compute
+// NaN and pick one anyway.
+void prune(llama_sampler *, llama_token_data_array * list) {
+    list->size = std::remove_if(list->data, list->data + list->size, ruled_out) - list->data;
+    if (list->size == 0) {
+        throw Refusal("GrammarError", "no token is left to sample: the grammar, logit_bias, "
+                      "ignore_eos and the logits together rule out all of them");
+    }
+}
+
+// For the stages that take the logarithm of each probability: one zero turns all to NaN.
+void drop_negligible(llama_sampler *, llama_token_data_array * list) {
+    llama_token_data * const end = list->data + list->size;
+    const float bar = std::min_element(list->data, end, better)->logit - NEGLIGIBLE_GAP;
+    const auto negligible = [bar](const llama_token_data & each) { return each.logit < bar; };
+    list->size = std::remove_if(list->data, end, negligible) - list->data;
+}
+
+// After a temperature: if the best logit has overflowed, the draw would take the worst.
+void check_range(llama_sampler *, llama_token_data_array * list) {
+    if (!std::isfinite(std::min_element(list->data, list->data + list->size, better)->logit)) {
+        throw Refusal("ValueError", "the logits are too large to divide by this temperature");
+    }
 }
 
 }  // namespace
@@ -84,18 +103,21 @@ Sampler::Sampler(const Vocabulary & vocabulary, Recipe recipe, std::vector<llama
       prompt_length(history.size()) {
     raw = chain.get();
     const pyllama_sampling & s = recipe.sampling;
-    auto & biases = recipe.biases;
+    std::map<llama_token, float> bias_of;  // one each: on a shortlist llama.cpp skips a second
     for (const llama_token token : history) vocabulary.check(token);
-    for (const llama_logit_bias & bias : biases) {
+    for (const llama_logit_bias & bias : recipe.biases) {
         vocabulary.check(bias.token);
+        bias_of[bias.token] = bias.bias;
         if (bias.bias > 0) favoured.push_back(bias.token);
     }
     for (const llama_token token : versions::suppressed(vocabulary.vocab)) {
-        biases.push_back({token, -INFINITY});
+        bias_of[token] = -INFINITY;
     }
     if (s.ignore_eos) {
-        for (const llama_token token : vocabulary.endings()) biases.push_back({token, -INFINITY});
+        for (const llama_token token : vocabulary.endings()) bias_of[token] = -INFINITY;
     }
+    std::vector<llama_logit_bias> biases;
+    for (const auto & [token, bias] : bias_of) biases.push_back({token, bias});
 
     if (recipe.grammar_size > 0) {
         grammar = add(grammar_sampler(vocabulary, recipe.grammar, recipe.grammar_size));
@@ -116,7 +138,7 @@ Sampler::Sampler(const Vocabulary & vocabulary, Recipe recipe, std::vector<llama
                                               s.dry_allowed_length, s.dry_last_n,
                                               recipe.dry_breakers, recipe.n_dry_breakers)));
     }
-    add(pruner());
+    add(own_stage<prune>());
     add_selection(s);
     refill_penalties();
 
@@ -153,23 +175,30 @@ void Sampler::add_selection(const pyllama_sampling & s) {
         add(llama_sampler_init_greedy());
     } else if (s.mirostat) {
         add(llama_sampler_init_temp(s.temperature));
+        add(own_stage<check_range>());
+        add(own_stage<drop_negligible>());
         add(s.mirostat == 2 ? llama_sampler_init_mirostat_v2(s.seed, s.mirostat_tau, s.mirostat_eta)
                             : llama_sampler_init_mirostat(vocabulary.size, s.seed, s.mirostat_tau,
                                                           s.mirostat_eta, MIROSTAT_SAMPLE));
     } else {
         if (s.top_n_sigma > 0) {
             add(llama_sampler_init_top_n_sigma(s.top_n_sigma));
-            add(pruner());
+            add(own_stage<prune>());
         }
         if (s.top_k > 0) add(llama_sampler_init_top_k(s.top_k));
-        if (s.typical_p < 1) add(llama_sampler_init_typical(s.typical_p, 1));
+        if (s.typical_p < 1) {
+            add(own_stage<drop_negligible>());
+            add(llama_sampler_init_typical(s.typical_p, 1));
+        }
         if (s.top_p < 1) add(llama_sampler_init_top_p(s.top_p, 1));
         if (s.min_p > 0) add(llama_sampler_init_min_p(s.min_p, 1));
         if (s.xtc_probability > 0) {
             add(llama_sampler_init_xtc(s.xtc_probability, s.xtc_threshold, 1, s.seed));
         }
         if (s.infill) add(llama_sampler_init_infill(vocabulary.vocab));
-        add(llama_sampler_init_temp_ext(s.temperature, s.temperature_range, s.temperature_exponent));
+        add(llama_sampler_init_temp_ext(s.temperature, s.temperature_range,
+                                        s.temperature_exponent));
+        add(own_stage<check_range>());
         add(s.adaptive_target >= 0
                 ? llama_sampler_init_adaptive_p(s.adaptive_target, s.adaptive_decay, s.seed)
                 : llama_sampler_init_dist(s.seed));
@@ -191,7 +220,8 @@ void Sampler::apply_grammar(Candidates & candidates) {
 // Fills in few candidates that give the same outcome as all would, if it can find such.
 bool Sampler::shortlist(const float * logits, Candidates & candidates) {
     if (contenders == 0) return false;
-    best_logits(logits, vocabulary.size, contenders + (grammar < 0 ? 0 : GRAMMAR_MARGIN), candidates);
+    const size_t count = contenders + (grammar < 0 ? 0 : GRAMMAR_MARGIN);
+    best_logits(logits, vocabulary.size, count, candidates);
     if (grammar >= 0) {
         apply_grammar(candidates);
         const size_t rejected = std::count_if(candidates.begin(), candidates.end(), ruled_out);
@@ -250,7 +280,8 @@ void Sampler::check(const Context & context) const {
 
 using namespace pyllama;
 
-pyllama_sampler * pyllama_sampler_new(const pyllama_model * model, const pyllama_sampling * sampling,
+pyllama_sampler * pyllama_sampler_new(const pyllama_model * model,
+                                      const pyllama_sampling * sampling,
                                       const llama_logit_bias * biases, size_t n_biases,
                                       const char ** dry_breakers, size_t n_dry_breakers,
                                       const int32_t * grammar, size_t grammar_size,

@@ -13,7 +13,7 @@ namespace {
 
 // Every return to Python costs time: microseconds when it is idle, and 5 ms and more when another
 // thread has the GIL. A step goes on until that cost, as measured since the previous step, is
-// negligible. So tokens stream one by one on a quiet interpreter, and in short bursts on a busy one.
+// negligible. So tokens stream one by one on a quiet interpreter, and in bursts on a busy one.
 constexpr int WORK_PER_RETURN = 50;
 constexpr auto LONGEST_STEP = 100ms;
 

@@ -16,6 +16,7 @@ namespace {
 // Several tokenizers match with std::regex, which recurses once per character of a match and takes
 // about 320 bytes of stack each time. So text with a long run gets a thread with a stack to suit.
 constexpr size_t MAX_RUN = 1'000'000;
+constexpr size_t MAX_QUADRATIC_RUN = 4096;  // a few patterns scan a run again from each character
 constexpr size_t RUN_FOR_ANY_STACK = 128;
 constexpr size_t STACK_PER_BYTE = 1024, STACK_BASE = 1 << 20;
 
@@ -34,20 +35,46 @@ size_t space_length(std::string_view text) {
     return first == ' ' || (first >= '\t' && first <= '\r');
 }
 
-// No pattern matches across two words, so the longest stretch of bytes that are all white space,
-// or all not, bounds half a match. (One pattern also takes slashes among line ends.)
-size_t longest_run(std::string_view text) {
-    size_t longest = 0, run = 0;
-    bool in_space = false;
+// The longest stretch of each class in a text, in bytes. A match spans two stretches at most.
+struct Runs {
+    size_t word = 0, space = 0, digits = 0;
+};
+
+Runs longest_runs(std::string_view text, bool space_joins_words) {
+    Runs longest, run;
     while (!text.empty()) {
         const size_t space = space_length(text), step = std::max<size_t>(space, 1);
-        const bool is_space = space > 0 || (in_space && text[0] == '/');
-        run = is_space == in_space ? run + step : step;
-        in_space = is_space;
-        longest = std::max(longest, run);
+        // Some patterns take wide spaces among letters, and slashes among line ends.
+        const bool in_word = space != 1 || (space_joins_words && text[0] == ' ');
+        const bool in_space = space > 0 || (run.space > 0 && text[0] == '/');
+        run.word = in_word ? run.word + step : 0;
+        run.space = in_space ? run.space + step : 0;
+        run.digits = text[0] >= '0' && text[0] <= '9' ? run.digits + 1 : 0;
+        longest = {std::max(longest.word, run.word), std::max(longest.space, run.space),
+                   std::max(longest.digits, run.digits)};
         text.remove_prefix(step);
     }
     return longest;
+}
+
+void limit_run(size_t run, size_t limit, const char * what) {
+    if (run <= limit) return;
+    throw Refusal("ValueError", "the text has an unbroken run of ", run, what, ", and the limit "
+                  "is ", limit, "; break it up, or tokenize it in parts");
+}
+
+// The longest run, having refused those that this model's patterns cannot take.
+size_t checked_run(const Model & model, std::string_view text) {
+    if (text.size() <= RUN_FOR_ANY_STACK) return text.size();
+    const std::string patterns = model.metadata("tokenizer.ggml.pre");
+    const Runs runs = longest_runs(text, patterns == "exaone-moe");
+    if (patterns == "deepseek-llm") limit_run(runs.space, MAX_QUADRATIC_RUN, " spaces");
+    if (patterns == "superbpe" || patterns == "tekken-num3") {
+        limit_run(runs.digits, MAX_QUADRATIC_RUN, " digits");
+    }
+    const size_t run = std::max(runs.word, runs.space);
+    limit_run(run, MAX_RUN, " bytes");
+    return run;
 }
 
 void run_with_stack(size_t size, const std::function<void()> & work) {
@@ -57,6 +84,7 @@ void run_with_stack(size_t size, const std::function<void()> & work) {
     } job{work, nullptr};
     const auto run = [](void * data) -> void * {
         Job & job = *static_cast<Job *>(data);
+        assertions_throw = true;
         try {
             job.work();
         } catch (...) {
@@ -87,11 +115,7 @@ int32_t pyllama_tokenize(const pyllama_model * model, const char * text, int32_t
                          llama_token * tokens, int32_t capacity, bool add_special,
                          bool parse_special) {
     if (model->n_vocab == 0) throw Refusal("ValueError", "this model has no vocabulary");
-    const size_t run = longest_run({text, size_t(length)});
-    if (run > MAX_RUN) {
-        throw Refusal("ValueError", "the text has an unbroken run of ", run, " bytes, and the limit "
-                      "is ", MAX_RUN, "; break it up, or tokenize it in parts");
-    }
+    const size_t run = checked_run(model_of(model), {text, size_t(length)});
     int32_t count = 0;
     const auto work = [&] {
         count = llama_tokenize(model->vocab, text, length, tokens, capacity, add_special,

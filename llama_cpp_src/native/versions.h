@@ -77,7 +77,8 @@ inline llama_sampler * dry(const llama_vocab * vocab, float multiplier, float ba
 #if PYLLAMA_HAS_llama_sampler_init_dry == 7
     return llama_sampler_init_dry(vocab, multiplier, base, allowed, last_n, breakers, count);
 #else
-    return llama_sampler_init_dry(vocab, last_n, multiplier, base, allowed, last_n, breakers, count);
+    return llama_sampler_init_dry(vocab, last_n, multiplier, base, allowed, last_n, breakers,
+                                  count);
 #endif
 }
 

@@ -15,6 +15,8 @@ from pyllama.core.vocabulary import Vocabulary
 from pyllama.raw import lib
 
 _TRAINING_TAG = re.compile(r"({%-?\s*)(end)?generation(\s*-?%})")
+_EDITS_TEXT = re.compile(r"[.|]\s*(replace|r?split|upper|lower|title|capitalize)\b")
+_TAG = re.compile(r"""['"]([<\[][^\s'"]+[>\]])['"]""")
 
 
 class _Disguise:
@@ -23,8 +25,9 @@ class _Disguise:
     Their first character becomes digits that nobody can guess, which every filter leaves alone.
     """
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, template: str) -> None:
         self._vocabulary = vocabulary
+        self._openers = _openers(template, vocabulary)
         self._mark = f"{secrets.randbelow(10**24):024}"
 
     def put_on(self, value: Any) -> Any:
@@ -45,7 +48,7 @@ class _Disguise:
 
     def _hide(self, text: str) -> str:
         pattern = self._vocabulary.control_pattern
-        starts = set()
+        starts = {opener.start() for opener in self._openers.finditer(text)}
         found = pattern.search(text)
         while found:  # overlapping ones too
             starts.add(found.start())
@@ -61,6 +64,20 @@ class _Disguise:
         for start in starts:
             characters[start] = f"{self._mark}{ord(text[start]):07}"
         return "".join(characters)
+
+
+@functools.lru_cache(maxsize=16)
+def _openers(template: str, vocabulary: Vocabulary) -> re.Pattern[str]:
+    """What to hide besides from a template that edits text, and so could make a spelling of it.
+
+    That is every character that opens one, except in a tag that the template looks for.
+    """
+    firsts = {spelling[0] for spelling in vocabulary.control_by_spelling}
+    openers = re.escape("".join(first for first in firsts if re.match(r"[^\w\s]", first)))
+    if not openers or not _EDITS_TEXT.search(template):
+        return re.compile("(?!)")
+    tags = set(_TAG.findall(template)) - vocabulary.control_beginnings
+    return re.compile(f"(?!{'|'.join(map(re.escape, tags)) or '(?!)'})[{openers}]")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -107,8 +124,11 @@ def render(
     untrusted: Mapping[str, Any],
 ) -> list[int]:
     _check(untrusted["messages"])
-    disguise = _Disguise(vocabulary)
-    variables = disguise.put_on(untrusted)
+    disguise = _Disguise(vocabulary, template)
+    try:
+        variables = disguise.put_on(untrusted)
+    except RecursionError:
+        raise ValueError("the chat is nested too deeply, or contains itself") from None
     try:
         rendered = _compile(template).render({**trusted, **variables})
     except Exception as error:

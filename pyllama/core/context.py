@@ -39,7 +39,7 @@ class Performance:
 class Context(Handle[Any]):
     """Holds up to `n_seq_max` sequences in `n_ctx` cells, and decodes. It belongs to one thread.
 
-    A call that fails or is interrupted leaves every sequence as it was.
+    A decode that fails or is interrupted leaves every sequence as it was.
     """
 
     def __init__(
@@ -156,10 +156,12 @@ class Context(Handle[Any]):
         """Decode and sample in one native call, with a sampler for each `add` that has logits."""
         rows, tokens = step.batch_rows(batch)
         drawn = step.run(native, rows, tokens, step.sampled_rows(rows, samplers), flag_of(abort))
-        for each in drawn:
-            if each.error:
-                raise each.error
-        return [each.tokens[0] for each in drawn]
+        try:
+            if any(each.error is not None for each in drawn):
+                raise next(each.error for each in drawn if each.error is not None)
+            return [each.tokens[0] for each in drawn]
+        finally:
+            del drawn  # or the error's traceback would hold this frame, and this frame the error
 
     @borrows
     def generate(
@@ -206,6 +208,7 @@ class Context(Handle[Any]):
             raise ValueError("to embed, make the context with embeddings=True")
         if isinstance(texts, str | bytes):
             raise TypeError("embed takes a list of texts; put a single one in a list")
+        normalize = flag("normalize", normalize)
         tokens, lengths = array("i"), list[int]()
         for index, text in enumerate(texts):
             is_text = isinstance(text, str | bytes)

@@ -6,18 +6,21 @@ from typing import Any
 import xxhash
 
 from pyllama.core import params as parameters
-from pyllama.core.cpus import usable_cpus
+from pyllama.core.machine import usable_cpus, usable_memory
 from pyllama.core.model import Model
+from pyllama.errors import NativeError
 from pyllama.ownership.owner import fork_error
 from pyllama.raw import build, lib
 
 DEFAULT_CONTEXT_CAP = 4096
 _EMBEDDING_SEQUENCES = 32
 _CACHE_PADDING = 256
+_ALWAYS_FITS = 64 << 20
 
 
 def resolve(model: Model, given: dict[str, Any]) -> dict[str, Any]:
     values = parameters.checked("Context", given, parameters.CONTEXT, "adapters", "parallel_gpu")
+    model._require_tokenizer()
     if model._vocab_only:
         raise ValueError("a model loaded with vocab_only=True has no weights to run")
     if model._pid != os.getpid() and model._with_native(lambda native: native.on_gpu):
@@ -44,11 +47,39 @@ def resolve(model: Model, given: dict[str, Any]) -> dict[str, Any]:
         if values["n_seq_max"] > 1 and not values.get("embeddings"):
             raise ValueError("an encoder-decoder model has one sequence; leave n_seq_max at 1")
         values["n_seq_max"] = 1
+        values["kv_unified"] = False  # the same for one sequence, and T5 asserts on a unified one
 
     defaults = lib.llama_context_default_params()
     for name in ("n_batch", "n_ubatch"):  # llama.cpp aborts on a batch smaller than n_seq_max
         values[name] = max(values.get(name, getattr(defaults, name)), values["n_seq_max"])
+    _check_cache_fits(model, values)
     return values | {"no_perf": False}
+
+
+def _check_cache_fits(model: Model, values: dict[str, Any]) -> None:
+    """The allocation could succeed, and the kernel then kill the process as llama.cpp fills it."""
+    heads, shared = (
+        model._setting("attention.head_count"),
+        model._setting("attention.head_count_kv"),
+    )
+    unusual = model.is_recurrent or model.sliding_window or model._setting("attention.kv_lora_rank")
+    uncached = model._setting("attention.causal") == "false"
+    if not heads or not shared or unusual or uncached or model._with_native(lambda it: it.on_gpu):
+        return  # no size can be told from the metadata
+    cells = values["n_ctx"]
+    if not values["kv_unified"]:
+        cells = max(cells, values["n_seq_max"] * _CACHE_PADDING)
+    size = 0
+    for length, kind in (("attention.key_length", "type_k"), ("attention.value_length", "type_v")):
+        width = int(model._setting(length) or model.n_embd // max(int(heads), 1)) * int(shared)
+        element = values.get(kind, lib.GGML_TYPE_F16)
+        layer = cells * width * lib.ggml_type_size(element) // lib.ggml_blck_size(element)
+        size += layer * model.n_layer
+    if size > _ALWAYS_FITS and size > (memory := usable_memory()):
+        raise NativeError(
+            f"cannot create a context: a cache of {cells} cells takes {size >> 20} MB, and this "
+            f"process may use {memory >> 20} MB of memory; lower n_ctx, or set type_k and type_v"
+        )
 
 
 def _resolve_embeddings(model: Model, values: dict[str, Any]) -> None:

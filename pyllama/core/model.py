@@ -13,7 +13,7 @@ from pyllama._checks import Prompt, Tokens, flag, instance, integer, token_array
 from pyllama.core import params as parameters
 from pyllama.core.gguf_file import GgufFile, PathLike
 from pyllama.core.vocabulary import Vocabulary
-from pyllama.errors import ContextFullError, ModelLoadError
+from pyllama.errors import ContextFullError, ModelLoadError, NativeError
 from pyllama.ownership import SharedHandle, reads
 from pyllama.raw import ffi, lib
 
@@ -123,6 +123,9 @@ class Model(SharedHandle[Any]):
         }
         if not float(self._setting("rope.freq_base") or 1) >= 0:
             raise ModelLoadError(f"cannot load {self._file.path}: its RoPE base is not positive")
+        for key, value in self._metadata.items():  # such a one aborts inside the graph
+            if key.endswith("epsilon") and value.startswith(("-", "nan")):
+                raise ModelLoadError(f"cannot load {self._file.path}: its {key} is {value}")
 
         names = ["bos", "eos", "eot", "sep", "pad"]
         names += [f"fim_{part}" for part in ("pre", "suf", "mid", "rep", "sep")]
@@ -134,11 +137,18 @@ class Model(SharedHandle[Any]):
         self._start: list[int] = [ids["bos"]] if wants_bos else []
 
         # SentencePiece and WordPiece tokenizers put a space before any text.
-        probe = _tokenize(native, b"a", False, False) if native.n_vocab else []
+        try:
+            probe = _tokenize(native, b"a", False, False)
+        except (ValueError, NativeError):  # no tokenizer, or one with no letters
+            probe = []
         self._adds_space = b"".join(map(self._vocabulary.spelling, probe)) == b" a"
 
     def _setting(self, key: str) -> str | None:
         return self._metadata.get(f"{self._metadata.get('general.architecture')}.{key}")
+
+    def _require_tokenizer(self) -> None:
+        if not self._vocabulary.size:
+            raise ValueError(f"{self._file.path} has no tokenizer, so only the raw API can run it")
 
     def _lent(self, pointer: Any) -> object:
         return pointer.raw
@@ -327,9 +337,12 @@ class Model(SharedHandle[Any]):
         return tokens if tokens[:1] == self._start else self._start + tokens
 
     def _logits_row(self, logits: npt.ArrayLike) -> npt.NDArray[np.float32]:
-        row = np.array(logits, np.float32)
+        with np.errstate(over="ignore"):
+            row = np.array(logits, np.float32)
         if row.shape != (self._vocabulary.size,):
             raise ValueError(f"expected {self._vocabulary.size} logits, not shape {row.shape}")
+        if not (row < np.inf).all():
+            raise ValueError("the logits hold NaN or +inf; -inf rules a token out")
         return row
 
     @reads

@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 from pyllama._checks import choice, flag, integer
-from pyllama.core.cpus import usable_cpus
 from pyllama.core.gguf_file import GgufFile, PathLike
+from pyllama.core.machine import usable_cpus
 from pyllama.core.params import MAX_THREADS
 from pyllama.raw import ffi, lib
 

@@ -26,6 +26,7 @@ _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32)])
 _NATIVE_SETTINGS = [name for name, _ in ffi.typeof("struct pyllama_sampling").fields or ()]
 _RANDOM_SEED = 2**32 - 1  # llama.cpp takes this one to mean "any"
 _COLDEST = 1e-6  # below this, dividing overflows, and the outcome is the greedy one anyway
+_CLONES_MIROSTAT_1 = hasattr(lib, "llama_process")  # older versions give a fresh one instead
 
 
 def _native_settings(sampling: Sampling) -> Any:
@@ -34,6 +35,10 @@ def _native_settings(sampling: Sampling) -> Any:
     settings["seed"] = seed % _RANDOM_SEED
     if sampling.temperature < _COLDEST:
         settings["temperature"] = 0
+    elif sampling.temperature_range >= sampling.temperature:
+        # The range stops just short of zero, where dividing by it would overflow.
+        hottest = sampling.temperature + sampling.temperature_range
+        settings["temperature"], settings["temperature_range"] = hottest / 2, hottest / 2.00001
     if sampling.adaptive_target is None:
         settings["adaptive_target"] = -1
     return ffi.new("struct pyllama_sampling *", settings)
@@ -66,6 +71,7 @@ class Sampler(Handle[Any]):
     def __init__(self, model: Model, sampling: Sampling | None = None, prompt: Tokens = ()) -> None:
         sampling = GREEDY if sampling is None else instance("sampling", sampling, Sampling)
         with instance("model", model, Model).share() as model:
+            model._require_tokenizer()
             vocabulary = model._vocabulary
             schema, grammar = sampling.json_schema, sampling.grammar
             matcher = _matcher(schema, model) if isinstance(schema, str) else None
@@ -155,6 +161,8 @@ class Sampler(Handle[Any]):
         """An independent sampler that would go on to choose the same tokens."""
         if self._sampling.adaptive_target is not None:
             raise ValueError("llama.cpp cannot copy the random state of adaptive_target sampling")
+        if self._sampling.mirostat == 1 and not _CLONES_MIROSTAT_1:
+            raise ValueError("this llama.cpp cannot copy the state of mirostat=1; use mirostat=2")
         matcher = self._matcher.copy() if self._matcher else None
         twin = type(self).__new__(type(self))
         copy = lib.pyllama_sampler_clone(native)

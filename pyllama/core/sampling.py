@@ -17,6 +17,7 @@ MAX_LOOKBACK = 2**16
 MAX_BIAS = 1e6
 MAX_LOGPROBS = 1000
 MAX_DRY_BREAKERS = 64
+MAX_INFILL_CANDIDATES = 1000  # it compares every pair of them
 
 _NUMBERS = {
     "temperature": (0, 1e6),
@@ -114,6 +115,14 @@ class Sampling:
             raise TypeError("custom must be a function of the candidates and the tokens so far")
         if self.mirostat and self.adaptive_target is not None:
             raise ValueError("mirostat and adaptive_target each choose the token; give one of them")
+        if self.infill and not 0 < self.top_k <= MAX_INFILL_CANDIDATES:
+            raise ValueError(f"infill=True needs a top_k from 1 to {MAX_INFILL_CANDIDATES}")
+        constrained = self.grammar is not None or self.json_schema is not None or self.ignore_eos
+        if self.infill and constrained:
+            raise ValueError(
+                "infill=True ends the text when it sees fit, so it cannot go with a grammar, "
+                "json_schema or ignore_eos; leave one out"
+            )
         # Immutable copies, so that the caller's later edits change nothing.
         values["json_schema"] = _schema_text(self.json_schema)
         values["logit_bias"] = _bias_pairs(self.logit_bias)

@@ -1,5 +1,7 @@
 """The step: one native call that decodes a batch and samples its outputs."""
 
+import traceback
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from pyllama._checks import instance, integer
+from pyllama._checks import instance, integer, token_array
 from pyllama.core.batch import Batch
 from pyllama.core.sampler import Sampler
 from pyllama.ownership import borrow_all
@@ -37,7 +39,7 @@ class Drawn(NamedTuple):
 
     tokens: list[int]
     error: BaseException | None = None
-    """The sampler's own failure, after those tokens. Other feeds are not affected by it."""
+    """The sampler's own failure, after those tokens, all of which are then in the sequence."""
 
 
 def read_logits(native: Any, index: int, n_vocab: int) -> npt.NDArray[np.float32]:
@@ -61,30 +63,29 @@ def batch_rows(batch: Batch) -> tuple[list[Row], Any]:
 
 def feed_rows(feeds: Sequence[Feed]) -> tuple[list[Row], Any, dict[int, Sampler]]:
     rows: list[Row] = []
-    tokens: list[int] = []
+    tokens = array("i")
     samplers = {}
     for feed in feeds:
         sampler, start = instance("each feed", feed, Feed).sampler, len(tokens)
-        if isinstance(feed.tokens, bytes | bytearray):
-            raise TypeError("a feed takes token ids; get them with model.tokenize()")
-        tokens.extend(feed.tokens)
+        seq = integer("seq", feed.seq)
+        tokens += token_array(feed.tokens)
         fed = len(tokens)
         if fed == start:
             raise ValueError("a feed needs at least one token")
         if sampler is None:
-            rows.append([feed.seq, -1, fed - start])
+            rows.append([seq, -1, fed - start])
             continue
         samplers[len(rows)] = instance("a feed's sampler", sampler, Sampler)
         limit, pause = integer("limit", feed.limit, 1), 0
-        if not sampler._in_python:
-            tokens.extend(feed.draft[: limit - 1])
-        for byte in feed.pause_at:
+        if len(feed.draft) and not sampler._in_python:
+            tokens += token_array(feed.draft)[: limit - 1]
+        for byte in instance("pause_at", feed.pause_at, bytes):
             pause |= 1 << byte % 64
         size, drafted = len(tokens) - start, len(tokens) - fed
-        rows.append([feed.seq, -1, size, drafted + 1, ffi.NULL, drafted, limit, pause])
+        rows.append([seq, -1, size, drafted + 1, ffi.NULL, drafted, limit, pause])
     if len({row[0] for row in rows}) < len(rows):
         raise ValueError("two feeds are for the same sequence; join them")
-    return rows, tokens, samplers
+    return rows, ffi.from_buffer("llama_token[]", tokens), samplers
 
 
 def run(
@@ -98,10 +99,7 @@ def run(
                 lib.pyllama_sampler_check(pointer, native)
             else:
                 rows[at][_SAMPLER] = pointer
-        try:
-            packed = lib.pyllama_step(native, rows, len(rows), tokens, abort)
-        except OverflowError as error:
-            raise ValueError(f"a token id or sequence is out of range: {error}") from None
+        packed = lib.pyllama_step(native, rows, len(rows), tokens, abort)
         results, cursor = ffi.unpack(packed, packed[0]), 1
         drawn = []
         for (at, sampler), pointer in zip(samplers.items(), pointers, strict=True):
@@ -120,12 +118,20 @@ def run(
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
-                drawn.append(Drawn(sampled, error))
+                drawn.append(Drawn(sampled, _detached(error, sampler)))
             else:
                 drawn.append(Drawn(sampled))
         return drawn
 
     return borrow_all(list(samplers.values()), with_pointers)
+
+
+def _detached(error: BaseException, sampler: Sampler) -> BaseException:
+    """Without its traceback, which leads to the caller's frame and would put that in a cycle."""
+    if sampler._sampling.custom:
+        error.add_note("".join(["Raised at:\n", *traceback.format_tb(error.__traceback__)]))
+    error.__context__ = None
+    return error.with_traceback(None)
 
 
 def sampled_rows(rows: list[Row], samplers: Sequence[Sampler]) -> dict[int, Sampler]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pyllama.core.cpus import usable_cpus
+from pyllama.core.machine import usable_cpus
 from pyllama.core.model import text_of
 from pyllama.raw import build, ffi, lib
 

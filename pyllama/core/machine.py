@@ -1,4 +1,4 @@
-"""How many threads this process can keep computing at once."""
+"""How much of this machine the process may really use."""
 
 import contextlib
 import os
@@ -15,7 +15,15 @@ def usable_cpus(root: Path = Path("/")) -> int:
         cores = len({_core(root, cpu) for cpu in os.sched_getaffinity(0)})
     else:
         cores = os.cpu_count() or 1
-    return max(1, min([cores, *_quotas(root)]))
+    quotas = _limits(root, "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
+    return max(1, min([cores, *(quota // period for quota, period in quotas)]))
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """The bytes of physical memory, within any container limit."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = _limits(root, "memory", ["memory.limit_in_bytes"], ["memory.max"])
+    return min([physical, *(limit for (limit,) in limits)])
 
 
 def _core(root: Path, cpu: int) -> str:
@@ -25,23 +33,21 @@ def _core(root: Path, cpu: int) -> str:
         return str(cpu)
 
 
-def _quotas(root: Path) -> Iterator[int]:
+def _limits(root: Path, controller: str, v1: list[str], v2: list[str]) -> Iterator[list[int]]:
+    """The numbers in the files named for each cgroup version, wherever they set a limit."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for membership in memberships:
         _, controllers, group = membership.split(":", 2)
-        if not controllers:
-            mount, files = "", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
+        if controllers and controller not in controllers.split(","):
             continue
+        mount, files = (controller, v1) if controllers else ("", v2)
         path = Path(group.lstrip("/"))
         for level in (path, *path.parents):  # an ancestor's limit binds too
             folder = root / "sys/fs/cgroup" / mount / level
             with contextlib.suppress(OSError):
-                quota, period = " ".join((folder / name).read_text() for name in files).split()
-                if quota.isdigit():
-                    yield int(quota) // int(period)
+                words = " ".join((folder / name).read_text() for name in files).split()
+                if words and all(word.isdigit() for word in words):
+                    yield [int(word) for word in words]
