@@ -3,7 +3,7 @@
 import types
 
 from pyllama import Model
-from pyllama.ownership import bond, bound, handle, mutex, owner
+from pyllama.ownership import bond, bound, handle, owner
 from pyllama.ownership.ticket import Ticket
 from pyllama.testing._workloads.core import Core
 
@@ -12,22 +12,15 @@ class NoAffinity(Core):
     def __init__(self):
         everyone = types.SimpleNamespace(owner=owner.here.owner)
         bond.here = bound.here = handle.here = everyone
-        receive = bond.Bond.move
-        bond.Bond.move = lambda self, to: receive(self, everyone.owner if to.is_thread else to)
+        move = bond.Bond.move
+        bond.Bond.move = lambda self, to: move(self, everyone.owner if to.is_thread else to)
         super().__init__()
 
 
 class NoLock(Core):
     def __init__(self):
         Ticket.wait = lambda *_: None
-        mutex.Mutex._unlock = _unlock_whoever_is_first
         super().__init__()
-
-
-def _unlock_whoever_is_first(self, ticket):
-    for each in self._bonds:
-        each.move(self._resting)
-    ticket.leave()
 
 
 class NoKeepAlive(Core):

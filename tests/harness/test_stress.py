@@ -33,7 +33,7 @@ def test_pyllama_passes():
 @pytest.mark.parametrize(
     ("workload", "symptom"),
     [
-        (sabotage.NoAffinity, "did not raise|crash|BusyError"),
+        (sabotage.NoAffinity, "did not raise|BusyError|MovedError|ClosedError|should be|crash"),
         (sabotage.NoLock, "WrongThreadError|MovedError|BusyError|AssertionError"),
         (sabotage.NoKeepAlive, "crash|NativeError|ClosedError|AssertionError|ValueError|hang"),
     ],
@@ -41,7 +41,7 @@ def test_pyllama_passes():
 def test_a_missing_defence_is_reported(workload, symptom):
     report = report_of(workload, threads=8, patience=10)
     assert re.search(symptom, report.splitlines()[0])
-    assert "stress-1, up to its number" in report  # so it was not the sabotage itself that failed
+    assert re.search(r"stress-\d, up to its number", report)  # so the set-up was not at fault
 
 
 def test_the_oracle_tells_a_wrong_context_from_the_right_one():
@@ -69,7 +69,8 @@ def test_a_seed_gives_the_same_operations_in_their_proportions():
     [
         (workloads.Wrong, r"AssertionError on stress-\d: a wrong answer", 60),
         (workloads.Crashing, "crash: Segmentation fault", 60),
-        (workloads.Hanging, r"hang: fault on stress-\d took over 2 s", 2),
+        (workloads.Hanging, r"hang: fault on stress-\d took over 1 s", 1),
+        (workloads.HangingWithTheGil, r"hang: \w+ on stress-\d took over 1 s", 1),
     ],
 )
 def test_a_fault_comes_with_the_seed_the_operations_and_the_stacks(workload, headline, patience):

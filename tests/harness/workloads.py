@@ -40,9 +40,12 @@ class WrongAtTheEnd(Counting):
 
 
 class Crashing(Counting):
+    first = threading.Lock()  # a second crash would cut the first one's report short
+
     @operation(weight=0.1)
     def fault(self, random):
-        ctypes.string_at(0)
+        if self.first.acquire(blocking=False):
+            ctypes.string_at(0)
 
 
 class Leaving(Counting):
@@ -71,6 +74,13 @@ class Hanging(Counting):
     def fault(self, random):
         if self.first.acquire(blocking=False):
             self.first.acquire()
+
+
+class HangingWithTheGil(Counting):
+    @operation(weight=0.1)
+    def fault(self, random):
+        while True:
+            ctypes.PyDLL(None).sleep(60)
 
 
 class Leaking(Counting):

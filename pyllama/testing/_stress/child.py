@@ -94,8 +94,9 @@ class Run:
                 break
 
 
-def _end_with_parent() -> None:
+def _end_with_input() -> None:
     os.read(0, 1)
+    faulthandler.dump_traceback()
     os._exit(1)
 
 
@@ -103,7 +104,7 @@ def main(folder: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, chain=True)
-    threading.Thread(target=_end_with_parent, name="watchdog", daemon=True).start()
+    threading.Thread(target=_end_with_input, name="watchdog", daemon=True).start()
     run = Run(Path(folder))
     # An exception counts wherever it is raised: also in a finalizer, or on a library's thread.
     threading.excepthook = lambda raised: run.fail(raised.exc_value)

@@ -102,10 +102,18 @@ def _watch(child: "subprocess.Popen[bytes]", journal: Journal, patience: float) 
                 stalled = entry.number == latest[lane] and entry.name != IDLE
                 latest[lane], looks[lane] = entry.number, looks[lane] + 1 if stalled else 0
                 if looks[lane] * interval > patience:
-                    child.send_signal(signal.SIGUSR1)  # prints the stacks, and then kills
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        child.wait(5)
+                    _end_with_stacks(child)
                     return f"hang: {entry.name} on {lane_name(lane)} took over {patience:g} s"
     if child.returncode < 0:
         return f"crash: {signal.strsignal(-child.returncode)}"
     return f"crash: exit status {child.returncode}" if child.returncode else None
+
+
+def _end_with_stacks(child: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.communicate(timeout=2)  # closes its input
+        return
+    # The hung thread has the GIL. This way needs none, but is unsafe while threads run.
+    child.send_signal(signal.SIGUSR1)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(2)
