@@ -72,3 +72,22 @@ def redis_server(tmp_path_factory):
     require_module("redis")
     with RedisServer(tmp_path_factory.mktemp("redis")) as server:
         yield server
+
+
+@pytest.fixture
+def tiny_of(tiny_paths):
+    """Loads the tiny model of a kind."""
+    import pyllama
+
+    return lambda kind="plain", **params: pyllama.Model(tiny_paths[kind], **params)
+
+
+@pytest.fixture
+def tiny_with(tmp_path_factory):
+    """Writes and loads a tiny model; it takes the arguments of `tests.models.write_model`."""
+    import pyllama
+
+    models = require_module("tests.models")
+    return lambda *args, **changes: pyllama.Model(
+        models.write_model(tmp_path_factory.mktemp("changed") / "model.gguf", *args, **changes)
+    )

@@ -234,6 +234,7 @@ void Context::embed(const llama_token * tokens, const int32_t * lengths, size_t 
             const float * row =
                 pooled ? llama_get_embeddings_seq(raw, i) : llama_get_embeddings_ith(raw, i);
             if (!row) throw Refusal("NativeError", "this model gives no embeddings");
+            holds_nan |= std::isnan(row[0]);
             rows = std::copy(row, row + width, rows);
         }
     }

@@ -1,0 +1,177 @@
+"""Hazards 1 to 13: batches and decoding."""
+
+import pytest
+
+from pyllama import Abort, AbortedError, Batch, ContextFullError
+from tests.core.support import (
+    N_VOCAB,
+    abort_at_check,
+    assert_close,
+    assert_continues,
+    batch_of,
+    context,
+    feed,
+    fresh,
+    holding,
+    noise,
+)
+from tests.models import ENCODER_LENGTH
+
+TEXT = noise(20)
+
+
+def test_row_01_bad_ids_and_an_empty_batch(each_kind, unified):
+    """It returns -1 with no reason; older versions take a sequence past n_seq_max."""
+    ctx = holding(each_kind, TEXT, n_seq_max=2, kv_unified=unified)
+    for batch, cause in [
+        (batch_of([1, N_VOCAB]), f"token id {N_VOCAB}"),
+        (batch_of([-1]), "token id -1"),
+        (batch_of([1], seq=2), "sequence 2"),
+        (Batch(1), "empty"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            ctx.decode(batch)
+    assert_continues(ctx, TEXT)
+
+
+@pytest.mark.parametrize("positions", [[21], [5], [21, 20], [-1]])
+def test_row_02_positions_that_do_not_run_on(each_kind, positions):
+    """It returns -1; older versions take a reversed batch and answer wrongly."""
+    ctx, batch = holding(each_kind, TEXT), Batch(2)
+    with pytest.raises(ValueError, match=f"not {positions[0]}"):
+        for position in positions:
+            batch.add([1], pos=position)
+        ctx.decode(batch)
+    assert_continues(ctx, TEXT)
+
+
+def test_row_03_a_repeated_position(each_kind):
+    """Positions 0, 1, 1, 2 give wrong logits."""
+    ctx, batch = context(each_kind), Batch(4)
+    batch.add([1, 2], pos=0)
+    batch.add([3, 4], pos=1)
+    with pytest.raises(ValueError, match="continues at position 2, not 1"):
+        ctx.decode(batch)
+    assert_continues(ctx, [])
+
+
+def test_row_04_more_tokens_and_outputs_than_n_batch(each_kind):
+    """It aborts."""
+    ctx = context(each_kind, n_batch=8)
+    feed(ctx, TEXT, logits="all")
+    for index in (0, 7, 8, 15, 19):
+        assert_close(ctx.logits(index), fresh(each_kind, TEXT[: index + 1]))
+
+
+def test_row_05_an_overfilled_batch(plain):
+    """It writes past its arrays, and crashes on a token with no sequence."""
+    ctx, batch = context(plain), Batch(3)
+    batch.add([1, 2])
+    with pytest.raises(ValueError, match="capacity 3"):
+        batch.add([3, 4])
+    with pytest.raises(TypeError, match="seq"):
+        batch.add([3], seq=None)
+    ctx.decode(batch)
+    assert_continues(ctx, [1, 2])
+
+
+def test_row_06_a_refused_token_leaves_nothing_behind(each_kind):
+    """A refused token leaves a blank entry, which fails the whole batch."""
+    ctx, batch = context(each_kind), Batch(4)
+    with pytest.raises(ValueError, match="vocabulary"):
+        feed(ctx, [1, N_VOCAB])
+    with pytest.raises(ValueError, match="vocabulary"):
+        batch.add([1, 2**40])
+    assert batch.add([5, 6]) == 1
+    ctx.decode(batch)
+    assert_continues(ctx, [5, 6])
+
+
+def test_row_07_positions_left_out(each_kind):
+    """On an empty sequence, all tokens land at position 0."""
+    stepwise = context(each_kind)
+    for position, token in enumerate(TEXT):
+        logits = feed(stepwise, [token], pos=position)
+    assert_close(feed(context(each_kind), TEXT), logits)
+
+
+def test_row_08_a_batch_goes_to_any_context(plain):
+    """A batch is checked against the context that made it, and crashes once that is freed."""
+    batch = batch_of(TEXT, seq=1)
+    with context(plain, n_seq_max=2) as first:
+        first.decode(batch)
+    with pytest.raises(ValueError, match="sequence 1"):
+        context(plain).decode(batch)
+    second = context(plain, n_seq_max=2)
+    second.decode(batch)
+    assert_continues(second, TEXT, seq=1)
+
+
+def test_row_09_a_full_sequence(each_kind):
+    """It returns 1, which is easily taken for success."""
+    ctx = holding(each_kind, TEXT)
+    with pytest.raises(ContextFullError, match=r"257 tokens.*room for 256"):
+        feed(ctx, noise(237))
+    assert_close(ctx.logits(), fresh(each_kind, TEXT))
+    assert_continues(ctx, TEXT)
+
+
+@pytest.mark.parametrize("kind", ["plain", "sliding", "hybrid"])
+def test_row_09_a_cache_that_fills_halfway_through_a_batch(tiny_of, kind):
+    ctx = holding(tiny_of(kind), noise(200), n_seq_max=2, n_batch=16)
+    feed(ctx, TEXT, seq=1)
+    with pytest.raises(ContextFullError, match="256 cells"):
+        feed(ctx, noise(100), seq=1)
+    assert_continues(ctx, TEXT, seq=1)
+    assert_continues(ctx, noise(200))
+
+
+def abort_midway(model, check):
+    ctx = holding(model, TEXT, n_seq_max=2, n_batch=16, n_ubatch=8, swa_full=False)
+    feed(ctx, noise(9, 1), seq=1)
+    callback = abort_at_check(ctx, check)
+    with pytest.raises(AbortedError):
+        feed(ctx, noise(100, 2))
+    with pytest.raises(IndexError, match="no logits"):
+        ctx.logits()
+    assert_continues(ctx, TEXT)
+    assert_continues(ctx, noise(9, 1), seq=1)
+    del callback
+
+
+@pytest.mark.parametrize("check", [3, 50, 200])
+@pytest.mark.parametrize("kind", ["plain", "sliding"])
+def test_row_10_an_abort_in_an_attention_model(tiny_of, kind, check):
+    """The finished micro-batches stay in the cache."""
+    abort_midway(tiny_of(kind), check)
+
+
+@pytest.mark.parametrize("check", [3, 50, 200])
+@pytest.mark.parametrize("kind", ["recurrent", "hybrid"])
+def test_row_11_an_abort_in_a_recurrent_model(tiny_of, kind, check):
+    """The unfinished micro-batch is counted as done, so going on is wrong."""
+    abort_midway(tiny_of(kind), check)
+
+
+def test_row_12_an_abort_after_a_shift(plain):
+    """The shift is put off until the next decode, and is lost if that is aborted."""
+    calm, aborted = holding(plain, TEXT), holding(plain, TEXT)
+    for ctx in (calm, aborted):
+        ctx.memory.remove(0, 2, 9, approximate=True)
+    abort = Abort()
+    abort.set()
+    with pytest.raises(AbortedError):
+        feed(aborted, [7], abort)
+    callback = abort_at_check(aborted, 1)
+    with pytest.raises(AbortedError):
+        feed(aborted, [7])
+    assert_close(feed(aborted, [7]), feed(calm, [7]))
+    del callback
+
+
+def test_row_13_a_text_past_the_table_of_positions(tiny_of):
+    """BERT aborts on a compute thread, where nothing can catch it."""
+    ctx = context(tiny_of("encoder"), 512, n_threads=2, embeddings=True)
+    with pytest.raises(ContextFullError, match=f"up to {ENCODER_LENGTH}"):
+        ctx.embed([noise(ENCODER_LENGTH + 1)])
+    assert len(ctx.embed([noise(ENCODER_LENGTH)])) == 1
