@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 NOT_NEEDED = """
     batch_* decode encode get_logits get_embeddings memory_seq_keep n_threads_batch detokenize
     chat_* model_chat_template vocab_* sampler_sample sampler_init_grammar sampler_chain_remove
-    sampler_get_seed sampler_name split_* backend_free log_get perf_* time_us version *_name
+    sampler_get_seed sampler_copy split_* backend_free log_get perf_* time_us version *_name
     *_from_str model_meta_key_str model_ftype model_rope_freq_scale_train model_n_* max_*
     supports_* print_system_info set_warmup n_rs_seq
 """
