@@ -46,8 +46,11 @@ Context::Context(const Model & model, llama_context_params params, bool serializ
     max_position = position_table ? model.trained_length : MAX_POSITION;
     max_length = std::min<int64_t>(max_position, llama_n_ctx_seq(raw));
     if (for_embeddings) max_length = std::min<int64_t>(max_length, llama_n_ubatch(raw));
-    llama_set_abort_callback(raw, [](void * self) { checkpoint::pass(); return should_abort(self); },
-                             this);
+    const auto between_operations = [](void * self) {
+        checkpoint::pass();
+        return should_abort(self);
+    };
+    llama_set_abort_callback(raw, between_operations, this);
 }
 
 }  // namespace pyllama
