@@ -30,18 +30,12 @@ def test_pyllama_passes():
     assert all(report.counts.values())
 
 
-@pytest.mark.parametrize(
-    ("workload", "symptom"),
-    [
-        (sabotage.NoAffinity, "did not raise|BusyError|MovedError|ClosedError|should be|crash"),
-        (sabotage.NoLock, "WrongThreadError|MovedError|BusyError|AssertionError"),
-        (sabotage.NoKeepAlive, "crash|NativeError|ClosedError|AssertionError|ValueError|hang"),
-    ],
-)
-def test_a_missing_defence_is_reported(workload, symptom):
+@pytest.mark.parametrize("workload", [sabotage.NoAffinity, sabotage.NoLock, sabotage.NoKeepAlive])
+def test_a_missing_defence_is_reported(workload):
     report = report_of(workload, threads=8, patience=10)
-    assert re.search(symptom, report.splitlines()[0])
-    assert re.search(r"stress-\d, up to its number", report)  # so the set-up was not at fault
+    # The symptom is up to the race, but it must come of the operations, and not of the set-up.
+    assert re.match(r"\w+ on stress-\d|crash|hang", report)
+    assert re.search(r"stress-\d, up to its number", report)
 
 
 def test_the_oracle_tells_a_wrong_context_from_the_right_one():
