@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from pyllama.core.sampling import Sampling
     from pyllama.core.state import State
     from pyllama.core.step import Drawn, Feed
-    from pyllama.core.system import system_info
+    from pyllama.core.system import release_threads, system_info
     from pyllama.engine.engine import Engine
     from pyllama.engine.stats import EngineStats
     from pyllama.generation.completion import Completion
@@ -70,6 +70,7 @@ _MODULES = {
     "ThreadBound": "ownership",
     "Token": "core.logprobs",
     "quantize": "core.quantize",
+    "release_threads": "core.system",
     "system_info": "core.system",
 }
 _SUBPACKAGES = ("bindgen", "hub", "ownership", "raw", "stores", "testing")
@@ -113,6 +114,7 @@ __all__ = [
     "Token",
     "WrongThreadError",
     "quantize",
+    "release_threads",
     "system_info",
 ]
 

@@ -16,6 +16,7 @@ from pyllama.core.abort import Abort
 from pyllama.core.model import Model
 from pyllama.core.sampling import Sampling
 from pyllama.core.state import State
+from pyllama.core.system import release_threads
 from pyllama.errors import AbortedError, BusyError, ClosedError
 from pyllama.generation.completion import Completion
 from pyllama.generation.conversation import Conversation
@@ -118,7 +119,7 @@ class Session(Unique):
         """An independent session with the same tokens, cache and settings."""
 
         def copy(conversation: Conversation) -> Session:
-            settings: dict[str, Any] = self._settings | {"adapters": conversation.adapters}
+            settings: dict[str, Any] = self._settings | {"adapters": conversation.adapters()}
             twin = Session(conversation.model, self._n_ctx, **settings)
             twin.restore(conversation.save())
             return twin
@@ -200,8 +201,11 @@ class Session(Unique):
 
     def _call(self, method: Callable[..., Returned], *args: object) -> Returned:
         self._check_free()
-        with self._mutex.lock() as conversation:
-            return self._in_turn(conversation, method, *args)
+        try:
+            with self._mutex.lock() as conversation:
+                return self._in_turn(conversation, method, *args)
+        finally:
+            release_threads()  # the next decode is likely to be on another thread
 
     async def _call_async(self, method: Callable[..., Returned], *args: object) -> Returned:
         self._check_free()

@@ -3,7 +3,6 @@
 
 #include "checkpoint.h"
 #include "context.h"
-#include "openmp.h"
 #include "refusal.h"
 
 namespace pyllama {

@@ -8,6 +8,7 @@
 
 #include <chrono>
 #include <memory>
+#include <thread>
 #include <vector>
 
 #include "model.h"
@@ -57,6 +58,7 @@ public:
     // step.cpp
     std::vector<int32_t> step_result;
     std::chrono::steady_clock::time_point step_ended;
+    std::thread::id step_thread;
 
 private:
     struct Plan {

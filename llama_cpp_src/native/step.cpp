@@ -2,8 +2,10 @@
 #include "guard.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "context.h"
+#include "openmp.h"
 #include "sampler.h"
 
 using namespace std::chrono;
@@ -114,6 +116,9 @@ const int32_t * pyllama_step(pyllama_context * head, const pyllama_run * runs, s
         result.insert(result.end(), stream.drawn.begin(), stream.drawn.end());
     }
     result[0] = result.size();
+    // A context that goes from thread to thread would leave an idle team on each.
+    const auto thread = std::this_thread::get_id();
+    if (std::exchange(context.step_thread, thread) != thread) openmp::dismiss_team();
     context.step_ended = steady_clock::now();
     return result.data();
 }

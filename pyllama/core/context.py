@@ -96,6 +96,11 @@ class Context(Handle[Any]):
         return self._model.share()
 
     @property
+    def adapters(self) -> dict[Adapter, float]:
+        """New handles on the adapters that are applied, with their scales."""
+        return {adapter.share(): scale for adapter, scale in self._adapters}
+
+    @property
     def memory(self) -> Memory:
         return Memory(self)
 

@@ -45,6 +45,14 @@ def _device(device: Any) -> Device:
     return Device(text_of(name), text_of(description), total[0])
 
 
+def release_threads() -> None:
+    """End the workers that llama.cpp keeps for the calling thread; its next decode starts more.
+
+    Idle ones slow other threads' decodes down. `Session` and `Engine` call this themselves.
+    """
+    lib.pyllama_dismiss_team()
+
+
 def system_info() -> SystemInfo:
     lib.pyllama_start_backends()
     backends = map(lib.ggml_backend_reg_get, range(lib.ggml_backend_reg_count()))

@@ -15,6 +15,7 @@ from pyllama.core.context import Context
 from pyllama.core.model import Model
 from pyllama.core.params import MAX_SEQUENCES
 from pyllama.core.sampling import Sampling
+from pyllama.core.system import release_threads
 from pyllama.engine.archive import Archive
 from pyllama.engine.job import Cancelled, Job, Submitted
 from pyllama.engine.runner import Runner
@@ -81,6 +82,7 @@ class Engine(Unique):
                 context, self._n_ctx, seats, max_parked_bytes, self._archive, store_timeout
             )
         self._runner = runner
+        release_threads()  # from here on it is the engine's thread that computes
         self._closed = False
         # Submitting and closing share it, so that every request is either refused or ended.
         self._lock = threading.RLock()

@@ -3,19 +3,19 @@
 import queue
 import threading
 import time
-from collections.abc import Iterable
 from typing import cast
 
 from pyllama._logging import logger
 from pyllama.core.abort import Abort
 from pyllama.core.context import Context
 from pyllama.core.step import Feed
+from pyllama.core.system import release_threads
 from pyllama.engine.archive import Archive
 from pyllama.engine.job import Cancelled, Job, LookedUp, Message, Submitted
 from pyllama.engine.lookups import Lookups
 from pyllama.engine.scheduler import Copy, Restore, Save, Scheduler, Share
 from pyllama.engine.stats import Counters
-from pyllama.errors import Error
+from pyllama.errors import ContextFullError, Error
 from pyllama.generation.stream import Producer
 
 # Prompts are decoded in chunks sized to take this long, so that streams flow and cancelling works.
@@ -73,6 +73,7 @@ class Runner:
 
     def _read_inbox(self, wait: bool) -> None:
         if wait:
+            release_threads()
             deadline = self.lookups.next_deadline() if self.lookups else None
             timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
             try:
@@ -171,9 +172,7 @@ class Runner:
         try:
             results = iter(self._context.generate(feeds, self.abort))
         except Exception as error:
-            if not self.abort.is_set():
-                _log.error("a step failed, and ends the %d requests in it: %r", len(jobs), error)
-                self._fail(jobs, error)
+            self._recover(jobs, error)
             return
 
         now, generated, ended = time.monotonic(), 0, []
@@ -219,14 +218,21 @@ class Runner:
             except Exception as error:  # out of memory or of threads, which must cost no answer
                 self.lookups.archive.complain("cannot be given a conversation", error)
 
-    def _fail(self, jobs: Iterable[Job], error: BaseException) -> None:
+    def _recover(self, jobs: list[Job], error: Exception) -> None:
+        caches_lost = False
+        for slot in self.scheduler.slots:
+            cached = self._memory.cached(slot.seq)
+            caches_lost |= cached < len(slot.tokens)
+            self._memory.remove(slot.seq, cached)
+            self.scheduler.settle(slot, slot.tokens[:cached])
+        # After another request's fault the context may drop every cache, and then find no room to
+        # replay sequences that had shared their cells. The next plan allows for that.
+        if self.abort.is_set() or (caches_lost and isinstance(error, ContextFullError)):
+            return
+        _log.error("a step failed, and ends the %d requests in it: %r", len(jobs), error)
         for job in jobs:
             job.generation.ending = error
             self._finish(job)
-        for slot in self.scheduler.slots:  # a failure may cost other sequences their cache
-            cached = self._memory.cached(slot.seq)
-            self._memory.remove(slot.seq, cached)
-            self.scheduler.settle(slot, slot.tokens[:cached])
 
     def _end_all(self, error: BaseException | None) -> None:
         """End every request that the scheduler has, and start again from an empty cache."""

@@ -35,22 +35,20 @@ class Conversation(ThreadBound):
 
     def __init__(self, model: Model, n_ctx: int | None, params: Mapping[str, Any]) -> None:
         super().__init__()
-        adapters = params.get("adapters", ())
         self._context = self.adopt(Context(model, n_ctx, **params))
         if not self._context.can_generate:
             self._context.close()
             raise ValueError("a Session needs a model that generates text, and embeddings=False")
         self.model = self._context.model
         self.n_ctx = min(n_ctx or self._context.max_length, self._context.max_length)
-        scales = adapters if isinstance(adapters, Mapping) else dict.fromkeys(adapters, 1.0)
-        # Handles of our own, for copies made after the caller has closed theirs.
-        self.adapters: dict[Adapter, float] = {each.share(): scales[each] for each in scales}
         self._now = _Now([])
 
     def close(self) -> None:
         super().close()
-        for handle in (*self.adapters, self.model):
-            handle.close()
+        self.model.close()
+
+    def adapters(self) -> dict[Adapter, float]:
+        return self._context.adapters
 
     def tokens(self) -> list[int]:
         return self._now.tokens.copy()

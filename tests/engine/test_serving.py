@@ -225,6 +225,23 @@ def test_nan_logits_are_an_error_and_not_an_answer(tmp_path):
         assert engine.submit([1, 2], 3).result().tokens == before
 
 
+def test_nan_in_one_request_spares_those_that_share_a_full_cache(tmp_path):
+    model, system = Model(write_model(tmp_path / "nan.gguf", nan=7)), [1] * 200
+    clear_of_nan = Sampling(temperature=0, logit_bias={7: float("-inf")})
+    with Engine(model, 256, n_threads=1) as engine:
+        gate = Gate(at=1)
+        sound = [engine.submit([*system, user], 6, clear_of_nan) for user in (2, 3)]
+        holding = engine.submit([*system, 4], 2, gate.sampling)
+        gate.wait()
+        spoiled = engine.submit([7], 1)
+        gate.open()
+        with pytest.raises(NativeError, match="NaN"):
+            spoiled.result()
+        for user, completion in zip((2, 3), sound, strict=True):
+            assert completion.result().tokens == alone(model, [*system, user], 6, clear_of_nan)
+        assert holding.done
+
+
 def test_an_idle_engine_takes_no_turns(engine, monkeypatch):
     asleep, turns, runner = threading.Event(), [], engine._runner
     turn = runner._turn
