@@ -130,15 +130,24 @@ def plumbing(model: str, threads: int) -> Figures:
 
 
 def checked_call(model: str) -> Figures:
-    """`ctx.n_ctx` is the ownership check around `llama_n_ctx`, and nothing else."""
+    """The cheapest calls there are, where the check weighs most."""
     ctx = Context(Model(model), n_threads=1)
-    with ctx.pointer() as pointer:
-        names = {"ctx": ctx, "lib": lib, "pointer": pointer}
-        calls = {"raw": "lib.llama_n_ctx(pointer)", "checked": "ctx.n_ctx"}
-        return {
-            name: min(timeit.repeat(call, globals=names, number=100_000)) / 100_000
-            for name, call in calls.items()
-        }
+    calls = {
+        "raw_method": "lib.llama_memory_seq_pos_max(raw_memory, 0)",
+        "method": "memory.length(0)",
+        "raw_property": "lib.llama_n_ctx(raw_ctx)",
+        "property": "ctx.n_ctx",
+    }
+    with ctx.pointer() as raw_ctx, ctx.memory.pointer() as raw_memory:
+        names = dict(lib=lib, ctx=ctx, memory=ctx.memory, raw_ctx=raw_ctx, raw_memory=raw_memory)  # noqa: C408
+        rounds = [
+            {
+                name: timeit.timeit(call, globals=names, number=10_000)
+                for name, call in calls.items()
+            }
+            for _ in range(30)
+        ]
+    return {name: min(each[name] for each in rounds) / 10_000 for name in calls}
 
 
 if __name__ == "__main__":

@@ -208,5 +208,8 @@ def trials(setup: Setup) -> Iterator[Trial]:
     yield Trial(
         "call",
         {"raw call": ours("checked_call", model=setup.tiny_model)},
-        [Comparison("A checked call", "raw call", "raw call", 1 / 3, "checked", "raw")],
+        [
+            Comparison(f"A checked {kind}", "raw call", "raw call", 1 / 3, kind, f"raw_{kind}")
+            for kind in ("method", "property")
+        ],
     )

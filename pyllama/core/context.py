@@ -65,6 +65,13 @@ class Context(Handle[Any]):
             super().__init__(native, lib.pyllama_context_free, depends_on=[model])
             self._model = model.share()
         self._n_vocab = self._model.n_vocab
+        # Read once: every native call lets the GIL go, and getting it back can take milliseconds.
+        self._max_length: int = native.max_length
+        self._n_ctx = lib.llama_n_ctx(native.raw)
+        self._n_seq_max = lib.llama_n_seq_max(native.raw)
+        self._n_batch = lib.llama_n_batch(native.raw)
+        self._n_ubatch = lib.llama_n_ubatch(native.raw)
+        self._n_threads = lib.llama_n_threads(native.raw)
         self._embeds = bool(settings.embeddings)
         self._decoder_only = not (
             self._embeds
@@ -110,37 +117,31 @@ class Context(Handle[Any]):
         return self._decoder_only
 
     @property
-    @borrows
-    def n_ctx(self, native: Any) -> int:
+    def n_ctx(self) -> int:
         """The cells that all sequences share: what was asked for, rounded up."""
-        return lib.llama_n_ctx(native.raw)
+        return self._n_ctx
 
     @property
-    @borrows
-    def max_length(self, native: Any) -> int:
+    def max_length(self) -> int:
         """The most tokens in one sequence, or in one text to embed."""
-        return native.max_length  # type: ignore[no-any-return]
+        return self._max_length
 
     @property
-    @borrows
-    def n_seq_max(self, native: Any) -> int:
-        return lib.llama_n_seq_max(native.raw)
+    def n_seq_max(self) -> int:
+        return self._n_seq_max
 
     @property
-    @borrows
-    def n_batch(self, native: Any) -> int:
+    def n_batch(self) -> int:
         """A larger batch is split to this size."""
-        return lib.llama_n_batch(native.raw)
+        return self._n_batch
 
     @property
-    @borrows
-    def n_ubatch(self, native: Any) -> int:
-        return lib.llama_n_ubatch(native.raw)
+    def n_ubatch(self) -> int:
+        return self._n_ubatch
 
     @property
-    @borrows
-    def n_threads(self, native: Any) -> int:
-        return lib.llama_n_threads(native.raw)
+    def n_threads(self) -> int:
+        return self._n_threads
 
     @property
     @borrows

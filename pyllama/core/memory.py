@@ -44,7 +44,11 @@ class Memory(Part):
     @borrows
     def length(self, native: Any, seq: int = 0) -> int:
         """The position at which the sequence continues."""
-        return lib.pyllama_memory_length(native, integer("seq", seq))
+        try:
+            return lib.pyllama_memory_length(native, seq)
+        except (TypeError, OverflowError):  # checked only now, as loops call this for every token
+            integer("seq", seq)
+            raise
 
     @borrows
     def cached(self, native: Any, seq: int = 0) -> int:

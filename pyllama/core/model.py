@@ -161,9 +161,9 @@ class Model(SharedHandle[Any]):
         return self._file.path
 
     @property
-    @reads
-    def metadata(self, native: Any) -> dict[str, str]:
+    def metadata(self) -> dict[str, str]:
         """The file's scalar metadata, as llama.cpp prints it."""
+        self._check_open()
         return dict(self._metadata)
 
     @property
@@ -172,13 +172,13 @@ class Model(SharedHandle[Any]):
         return read_string(lib.llama_model_desc, native.raw)
 
     @property
-    @reads
-    def n_vocab(self, native: Any) -> int:
+    def n_vocab(self) -> int:
+        self._check_open()
         return self._vocabulary.size
 
     @property
-    @reads
-    def n_ctx_train(self, native: Any) -> int:
+    def n_ctx_train(self) -> int:
+        self._check_open()
         return self._n_ctx_train
 
     @property
@@ -215,19 +215,19 @@ class Model(SharedHandle[Any]):
         return lib.llama_model_n_swa(native.raw)
 
     @property
-    @reads
-    def special_tokens(self, native: Any) -> SpecialTokens:
+    def special_tokens(self) -> SpecialTokens:
+        self._check_open()
         return self._special
 
     @property
-    @reads
-    def pieces(self, native: Any) -> tuple[bytes, ...]:
+    def pieces(self) -> tuple[bytes, ...]:
         """What each token adds to a text: part of a character, or nothing for a control token."""
+        self._check_open()
         return self._vocabulary.texts
 
     @property
-    @reads
-    def chat_template(self, native: Any) -> str | None:
+    def chat_template(self) -> str | None:
+        self._check_open()
         return self._metadata.get("tokenizer.chat_template")
 
     @reads

@@ -129,9 +129,9 @@ class Sampler(Handle[Any]):
     @borrows
     def sample(self, native: Any, ctx: "Context", index: int = -1) -> int:
         """Choose from the logits at `index` in the context's last batch, and accept the token."""
-        from pyllama.core.context import Context
-
-        return instance("ctx", ctx, Context)._sample(self, native, index)
+        if not hasattr(ctx, "_sample"):  # Context imports this module, so it cannot be named
+            raise TypeError(f"ctx must be a Context, not a {type(ctx).__name__}")
+        return ctx._sample(self, native, index)
 
     @borrows
     def sample_logits(self, native: Any, logits: npt.ArrayLike) -> int:

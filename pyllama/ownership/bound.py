@@ -27,7 +27,7 @@ def _checked(method: Any) -> Any:
     """The method or property behind the owner check; itself if it has one, or can have none."""
     if isinstance(method, property):
         before = method.fget, method.fset, method.fdel
-        get, set_, delete = after = tuple(map(_checked, before))
+        get, set_, delete = after = _checked_getter(before[0]), *map(_checked, before[1:])
         return method if after == before else method.getter(get).setter(set_).deleter(delete)
     if not isinstance(method, FunctionType) or is_guarded(method):
         return method
@@ -42,6 +42,19 @@ def _checked(method: Any) -> Any:
         return method(self, *args, **kwargs)
 
     return guarded_like(method, call, hide_pointer=False)
+
+
+def _checked_getter(getter: Any) -> Any:
+    """The same check, at half the cost for having no arguments to pass on."""
+    if not isinstance(getter, FunctionType) or is_guarded(getter):
+        return getter
+
+    def get(self: "Checked") -> object:
+        if self._bond.owner is not here.owner:
+            raise self._bond.refusal()
+        return getter(self)
+
+    return guarded_like(getter, get, hide_pointer=False)
 
 
 class Checked(Unique):

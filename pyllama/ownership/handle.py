@@ -18,6 +18,7 @@ def borrows(
     method: Callable[Concatenate[Borrower, Any, Arguments], Returned],
 ) -> Callable[Concatenate[Borrower, Arguments], Returned]:
     """Give a `Handle`'s method the pointer, after `self`, if this thread owns it and it is idle."""
+    run: Callable[..., Returned] = method
 
     def call(self: Borrower, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
         bond = self._bond
@@ -31,9 +32,9 @@ def borrows(
         except KeyError:
             raise bond.busy() from None
         try:
-            if args or kwargs:
-                return method(self, pointer, *args, **kwargs)
-            return method(self, pointer)  # type: ignore[call-arg]  # twice as fast
+            if kwargs or len(args) > 1:
+                return run(self, pointer, *args, **kwargs)
+            return run(self, pointer, args[0]) if args else run(self, pointer)  # * and ** are slow
         finally:
             shelf[POINTER] = pointer
 

@@ -33,8 +33,16 @@ class SharedHandle(Unique, Generic[Pointer]):
     def _another_claim(self) -> Claim[Pointer]:
         claim = self._claim.another()
         if claim is None:
-            raise ClosedError(f"this {type(self).__name__} is closed; make a new one")
+            raise self._closed_error()
         return claim
+
+    def _check_open(self) -> None:
+        """Enough for a method that reads only Python data."""
+        if not self._claim.held:
+            raise self._closed_error()
+
+    def _closed_error(self) -> ClosedError:
+        return ClosedError(f"this {type(self).__name__} is closed; make a new one")
 
     def share(self) -> Self:
         """Another handle on the same native object, to be closed separately."""
@@ -64,7 +72,7 @@ class SharedHandle(Unique, Generic[Pointer]):
         self._claim.release()
 
     def __enter__(self) -> Self:
-        self._another_claim().release()
+        self._check_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
