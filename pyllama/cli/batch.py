@@ -1,0 +1,60 @@
+"""`pyllama batch`."""
+
+import sys
+from typing import Any
+
+import click
+
+from pyllama.cli import options as shared
+from pyllama.cli.text import open_text
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, allow_dash=True))
+@click.option(
+    "--format",
+    "file_format",
+    type=click.Choice(["text", "jsonl"]),
+    help="[default: jsonl if the name ends in .jsonl, .ndjson or .json, or the text starts with {]",
+)
+@shared.generation(shared.DEFAULT_MAX_TOKENS)
+def batch(file: str, file_format: str | None, **options: Any) -> None:
+    """Complete every line of FILE, many at once, and write the results in order as JSON Lines.
+
+    A line is a prompt, or a JSON object with "prompt" or "messages", an "id" to pass through, and
+    settings that replace these options. FILE may be - for standard input.
+    """
+    from pyllama import Engine, Sampler
+    from pyllama._json_api import json_line
+    from pyllama.cli.batch_file import count_entries, read_entries
+    from pyllama.cli.batch_run import WINDOW, results_in_order
+
+    sampling = shared.sampling(options)
+    defaults = shared.sampling_fields(options)
+    defaults |= {"max_tokens": options["max_tokens"], "stop": options["stop"]}
+    if "" in options["stop"]:
+        raise click.BadParameter("it cannot be empty", param_hint="--stop")
+    on_terminal, failures, total = sys.stderr.isatty(), 0, 0
+    with (
+        open_text(file) as source,
+        shared.load_model(options) as model,
+        Engine(model, max_queued=WINDOW, **shared.context_params(options)) as engine,
+    ):
+        Sampler(model, sampling).close()  # a bad grammar is one error, not one for each line
+        length = count_entries(source) if on_terminal else None
+        records = results_in_order(engine, model, read_entries(source, file_format), defaults)
+        with click.progressbar(
+            records, length, "Prompts", hidden=not on_terminal, show_pos=True, file=sys.stderr
+        ) as progress:
+            for record in progress:
+                if on_terminal:
+                    click.echo("\r\033[K", nl=False, err=True)  # the bar is drawn again below
+                if "error" in record:
+                    failures += 1
+                    click.echo(f"{source.name}, line {record['line']}: {record['error']}", err=True)
+                click.echo(json_line(record), nl=False)
+                total += 1
+    if not total:
+        raise click.ClickException(f"{source.name} has no prompts; give one on each line")
+    if failures:
+        raise click.ClickException(f"{failures} of {total} lines failed")

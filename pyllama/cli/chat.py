@@ -1,0 +1,46 @@
+"""`pyllama chat`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pyllama.cli import options as shared
+from pyllama.cli.chat_file import SavedChat, read_chat, write_chat
+from pyllama.cli.text import Text
+
+
+@click.command()
+@click.option("--system", type=Text(), help="The system message. It replaces a saved one.")
+@click.option(
+    "--save",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Keep the chat in this file, and resume it if the file exists.",
+)
+@shared.generation(max_tokens=None)
+def chat(system: str | None, save: Path | None, **options: Any) -> None:
+    """Talk with a model. Piped input is one message on each line.
+
+    At a terminal, Ctrl-C stops an answer, /save FILE saves the chat, and /exit or Ctrl-D ends it.
+    """
+    from pyllama import Sampler, Session
+    from pyllama.cli.chat_loop import ChatLoop
+    from pyllama.cli.dialogue import Dialogue
+
+    sampling = shared.sampling(options)
+    saved = read_chat(save) if save else SavedChat()
+    if system is not None:
+        saved.set_system_message(system)
+    with shared.load_model(options) as model:
+        if model.chat_template is None:
+            raise ValueError(f"{model.path} has no chat template; use it with `pyllama run`")
+        Sampler(model, sampling).close()  # a bad grammar is refused before anything is typed
+        if save and not save.exists():
+            write_chat(save, saved)  # and so is a file that cannot be written
+        with Session(model, **shared.context_params(options)) as session:
+            dialogue = Dialogue(model, session, saved)
+            del saved  # its state can take gigabytes
+            loop = ChatLoop(dialogue, save, options["max_tokens"], sampling, options["stop"])
+            if not loop.run():
+                sys.exit(1)

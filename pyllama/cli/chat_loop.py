@@ -1,0 +1,123 @@
+"""The turns of `pyllama chat`, at a terminal or from a pipe."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from pyllama import Error, Sampling
+from pyllama.cli.chat_file import read_chat, write_chat
+from pyllama.cli.dialogue import Dialogue
+from pyllama.cli.messages import explain, note
+from pyllama.cli.text import checked, open_text
+
+
+@dataclass
+class ChatLoop:
+    dialogue: Dialogue
+    file: Path | None
+    max_tokens: int | None
+    sampling: Sampling
+    stop: Sequence[str]
+
+    def run(self) -> bool:
+        """Whether all went well. At a terminal, an error that was shown is over and done with."""
+        source, before = open_text("-"), self.dialogue.messages
+        try:
+            if source.isatty():
+                self._converse()
+                return True
+            failures = sum(not self._turn(line.removesuffix("\n")) for line in source)
+            return not failures
+        finally:
+            if self.file and self.dialogue.messages is not before:
+                write_chat(self.file, self.dialogue.saved(with_state=True))
+
+    def _converse(self) -> None:
+        note("Ctrl-C stops an answer, /save FILE saves the chat, and /exit or Ctrl-D ends it.")
+        if len(messages := self.dialogue.messages) > 1:
+            note(f"Resumed after {len(messages)} messages. The last were:")
+            note(f"> {messages[-2]['content']}\n{messages[-1]['content']}")
+        for line in _typed_lines():
+            word, _, rest = line.strip().partition(" ")
+            if (word, rest) == ("/exit", ""):
+                return
+            try:
+                if word == "/save":
+                    self._save_as(rest.strip())
+                else:
+                    self._turn(line)
+            except KeyboardInterrupt:
+                note("Stopped.")
+
+    def _turn(self, line: str) -> bool:
+        try:
+            text = checked(line, "the message")
+            if not text.strip():
+                return True
+            self._answer(text)
+        except (Error, ValueError) as error:
+            return _complain(error)
+        try:
+            if self.file:  # without the state, which can take gigabytes and is only a cache
+                write_chat(self.file, self.dialogue.saved(with_state=False))
+        except OSError as error:
+            return _complain(error)
+        return True
+
+    def _answer(self, text: str) -> None:
+        answer = self.dialogue.ask(text, self.max_tokens)
+        with self.dialogue.session.complete(self.max_tokens, self.sampling, self.stop) as stream:
+            try:
+                for piece in stream:
+                    answer["content"] += piece
+                    print(piece, end="", flush=True)
+            finally:
+                print(flush=True)
+            if stream.result().finish_reason == "context_full":
+                note("Cut off: the context is full. Raise --context-size for longer answers.")
+
+    def _save_as(self, name: str) -> None:
+        try:
+            path = Path(name).expanduser() if name else self.file
+            if path is None:
+                raise ValueError("name a file: /save FILE")
+            is_ours = self.file is not None and path.resolve() == self.file.resolve()
+            if not is_ours and read_chat(path).messages:
+                raise ValueError(f"{path} holds another chat; name a new file")
+            write_chat(path, self.dialogue.saved(with_state=True))
+        except (Error, OSError, ValueError, RuntimeError) as error:
+            _complain(error)
+        else:
+            self.file = path
+            note(f"Saved, and kept up to date. Resume with --save {path}")
+
+
+def _complain(error: Exception) -> bool:
+    click.ClickException(explain(error)).show()
+    return False
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):  # Python can be built without it
+        import readline
+
+        if "libedit" not in (readline.__doc__ or ""):
+            readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
+    while True:
+        try:
+            if sys.stdout.isatty():
+                line = input("> ")
+            else:  # the prompt must stay out of what is captured
+                click.echo("> ", nl=False, err=True)
+                line = input()
+        except EOFError:
+            click.echo(err=True)
+            return
+        except KeyboardInterrupt:
+            click.echo(err=True)
+            raise
+        yield line

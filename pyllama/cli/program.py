@@ -1,0 +1,62 @@
+"""The commands as one program, and the ways in which it ends."""
+
+import io
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from pyllama.cli.batch import batch
+from pyllama.cli.bindgen import bindgen
+from pyllama.cli.chat import chat
+from pyllama.cli.info import info
+from pyllama.cli.messages import explain
+from pyllama.cli.run import run
+from pyllama.cli.stress import stress
+from pyllama.errors import Error
+
+
+class _Program(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except BrokenPipeError:
+            sys.exit(128 + signal.SIGPIPE)
+        except (Error, OSError, ValueError, ImportError, MemoryError) as error:
+            raise click.ClickException(explain(error)) from error
+
+
+@click.group(
+    cls=_Program,
+    commands=[run, chat, batch, info, stress, bindgen],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="pyllama-ffi")
+def program() -> None:
+    """Run language models with llama.cpp."""
+
+
+def run_program() -> None:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        # Bytes that are not UTF-8 are kept, so that the line which has them can be named.
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape", newline=None)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        if sys.stdout is None:
+            sys.exit("Error: standard output is closed")
+        program(prog_name="pyllama")
+    finally:
+        _drop_unwritable_output()
+
+
+def _drop_unwritable_output() -> None:
+    """Or Python would try again as it exits, and report the failure a second time."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,53 @@
+"""`pyllama run`."""
+
+import sys
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from pyllama.cli import options as shared
+from pyllama.cli.messages import note
+from pyllama.cli.text import Text, checked, open_text
+
+
+@click.command()
+@click.argument("prompt", type=Text(), required=False)
+@shared.generation(shared.DEFAULT_MAX_TOKENS)
+@click.pass_context
+def run(context: click.Context, /, prompt: str | None, **options: Any) -> None:
+    """Stream the continuation of PROMPT, or of standard input."""
+    if prompt is None or prompt == "-":
+        prompt = _read_prompt()
+    if not prompt:
+        raise click.UsageError("the prompt is empty; give it as an argument or on standard input")
+    from pyllama import Session
+
+    sampling = shared.sampling(options)
+    with (
+        shared.load_model(options) as model,
+        Session(model, **shared.context_params(options)) as session,
+    ):
+        session.advance(prompt)
+        completion = session.complete(options["max_tokens"], sampling, options["stop"])
+        try:
+            for piece in completion:
+                print(piece, end="", flush=True)
+        finally:
+            if sys.stdout.isatty():
+                print()
+        ending = completion.result().finish_reason
+
+    limit_chosen = context.get_parameter_source("max_tokens") is not ParameterSource.DEFAULT
+    if ending == "context_full":
+        note(f"Cut off: the context of {session.n_ctx} tokens is full. Raise --context-size.")
+    elif ending == "length" and not limit_chosen:
+        note(f"Cut off after {options['max_tokens']} tokens. Raise --max-tokens for more.")
+
+
+def _read_prompt() -> str:
+    source = open_text("-")
+    if source.isatty():
+        note("Type the prompt, then Ctrl-D on a new line.")
+    # Editors and echo add the last newline, and the model would take the line for finished.
+    return checked(source.read(), "standard input").removesuffix("\n")
