@@ -42,7 +42,7 @@ def submit(
 ) -> Completion:
     """A field that is null or absent has its default."""
     known_names("a request", request, ["prompt", "messages", "tools", *_SUBMIT, *_SAMPLING])
-    given = _without_nulls(request)
+    given = {name: _whole(value) for name, value in _without_nulls(request).items()}
     replaced = _CONSTRAINTS if _CONSTRAINTS & given.keys() else ()
     fields = {name: value for name, value in defaults.items() if name not in replaced}
     fields = _without_nulls(fields) | given
@@ -94,6 +94,11 @@ def _prompt(model: Model, fields: Mapping[str, Any]) -> Any:
 
 def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and a table with gaps exports its integers as 8.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _token_id(key: object) -> object:

@@ -107,6 +107,7 @@ def _typed_lines() -> Iterator[str]:
 
         if "libedit" not in (readline.__doc__ or ""):
             readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
+    warned = False
     while True:
         try:
             if sys.stdout.isatty():
@@ -119,5 +120,11 @@ def _typed_lines() -> Iterator[str]:
             return
         except KeyboardInterrupt:
             click.echo(err=True)
-            raise
-        yield line
+            if warned:
+                raise
+            # It may have been meant for an answer that had just ended.
+            note("Press Ctrl-C again to end the chat.")
+            warned = True
+        else:
+            warned = False
+            yield line

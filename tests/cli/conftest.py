@@ -1,0 +1,55 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from pyllama import Model, Session
+from pyllama.cli.program import program
+
+
+@pytest.fixture(scope="session")
+def tiny_options(tiny_paths):
+    return ["--model", str(tiny_paths["plain"]), "--threads", "1", "--temperature", "0"]
+
+
+@pytest.fixture
+def cli(tiny_options):
+    """Run a command on the tiny model in this process. Later options replace earlier ones."""
+
+    def invoke(command, *args, input=None):
+        options = [] if command == "info" else tiny_options
+        arguments = [command, *options, *map(str, args)]
+        return CliRunner().invoke(program, arguments, input, catch_exceptions=False)
+
+    return invoke
+
+
+@pytest.fixture
+def spawn(tiny_options):
+    """Start a command on the tiny model as a process, with pipes unless told otherwise."""
+    children = []
+
+    def start(command, *args, env=(), **streams):
+        line = [sys.executable, "-m", "pyllama", command, *tiny_options, *map(str, args)]
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        children.append(subprocess.Popen(line, env=os.environ | dict(env), **pipes | streams))
+        return children[-1]
+
+    yield start
+    for child in children:
+        with child:
+            child.kill()
+
+
+@pytest.fixture(scope="session")
+def alone(tiny_paths):
+    """What a session answers to a prompt, or to a list of messages."""
+    with Model(tiny_paths["plain"]) as model, Session(model, n_threads=1) as session:
+
+        def answer(prompt, max_tokens=6):
+            session.set_context(model.chat_prompt(prompt) if isinstance(prompt, list) else prompt)
+            return session.complete(max_tokens).result().text
+
+        yield answer
