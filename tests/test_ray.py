@@ -1,0 +1,190 @@
+"""The deployment on a local Ray, with two replicas and a real Redis."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+
+import pytest
+
+from pyllama import ContextFullError, Model, Session
+from tests.components import require_module
+from tests.local_ray import local_serve
+from tests.redis_server import RedisServer
+from tests.waiting import eventually
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
+
+N_CTX = 60_000  # the tiny model never stops by itself, and takes minutes to fill this
+GREEDY = {"temperature": 0, "max_tokens": 8}
+
+
+@pytest.fixture(scope="module")
+def url():
+    with local_serve() as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def handle(url, tiny_paths, tmp_path_factory):
+    from ray import serve
+
+    from pyllama.ray import EngineDeployment
+
+    with RedisServer(tmp_path_factory.mktemp("redis")) as redis:
+        deployment = EngineDeployment.options(num_replicas=2, graceful_shutdown_wait_loop_s=0.1)
+        yield serve.run(deployment.bind(tiny_paths["plain"], redis_url=redis.url, n_ctx=N_CTX))
+
+
+@pytest.fixture(scope="module")
+def http(url, handle):
+    httpx = require_module("httpx")
+    with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_paths):
+    """What a session continues a prompt with."""
+    with Model(tiny_paths["plain"]) as model, Session(model, n_threads=1) as session:
+
+        def continuation(prompt):
+            session.set_context(model.chat_prompt(prompt) if isinstance(prompt, list) else prompt)
+            return session.complete(GREEDY["max_tokens"]).result().text
+
+        yield continuation
+
+
+def stats(handle, name):
+    return handle.options(session_id=name).stats.remote().result()
+
+
+def turn(handle, name, prompt):
+    ask = handle.options(session_id=name).complete
+    return ask.remote(prompt=prompt, conversation=name, **GREEDY).result()
+
+
+def test_a_handle_completes_and_streams(handle, alone):
+    assert handle.complete.remote(prompt="Hello", **GREEDY).result()["text"] == alone("Hello")
+    messages = [{"role": "user", "content": "Hello"}]
+    *pieces, last = handle.options(stream=True).stream.remote(messages=messages, **GREEDY)
+    assert "".join(each["text"] for each in pieces) == last["result"]["text"] == alone(messages)
+    assert last["result"]["finish_reason"] == "length"
+
+
+def test_a_handle_raises_the_engines_errors(handle):
+    with pytest.raises(TypeError, match="did you mean 'max_tokens'"):
+        handle.complete.remote(prompt="Hello", max_token=1).result()
+    with pytest.raises(ContextFullError):
+        handle.complete.remote(prompt=[1] * N_CTX).result()
+
+
+def test_http_completes_and_streams(http, alone):
+    request = {"prompt": "é猫🦙", **GREEDY}
+    assert http.post("", json=request).json()["text"] == alone("é猫🦙")
+    lines = http.post("", json=request | {"stream": True}).content.splitlines()
+    *pieces, last = map(json.loads, lines)
+    assert "".join(each["text"] for each in pieces) == last["result"]["text"] == alone("é猫🦙")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({}, '"prompt" or "messages"'),
+        ({"prompt": "a", "temperature": -1}, "temperature"),
+        ({"prompt": "a", "grammar": "root ::= ("}, "grammar"),
+        ({"prompt": [10**6]}, "token id"),
+        ({"prompt": [1] * N_CTX}, "must fit"),
+        ({"messages": "a"}, "messages must be a list"),
+        ({"prompt": "a", "stream": "yes"}, "stream"),
+    ],
+)
+def test_a_bad_request_is_refused_before_it_streams(http, fields, cause):
+    response = http.post("", json={"stream": True} | fields)
+    assert response.status_code == 400
+    assert cause in response.json()["error"]
+
+
+def test_what_is_no_request_is_refused(http):
+    for body in (b"", b"{", b"[]", b"\xff", b"[" * 100_000):
+        assert http.post("", content=body).status_code == 400
+    assert http.get("").status_code == 405
+    assert http.post("", content=b" " * (17 << 20)).status_code == 413
+
+
+@pytest.mark.parametrize("way", ["handle", "handle stream", "http", "http stream"])
+def test_a_caller_that_leaves_cancels_its_request(handle, http, way):
+    endless = {"prompt": "Hello", "temperature": 0}
+    before = stats(handle, way)
+
+    def wait_until_running():
+        eventually(lambda: stats(handle, way)["running"])
+
+    if way.startswith("handle"):
+        routed = handle.options(session_id=way, stream=way.endswith("stream"))
+        response = (routed.stream if way.endswith("stream") else routed.complete).remote(**endless)
+        wait_until_running()
+        response.cancel()
+    else:
+        connection = HTTPConnection("127.0.0.1", http.base_url.port)
+        body = json.dumps(endless | {"stream": way.endswith("stream")})
+        connection.request("POST", "/", body, {"X-Session-Id": way})
+        wait_until_running()
+        connection.close()
+    eventually(lambda: not stats(handle, way)["running"])
+    assert stats(handle, way)["generated_tokens"] - before["generated_tokens"] < N_CTX // 2
+
+
+def test_one_replica_runs_many_requests_at_once(handle):
+    ask = handle.options(session_id="crowd").complete
+    responses = [ask.remote(prompt=f"{index}", temperature=0) for index in range(12)]
+    eventually(lambda: stats(handle, "crowd")["running"] == 12)
+    for response in responses:
+        response.cancel()
+    eventually(lambda: not stats(handle, "crowd")["running"])
+
+
+def test_conversations_stay_on_their_replica_and_outlive_it(handle, http, alone):
+    import ray
+
+    homes = {f"user {index}": stats(handle, f"user {index}")["replica"] for index in range(40)}
+    assert len(set(homes.values())) == 2
+    doomed = homes["user 0"]
+    names = [name for name, home in homes.items() if home == doomed][:3]
+    histories = {name: f"{name[::-1]} has a story of its own. " * 4 for name in names}
+
+    def wait_for_writes(name, count):
+        eventually(lambda: stats(handle, name)["store_writes"] >= count)
+
+    for name in names:
+        before = stats(handle, name)
+        turn(handle, name, histories[name])
+        wait_for_writes(name, before["store_writes"] + 1)
+        request = {"prompt": histories[name], **GREEDY}
+        http.post("", json=request, headers={"X-Session-Id": name}).raise_for_status()
+        wait_for_writes(name, before["store_writes"] + 2)
+        assert stats(handle, name)["finished"] == before["finished"] + 2
+
+    (actor,) = (a for a in ray.util.list_named_actors(all_namespaces=True) if doomed in a["name"])
+    ray.kill(ray.get_actor(**actor))
+
+    def moved():
+        try:
+            return all(stats(handle, name)["replica"] != doomed for name in names)
+        except ray.exceptions.RayActorError:  # the router had not heard yet
+            return False
+
+    eventually(moved)
+    prompts = [histories[name] + "And then?" for name in names]
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(turn, [handle] * len(names), names, prompts))
+    for result, prompt in zip(results, prompts, strict=True):
+        assert result["text"] == alone(prompt)
+        assert result["cached_tokens"] >= result["prompt_tokens"] - len(" And then?")
+
+
+def test_without_ray_the_error_gives_the_install_command():
+    code = "import sys; sys.modules['ray'] = None; import pyllama.ray"
+    failure = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert 'pip install ".[ray]"' in failure.stderr
