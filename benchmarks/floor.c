@@ -57,7 +57,7 @@ static double serve(struct llama_context * ctx, int users, int prompt, int fresh
     for (int user = 0; user < users; user++) {
         samplers[user] = new_sampler(greedy, user);
         for (int pos = 0; pos < prompt; pos++) {  // the same tokens as in workloads.py
-            add(&batch, 20 + (user * 7 + pos * 13) % 233, pos, user, pos == prompt - 1);
+            add(&batch, 20 + (user * 7 + pos * 13) % 89, pos, user, pos == prompt - 1);
         }
     }
     for (int step = 0; step < fresh; step++) {

@@ -78,7 +78,7 @@ def _serve(engine: Engine, prompts: list[list[int]], count: int) -> Figures:
         return await asyncio.gather(*map(user, prompts))
 
     greedy = _sampling("greedy")
-    engine.submit(prompt(200), 8, greedy).result()
+    engine.submit(prompt(88), 8, greedy).result()
     start = time.perf_counter()
     waits = asyncio.run(everyone())
     return work.crowd_figures(time.perf_counter() - start, waits)

@@ -17,7 +17,7 @@ def _load(model: str, threads: int, flash: bool) -> Llama:
         flash_attn=flash,
         verbose=False,
     )
-    _stream(llama, 200, 8, "greedy")
+    _stream(llama, 88, 8, "greedy")
     return llama
 
 

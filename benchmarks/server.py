@@ -59,7 +59,7 @@ def _ask(port: int, tokens: list[int], count: int) -> float:
 
 
 def _serve(port: int, prompts: list[list[int]], count: int) -> Figures:
-    _ask(port, prompt(200), 8)
+    _ask(port, prompt(88), 8)
     start = time.perf_counter()
     with ThreadPoolExecutor(len(prompts)) as pool:
         firsts = list(pool.map(lambda tokens: _ask(port, tokens, count), prompts))

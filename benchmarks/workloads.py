@@ -13,15 +13,15 @@ from pathlib import Path
 PROMPT, ONE_STREAM, USERS, EACH_USER = 32, 128, 32, 64
 N_CTX = 4096
 CONVERSATIONS, HISTORY, LATER_TURNS, TURN = 4, 512, 2, 16
-CROWD, SYSTEM_PROMPT, QUESTION, ANSWER = 300, 400, 8, 16
+CROWD, SYSTEM_PROMPT, QUESTION, ANSWER = 300, 400, 4, 8
 SAVED_TOKENS = 256
 
 Figures = dict[str, float]
 
 
 def prompt(user: int, length: int = PROMPT) -> list[int]:
-    """Token ids that any model has. No two of the first 233 users start alike."""
-    return [20 + (user * 7 + position * 13) % 233 for position in range(length)]
+    """Ids that any model has, ASCII in the default one. No two of 89 users start alike."""
+    return [20 + (user * 7 + position * 13) % 89 for position in range(length)]
 
 
 def crowd_prompts() -> list[list[int]]:
