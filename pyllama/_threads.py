@@ -6,7 +6,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 Returned = TypeVar("Returned")
 
@@ -44,15 +45,13 @@ class Workers:
                 except RuntimeError:
                     self._jobs.pop()
                     raise
-                self._spare -= 1
 
     async def run(self, function: Callable[[], Returned]) -> Returned:
         import asyncio  # takes longer to import than the rest of pyllama
         from concurrent.futures import Future
 
-        future: Future[Any] = Future()
-
-        def job() -> None:
+        # An error's traceback holds both frames, so they let go of the future, which holds it.
+        def job(future: Future[Returned]) -> None:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function())
@@ -60,11 +59,20 @@ class Workers:
                     future.set_exception(RuntimeError(f"the function raised {error!r}"))
                 except BaseException as error:
                     future.set_exception(error)
+            del future
 
-        self.start(job)
-        return await asyncio.wrap_future(future)  # type: ignore[no-any-return]
+        future: Future[Returned] = Future()
+        self.start(partial(job, future))
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            del future
 
     def _work(self) -> None:
+        with self._lock:  # counted here, where no Ctrl-C can come between starting and counting
+            if not self._spare:
+                return
+            self._spare -= 1
         while True:
             with self._lock:
                 if not self._jobs:

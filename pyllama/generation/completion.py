@@ -6,6 +6,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from pyllama._threads import deadline_after
 from pyllama.core.logprobs import Token
+from pyllama.generation.failure import twin_of
 from pyllama.generation.result import Result
 from pyllama.generation.stream import Stream
 from pyllama.ownership import Unique
@@ -34,8 +35,13 @@ class _Reader(Unique, Generic[Item]):
         stream.open = False
         if isinstance(stream.outcome, Result):
             return stream.outcome
-        assert stream.outcome is not None
-        raise stream.outcome
+        error = stream.outcome
+        assert error is not None
+        stream.outcome = twin_of(error)  # the one that is raised will hold the reader's frames
+        try:
+            raise error
+        finally:
+            del error
 
     def _poll(self, end: type[Exception]) -> Item | None:
         ended = self._stream.outcome is not None  # read first: every item comes before the end
@@ -67,8 +73,8 @@ class _Reader(Unique, Generic[Item]):
 class Completion(_Reader[str]):
     """Text on its way. Iterate over it, await it, or ask for its `result()`.
 
-    Each piece is read once. Cancelling it, leaving its `with` block, dropping it or cancelling a
-    task that waits on it stops the generation.
+    Each piece is read once. Cancelling it, leaving its `with` block, dropping it, or a Ctrl-C or a
+    task's cancellation while waiting on it stops the generation.
     """
 
     def __init__(self, stream: Stream, source: object) -> None:

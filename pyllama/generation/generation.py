@@ -7,6 +7,7 @@ from pyllama.core.model import Model
 from pyllama.core.sampler import Sampler
 from pyllama.core.sampling import Sampling
 from pyllama.core.step import Drawn, Feed
+from pyllama.generation.failure import for_reader
 from pyllama.generation.result import FinishReason, Result
 from pyllama.generation.speculation import Speculation
 from pyllama.generation.stream import Producer, Stream
@@ -108,18 +109,10 @@ class Generation:
         stream, ending = self.stream, self.ending or "cancelled"
         self.sampler.close()
         if isinstance(ending, BaseException):
-            stream.end(_raisable(ending))
+            self.ending = None  # once raised, it holds the reader's frames
+            stream.end(for_reader(ending))
             return
         self._publish(self._filter.push(b"", final=True))
         logprobs = None if stream.logprobs is None else stream.logprobs.copy()
         text, tokens = "".join(self._text), stream.tokens.copy()
         stream.end(Result(text, tokens, ending, self.prompt_length, self.cached, logprobs))
-
-
-def _raisable(error: BaseException) -> BaseException:
-    """Raised in a reader, some exceptions would pass for a normal end or a cancellation."""
-    if isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration):
-        return error
-    wrapper = RuntimeError(f"a callback raised {error!r}")
-    wrapper.__cause__ = error
-    return wrapper

@@ -92,8 +92,16 @@ class Stream:
         self.open = False
         if notify := self.on_cancel:
             notify()
+            self.on_cancel = None
 
     def wait(self, waiters: deque[Waiter], ready: Callable[[], object], deadline: float) -> None:
+        try:
+            self._wait(waiters, ready, deadline)
+        except KeyboardInterrupt:
+            self.cancel()  # its traceback, which a REPL keeps, may be all that holds the completion
+            raise
+
+    def _wait(self, waiters: deque[Waiter], ready: Callable[[], object], deadline: float) -> None:
         while self.outcome is None and not ready():
             self._check_can_wait()
             left = deadline - time.monotonic()

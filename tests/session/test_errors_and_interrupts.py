@@ -1,0 +1,102 @@
+import asyncio
+import signal
+import threading
+import weakref
+
+import pytest
+
+from pyllama import ContextFullError, Sampling, Session
+from pyllama._threads import Workers
+from pyllama.generation.stream import Stream
+from tests.generating import PATIENCE, Gate
+from tests.session.collector import no_collector
+
+
+def _fail(*args):
+    try:
+        {}["key"]
+    except KeyError as error:
+        raise OSError(5, "on fire", "disk") from error
+
+
+def _failing_sampler(session):
+    session.complete(9, Sampling(custom=_fail)).result()
+
+
+def _failing_drafter(session):
+    list(session.complete(9))
+
+
+def _refused_async_call(session):
+    async def main():
+        with pytest.raises(ContextFullError):
+            await session.advance_async([1] * 99)
+
+    asyncio.run(main())
+    _fail()
+
+
+@pytest.mark.parametrize("use", [_failing_sampler, _failing_drafter, _refused_async_call])
+def test_an_error_keeps_no_dropped_session_alive(tiny, use):
+    freed = threading.Event()
+    with no_collector():
+        session = Session(tiny, 50, n_threads=1, speculate=use is _failing_drafter and _fail)
+        weakref.finalize(session._mutex, freed.set)
+        session.advance([1])
+        with pytest.raises(OSError, match="on fire"):
+            use(session)
+        del session
+        assert freed.wait(PATIENCE)
+
+
+class Picky(Exception):
+    def __init__(self, *, code):
+        super().__init__(f"code {code}")
+
+
+@pytest.mark.parametrize("error", [OSError(5, "on fire", "disk"), Picky(code=3)])
+def test_an_error_can_be_read_again(tiny, error):
+    def fail(*args):
+        raise error
+
+    with Session(tiny, 50, n_threads=1) as session:
+        session.advance([1])
+        completion = session.complete(9, Sampling(custom=fail))
+        with pytest.raises(type(error)) as first:
+            completion.result()
+        with pytest.raises(type(error)) as second:
+            completion.result()
+    assert first.value is error
+    assert str(second.value) == str(error)
+
+
+@pytest.mark.parametrize("read", [list, lambda completion: completion.result()])
+def test_ctrl_c_while_waiting_frees_the_session(tiny, monkeypatch, read):
+    gate = Gate(at=0)
+    monkeypatch.setattr(Stream, "_check_can_wait", lambda _: signal.raise_signal(signal.SIGINT))
+    with Session(tiny, 50, n_threads=1) as session:
+        session.advance([1])
+        # The traceback holds the completion, as a REPL's would, and no one can cancel it.
+        with pytest.raises(KeyboardInterrupt) as _traceback:
+            read(session.complete(None, gate.sampling))
+        gate.open()
+        assert len(session.tokens) <= 2
+
+
+def test_ctrl_c_while_a_worker_starts_adds_no_worker(monkeypatch):
+    workers, threads, start = Workers("test"), [], threading.Thread.start
+    running, release = threading.Event(), threading.Event()
+
+    def interrupted(thread):
+        threads.append(thread)
+        start(thread)
+        if len(threads) == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        workers.start(lambda: running.set() or release.wait(PATIENCE))
+    assert running.wait(PATIENCE)
+    workers.start(lambda: None)
+    release.set()
+    assert len(threads) == 1
