@@ -11,7 +11,7 @@ from pyllama.stores import Store
 
 READERS = 4
 MAX_PENDING_BYTES = 512 << 20
-CLOSE_PATIENCE = 30.0  # seconds that closing waits for any one write
+CLOSE_PATIENCE = 30.0  # seconds that closing waits for a write to succeed
 
 _log = logger.getChild("engine")
 
@@ -67,8 +67,10 @@ class Archive:
 
     def flush(self) -> None:
         with self._changed:
-            while self._writing and self._changed.wait(CLOSE_PATIENCE):
-                pass
+            written = None
+            while self._writing and written != self.writes:  # a write that fails is no progress
+                written = self.writes
+                self._changed.wait_for(lambda: not self._writing, CLOSE_PATIENCE)
             lost = len(self._pending)
             self._pending.clear()
         if lost:
@@ -86,9 +88,9 @@ class Archive:
     def _write_all(self) -> None:
         while True:
             with self._changed:
-                self._changed.notify_all()
                 if not self._pending:
                     self._writing = False
+                    self._changed.notify_all()
                     return
                 key, state = next(iter(self._pending.items()))
             try:

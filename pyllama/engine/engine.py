@@ -84,8 +84,7 @@ class Engine(Unique):
         self._runner = runner
         release_threads()  # from here on it is the engine's thread that computes
         self._closed = False
-        # Submitting and closing share it, so that every request is either refused or ended.
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # so that two requests cannot both take the last place
         self._thread = threading.Thread(target=runner.run, name="pyllama-engine", daemon=True)
         weakref.finalize(self, runner.inbox.put, None).atexit = False
         self._thread.start()
@@ -141,12 +140,18 @@ class Engine(Unique):
             submitted=submitted,
             key=key,
         )
-        completion = Completion(generation.stream, self)  # first, so that a Ctrl-C below cancels
-        with self._lock:
-            self._check_has_room()
+        completion = Completion(generation.stream, self)
+        try:
+            with self._lock:
+                self._check_has_room()
+                runner.open.add(job)
             generation.stream.on_cancel = partial(runner.inbox.put, Cancelled(job))
-            runner.open.add(job)
             runner.inbox.put(Submitted(job))
+            self._check_open()  # or the order to stop may be ahead of it, and no one would end it
+        except BaseException:  # a Ctrl-C too
+            runner.open.discard(job)
+            completion.cancel()
+            raise
         return completion
 
     def stats(self) -> EngineStats:
@@ -178,19 +183,13 @@ class Engine(Unique):
 
     def close(self) -> None:
         """End every open completion as cancelled, finish writing to the store, and free all."""
-        runner = self._runner
-        if runner.producer.pid != os.getpid() or sys.is_finalizing():
-            return  # the thread that we would wait for is not there
-        runner.producer.check_not_self("close its Engine")
-        with self._lock:
-            self._closed = True
-            runner.inbox.put(None)
-        runner.abort.set()
-        self._thread.join()
-        self._model.close()
+        if self._stop():
+            self._thread.join()
+            self._model.close()
 
     async def aclose(self) -> None:
-        await Workers("pyllama-close").run(self.close)
+        if self._stop():  # before the first await, where the task may be cancelled
+            await Workers("pyllama-close").run(self.close)
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -204,6 +203,17 @@ class Engine(Unique):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+    def _stop(self) -> bool:
+        """Tell the engine's thread to end, and say whether it is there to be waited for."""
+        runner = self._runner
+        if runner.producer.pid != os.getpid() or sys.is_finalizing():
+            return False
+        runner.producer.check_not_self("close its Engine")
+        self._closed = True
+        runner.inbox.put(None)
+        runner.abort.set()
+        return True
 
     def _prompt_tokens(self, prompt: Prompt, max_input_tokens: int | None) -> list[int]:
         if max_input_tokens is None:

@@ -15,7 +15,8 @@ from pyllama.engine.job import Cancelled, Job, LookedUp, Message, Submitted
 from pyllama.engine.lookups import Lookups
 from pyllama.engine.scheduler import Copy, Restore, Save, Scheduler, Share
 from pyllama.engine.stats import Counters
-from pyllama.errors import ContextFullError, Error
+from pyllama.errors import ContextFullError, Error, NativeError
+from pyllama.generation.failure import twin_of
 from pyllama.generation.stream import Producer
 
 # Prompts are decoded in chunks sized to take this long, so that streams flow and cancelling works.
@@ -123,10 +124,11 @@ class Runner:
             return
         job = cast("Job", edit.request)
         if isinstance(edit, Save):
-            if self.parked_bytes + memory.size(edit.seq) <= self._max_parked_bytes:
-                job.state = memory.save(edit.seq)
-                job.parked_bytes = job.state.size
-                self.parked_bytes += job.parked_bytes
+            room = self._max_parked_bytes - self.parked_bytes
+            # The first size spares the copy, and the second counts the tokens too.
+            if memory.size(edit.seq) <= room and (state := memory.save(edit.seq)).size <= room:
+                job.state, job.parked_bytes = state, state.size
+                self.parked_bytes += state.size
             else:  # it will be replayed
                 job.saved_useful = job.saved_length = 0
         elif job.state:
@@ -194,8 +196,15 @@ class Runner:
         if decoded - len(shares) >= self._chunk // 2:
             fitting = int(STEP_SECONDS * decoded / max(now - started, 1e-6))
             self._chunk = min(max(fitting, SMALLEST_CHUNK), 4 * self._chunk, self._largest_chunk)
+        if not ended:
+            return
+        spoiled = any(isinstance(job.generation.ending, NativeError) for job in ended)
         for job in ended:
             self._finish(job)
+        # After NaN logits the context drops every cache, and would replay each sequence into cells
+        # of its own, while the scheduler went on counting them as shared.
+        if spoiled:
+            self._empty_cache()
 
     def _finish(self, job: Job) -> None:
         failed = isinstance(job.generation.ending, BaseException)
@@ -225,20 +234,23 @@ class Runner:
             caches_lost |= cached < len(slot.tokens)
             self._memory.remove(slot.seq, cached)
             self.scheduler.settle(slot, slot.tokens[:cached])
-        # After another request's fault the context may drop every cache, and then find no room to
-        # replay sequences that had shared their cells. The next plan allows for that.
+        # A sequence that lost its cache, as a sliding window can to a wrong guess, may find no room
+        # to be replayed if it had shared its cells. The next plan allows for that.
         if self.abort.is_set() or (caches_lost and isinstance(error, ContextFullError)):
             return
         _log.error("a step failed, and ends the %d requests in it: %r", len(jobs), error)
         for job in jobs:
-            job.generation.ending = error
+            job.generation.ending = twin_of(error)
             self._finish(job)
 
     def _end_all(self, error: BaseException | None) -> None:
         """End every request that the scheduler has, and start again from an empty cache."""
         for job in cast("list[Job]", [*self.scheduler.running, *self.scheduler.waiting]):
-            job.generation.ending = error
+            job.generation.ending = error and twin_of(error)
             self._finish(job)
+        self._empty_cache()
+
+    def _empty_cache(self) -> None:
         self._memory.clear()
         for slot in self.scheduler.slots:
             self.scheduler.settle(slot, [])

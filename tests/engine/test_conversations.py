@@ -46,7 +46,8 @@ def test_a_stale_entry_costs_no_answer(any_tiny):
     store = MemoryStore(2**24)
     turn(any_tiny, store, HISTORY)
     _, result, _ = turn(any_tiny, store, HISTORY[:20] + [255] * 5)
-    assert result.cached_tokens == (0 if any_tiny.is_recurrent or any_tiny.sliding_window else 20)
+    if not any_tiny.sliding_window:  # whether a state keeps what left the window is up to llama.cpp
+        assert result.cached_tokens == (0 if any_tiny.is_recurrent else 20)
 
 
 def test_any_text_is_a_name_of_its_own(tiny, tmp_path):
@@ -127,3 +128,22 @@ def test_redis_killed_in_mid_run(tiny, redis_server):
     redis_server.start()
     prompt, _, _ = turn(tiny, store, prompt)
     assert turn(tiny, store, prompt)[1].cached_tokens == len(prompt) - 3
+
+
+def test_closing_gives_up_on_a_store_whose_writes_only_time_out(tiny, monkeypatch):
+    monkeypatch.setattr(archive, "CLOSE_PATIENCE", 0.2)
+    closed, attempts = threading.Event(), []
+
+    def time_out(key, data):
+        attempts.append(key)
+        closed.wait(0.05)
+        raise TimeoutError
+
+    with Session(tiny, n_threads=1) as session:
+        state = session.save()
+    pending = archive.Archive(Fake(put=time_out), "")
+    for key in range(200):
+        pending.write(str(key), state)
+    pending.flush()
+    closed.set()
+    assert len(attempts) < 200

@@ -1,7 +1,8 @@
 import asyncio
-import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -17,8 +18,10 @@ from pyllama import (
     OverloadedError,
     Sampling,
 )
+from pyllama._threads import Workers
 from tests.generating import PATIENCE, Gate, alone, assert_greedy, random_tokens, saying
 from tests.models import write_model
+from tests.session.collector import no_collector
 
 
 @pytest.fixture
@@ -242,6 +245,28 @@ def test_nan_in_one_request_spares_those_that_share_a_full_cache(tmp_path):
         assert holding.done
 
 
+def test_nan_in_one_request_spares_those_that_outgrow_the_cache_later(tmp_path):
+    model, system = Model(write_model(tmp_path / "nan.gguf", nan=7)), [1] * 100
+    clear_of_nan = Sampling(temperature=0, ignore_eos=True, logit_bias={7: float("-inf")})
+    spoiled = []
+
+    def spoil(candidates, so_far):
+        if len(so_far) == 5:
+            spoiled.append(engine.submit([7], 1))
+
+    with Engine(model, 256, n_threads=1) as engine:
+        gate = Gate()
+        prompts = [[*system, 2], [*system, 3]]
+        first = engine.submit(prompts[0], 40, replace(clear_of_nan, custom=gate.sampling.custom))
+        gate.wait()
+        second = engine.submit(prompts[1], 40, replace(clear_of_nan, custom=spoil))
+        gate.open()
+        for prompt, completion in zip(prompts, (first, second), strict=True):
+            assert completion.result().tokens == alone(model, prompt, 40, clear_of_nan)
+        with pytest.raises(NativeError, match="NaN"):
+            spoiled[0].result()
+
+
 def test_an_idle_engine_takes_no_turns(engine, monkeypatch):
     asleep, turns, runner = threading.Event(), [], engine._runner
     turn = runner._turn
@@ -273,8 +298,7 @@ def test_close_ends_every_completion(tiny):
 
 
 def test_a_completion_keeps_its_engine_and_dropping_both_ends_its_thread(tiny):
-    gc.disable()
-    try:
+    with no_collector():
         engine = Engine(tiny, n_threads=1)
         thread, completion = engine._thread, engine.submit([1], 30)
         del engine
@@ -282,8 +306,85 @@ def test_a_completion_keeps_its_engine_and_dropping_both_ends_its_thread(tiny):
         del completion
         thread.join(PATIENCE)
         assert not thread.is_alive()
-    finally:
-        gc.enable()
+
+
+def test_a_failed_step_keeps_no_dropped_engine_alive(tiny, monkeypatch):
+    def fail(*args):
+        raise NativeError("out of memory")
+
+    def read_one_of_two():
+        engine = Engine(tiny, n_threads=1)
+        gate = hold(engine)
+        read, _unread = engine.submit([1]), engine.submit([2])
+        monkeypatch.setattr(Context, "generate", fail)
+        gate.open()
+        with pytest.raises(NativeError):
+            read.result()
+        del gate.completion  # a gate is a cycle of its own
+        weakref.finalize(engine, freed.set)
+
+    freed = threading.Event()
+    with no_collector():
+        read_one_of_two()
+        assert freed.wait(PATIENCE)
+
+
+class Interposed:
+    """An inbox that does something just before it takes its first message."""
+
+    def __init__(self, inbox, action):
+        self._inbox, self._actions = inbox, [action]
+
+    def put(self, message):
+        if self._actions:
+            self._actions.pop()()
+        self._inbox.put(message)
+
+    def __getattr__(self, name):
+        return getattr(self._inbox, name)
+
+
+def test_an_interrupted_submit_takes_no_place(tiny):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with Engine(tiny, max_sequences=1, max_queued=0, n_threads=1) as engine:
+        engine._runner.inbox = Interposed(engine._runner.inbox, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            engine.submit([1], 1)
+        assert engine.submit([1], 1).result(PATIENCE).tokens
+
+
+def test_a_submit_is_refused_if_a_signal_handler_closes_the_engine_within_it(engine):
+    engine._runner.inbox = Interposed(engine._runner.inbox, engine.close)
+    with pytest.raises(ClosedError):
+        engine.submit([1], 1)
+    assert engine.stats().queued == 0
+
+
+def test_a_cancelled_aclose_still_closes(engine, monkeypatch):
+    async def main():
+        closing = asyncio.create_task(engine.aclose())
+        await asyncio.sleep(0)
+        closing.cancel()
+
+    monkeypatch.setattr(Workers, "start", lambda *_: None)  # the cancellation comes first
+    asyncio.run(main())
+    assert engine.closed
+
+
+def test_parked_bytes_stay_within_their_cap(tiny, monkeypatch):
+    seen = []
+    look = Sampling(ignore_eos=True, custom=lambda *_: seen.append(engine.stats().parked_bytes))
+    with Engine(tiny, 256, n_threads=1, max_parked_bytes=100) as engine:
+        # As if the cache alone just fitted, and the rest of the state did not.
+        monkeypatch.setattr(type(engine._runner._memory), "size", lambda *_: 100)
+        gate = hold(engine)
+        completions = [engine.submit([token], 200, look) for token in (1, 2)]
+        gate.open()
+        assert all(len(each.result().tokens) == 200 for each in completions)
+        assert engine.stats().times_parked
+    assert max(seen) == 0
 
 
 def test_stats(engine):
