@@ -4,6 +4,7 @@ import traceback
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from threading import current_thread, main_thread
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,9 +116,10 @@ def run(
                     sampled = results[start:cursor]
                     if count < 0:
                         lib.pyllama_sampler_raise(pointer)
-            except KeyboardInterrupt:
-                raise
             except BaseException as error:
+                # Only on the main thread can that be Ctrl-C, and not the sampler's own doing.
+                if isinstance(error, KeyboardInterrupt) and current_thread() is main_thread():
+                    raise
                 drawn.append(Drawn(sampled, _detached(error, sampler)))
             else:
                 drawn.append(Drawn(sampled))

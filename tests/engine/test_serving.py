@@ -220,6 +220,18 @@ def test_it_goes_on_serving_after_a_failure(tiny, engine, monkeypatch, method):
     assert engine.submit([1, 2, 3], 5).result().tokens == alone(tiny, [1, 2, 3], 5)
 
 
+def test_a_sampler_that_raises_keyboard_interrupt_ends_its_request_alone(engine):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    gate = hold(engine)
+    sound, raising = engine.submit([1], 5), engine.submit([1], 5, Sampling(custom=interrupt))
+    gate.open()
+    with pytest.raises(RuntimeError, match="KeyboardInterrupt"):
+        raising.result()
+    assert len(sound.result().tokens) == 5
+
+
 def test_nan_logits_are_an_error_and_not_an_answer(tmp_path):
     with Engine(Model(write_model(tmp_path / "nan.gguf", nan=7)), n_threads=1) as engine:
         before = engine.submit([1, 2], 3).result().tokens
