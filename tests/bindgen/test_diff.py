@@ -53,11 +53,9 @@ def test_comments_and_places_are_no_change(read):
 
 
 def test_two_real_versions(api, other_prefix):
-    from pyllama.raw import build
-
-    if build.prefix.samefile(other_prefix):
-        pytest.skip("the installed build is the second llama.cpp itself")
-    changes = {each.name: each for each in bindgen.diff(bindgen.read_headers(other_prefix), api)}
+    versions = [api, bindgen.read_headers(other_prefix)]
+    old, new = sorted(versions, key=lambda version: len(version.declarations))
+    changes = {each.name: each for each in bindgen.diff(old, new)}
     assert changes["llama_process"].action == "added"
     assert changes["llama_context_params"].breaks_abi
     assert changes["llama_decode"].details[0].startswith("deprecated: use llama_process")
