@@ -1,5 +1,6 @@
 """The engine's thread: it plans, runs the step, and applies the outcome, until it is stopped."""
 
+import contextlib
 import queue
 import threading
 import time
@@ -13,15 +14,15 @@ from pyllama.core.system import release_threads
 from pyllama.engine.archive import Archive
 from pyllama.engine.job import Cancelled, Job, LookedUp, Message, Submitted
 from pyllama.engine.lookups import Lookups
+from pyllama.engine.pacing import Pacer
 from pyllama.engine.scheduler import Copy, Restore, Save, Scheduler, Share
 from pyllama.engine.stats import Counters
 from pyllama.errors import ContextFullError, Error, NativeError
 from pyllama.generation.failure import twin_of
 from pyllama.generation.stream import Producer
 
-# Prompts are decoded in chunks sized to take this long, so that streams flow and cancelling works.
-STEP_SECONDS = 0.3
-FIRST_CHUNK, SMALLEST_CHUNK = 64, 16
+# Woken from idle, the engine waits a tenth of a step for each further request of a burst.
+LONGEST_GATHER, GATHERED = 0.002, 64
 SPECULATIVE_BATCH = 16  # a larger batch gains nothing from drafts: it already fills the CPU
 
 _log = logger.getChild("engine")
@@ -49,8 +50,8 @@ class Runner:
             can_cut = self._memory.can_truncate if model.sliding_window else None
             self.scheduler = Scheduler(n_ctx, seats, context.n_seq_max, can_cut, model.is_recurrent)
         self._max_parked_bytes = max_parked_bytes
-        self._largest_chunk = context.n_ubatch
-        self._chunk = min(FIRST_CHUNK, self._largest_chunk)
+        self._pacer = Pacer(context.n_ubatch)
+        self._gather = LONGEST_GATHER
         self._stopping = False
         self._context = context
         self._parcel = context.send()
@@ -77,10 +78,10 @@ class Runner:
             release_threads()
             deadline = self.lookups.next_deadline() if self.lookups else None
             timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
-            try:
+            with contextlib.suppress(queue.Empty):
                 self._handle(self.inbox.get(timeout=timeout))
-            except queue.Empty:
-                return
+                for _ in range(GATHERED):
+                    self._handle(self.inbox.get(timeout=self._gather))
         for _ in range(self.inbox.qsize()):  # not until it is empty, which a flood could prevent
             self._handle(self.inbox.get_nowait())
 
@@ -107,12 +108,14 @@ class Runner:
         if self.lookups:
             self.lookups.expire(started)
             self.lookups.begin(cast("list[Job]", scheduler.upcoming()), started)
-        edits, admitted = scheduler.arrange(started, self._chunk)
+        streams = sum(job.streaming_since is not None for job in scheduler.running)
+        budget = self._pacer.budget(streams, len(scheduler.running) + len(scheduler.waiting))
+        edits, admitted = scheduler.arrange(started, budget)
         for edit in edits:
             self._edit(edit)
         for job in admitted:
             self._settle(cast("Job", job))
-        shares = scheduler.batch(self._chunk)
+        shares = scheduler.batch(budget)
         if shares:
             self._step(shares, started)
         return bool(shares or scheduler.running)
@@ -162,11 +165,14 @@ class Runner:
         scheduler, counters = self.scheduler, self.counters
         draft_room = max(SPECULATIVE_BATCH // len(shares) - 1, 0)
         jobs = cast("list[Job]", [share.request for share in shares])
-        feeds, decoded = [], 0
+        feeds, streams, prompt_tokens = [], 0, 0
         for job, (_, size, limit) in zip(jobs, shares, strict=True):
             slot = scheduler.running[job]
             held = len(slot.tokens)
-            decoded += size
+            if size == 1:
+                streams += 1
+            else:
+                prompt_tokens += size
             if limit:
                 feeds.append(job.generation.feed(slot.seq, held, limit, draft_room))
             else:
@@ -193,9 +199,8 @@ class Runner:
                 ended.append(job)
         counters.generated_tokens += generated
         counters.stepped(generated, now - started)
-        if decoded - len(shares) >= self._chunk // 2:
-            fitting = int(STEP_SECONDS * decoded / max(now - started, 1e-6))
-            self._chunk = min(max(fitting, SMALLEST_CHUNK), 4 * self._chunk, self._largest_chunk)
+        self._pacer.measured(streams, prompt_tokens, now - started)
+        self._gather = min((now - started) / 10, LONGEST_GATHER)
         if not ended:
             return
         spoiled = any(isinstance(job.generation.ending, NativeError) for job in ended)
