@@ -67,7 +67,9 @@ def trials(setup: Setup) -> Iterator[Trial]:
         model, threads = (setup.tiny_model, 1) if tiny else (setup.model, setup.threads)
         sizes = map(str, [threads, work.N_CTX, users, work.PROMPT, new])
         command = [setup.floor, model, *sizes, sampling, layout]
-        return {attention: [*command, attention] for attention in ("flash", "plain")}
+        # Without flash attention, many users in a unified cache take twice as long.
+        kinds = ["flash"] if users > 1 and layout == "unified" else ["flash", "plain"]
+        return {attention: [*command, attention] for attention in kinds}
 
     def server(case: str, *settings: str) -> Contender:
         return {
@@ -124,7 +126,7 @@ def trials(setup: Setup) -> Iterator[Trial]:
         "crowd",
         {
             "Engine": ours("crowd", setup.server_python, **common),
-            "llama-server": server("crowd", "-np 8 -c 4096 -no-kvu", "-np 32 -c 16384 -no-kvu"),
+            "llama-server": server("crowd", "-np 32 -c 16384 -no-kvu", "-np 64 -c 32768 -no-kvu"),
         },
         [
             Comparison("300 users, one system prompt", "Engine", "llama-server", 1),
