@@ -1,7 +1,5 @@
 #include "vocabulary.h"
 
-#include <algorithm>
-
 #include "refusal.h"
 
 namespace pyllama {
@@ -20,17 +18,6 @@ Vocabulary::Vocabulary(const llama_vocab * vocab)
         ending.push_back(llama_vocab_is_eog(vocab, token));
         if (ending.back()) ending_tokens.push_back(token);
     }
-}
-
-const std::vector<llama_token> & Vocabulary::sorted_by_text() const {
-    std::call_once(sorted_once, [this] {
-        for (llama_token token = 0; token < size; token++) {
-            if (!text(token).empty() && !ends_generation(token)) sorted.push_back(token);
-        }
-        std::sort(sorted.begin(), sorted.end(),
-                  [this](llama_token a, llama_token b) { return piece(a) < piece(b); });
-    });
-    return sorted;
 }
 
 void Vocabulary::check(int64_t token) const {

@@ -1,7 +1,6 @@
 // A model's tokens as flat tables, read once so that no hot loop asks llama.cpp for them.
 #pragma once
 
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -28,9 +27,6 @@ public:
     bool ends_generation(llama_token token) const { return ending[token]; }
     const std::vector<llama_token> & endings() const { return ending_tokens; }
 
-    // The tokens that have text, in its byte order: neighbours share prefixes, as in a trie.
-    const std::vector<llama_token> & sorted_by_text() const;
-
     void check(int64_t token) const;  // throws ValueError for an id out of range
 
 private:
@@ -39,8 +35,6 @@ private:
     std::vector<size_t> offsets;
     std::vector<bool> control, ending;
     std::vector<llama_token> ending_tokens;
-    mutable std::once_flag sorted_once;
-    mutable std::vector<llama_token> sorted;
 };
 
 }  // namespace pyllama
