@@ -1,6 +1,5 @@
 """The engine's thread: it plans, runs the step, and applies the outcome, until it is stopped."""
 
-import contextlib
 import queue
 import threading
 import time
@@ -21,8 +20,8 @@ from pyllama.errors import ContextFullError, Error, NativeError
 from pyllama.generation.failure import twin_of
 from pyllama.generation.stream import Producer
 
-# Woken from idle, the engine waits a tenth of a step for each further request of a burst.
-LONGEST_GATHER, GATHERED = 0.002, 64
+# Woken from idle, the engine pauses for a tenth of a step at a time while a burst comes in.
+LONGEST_PAUSE, GATHER_ROUNDS = 0.002, 16
 SPECULATIVE_BATCH = 16  # a larger batch gains nothing from drafts: it already fills the CPU
 
 _log = logger.getChild("engine")
@@ -51,7 +50,7 @@ class Runner:
             self.scheduler = Scheduler(n_ctx, seats, context.n_seq_max, can_cut, model.is_recurrent)
         self._max_parked_bytes = max_parked_bytes
         self._pacer = Pacer(context.n_ubatch)
-        self._gather = LONGEST_GATHER
+        self._gather = LONGEST_PAUSE
         self._stopping = False
         self._context = context
         self._parcel = context.send()
@@ -62,7 +61,9 @@ class Runner:
             idle = True
             while not self._stopping:
                 try:
-                    self._read_inbox(wait=idle)
+                    if idle:
+                        self._wait_for_work()
+                    self._read_inbox()
                     idle = not self._turn()
                 except BaseException as error:
                     _log.exception("the engine failed, and ends the requests that it had")
@@ -73,15 +74,21 @@ class Runner:
         if self.lookups:
             self.lookups.archive.flush()
 
-    def _read_inbox(self, wait: bool) -> None:
-        if wait:
-            release_threads()
-            deadline = self.lookups.next_deadline() if self.lookups else None
-            timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
-            with contextlib.suppress(queue.Empty):
-                self._handle(self.inbox.get(timeout=timeout))
-                for _ in range(GATHERED):
-                    self._handle(self.inbox.get(timeout=self._gather))
+    def _wait_for_work(self) -> None:
+        # Never `get(timeout=...)`: SimpleQueue can let a short one pass, and wait for ever.
+        release_threads()
+        deadline = self.lookups.next_deadline() if self.lookups else None
+        if deadline is None:
+            self._handle(self.inbox.get())
+        while deadline is not None and self.inbox.empty() and time.monotonic() < deadline:
+            time.sleep(LONGEST_PAUSE)
+        for _ in range(GATHER_ROUNDS):
+            self._read_inbox()
+            time.sleep(self._gather)
+            if self.inbox.empty():
+                break
+
+    def _read_inbox(self) -> None:
         for _ in range(self.inbox.qsize()):  # not until it is empty, which a flood could prevent
             self._handle(self.inbox.get_nowait())
 
@@ -200,7 +207,7 @@ class Runner:
         counters.generated_tokens += generated
         counters.stepped(generated, now - started)
         self._pacer.measured(streams, prompt_tokens, now - started)
-        self._gather = min((now - started) / 10, LONGEST_GATHER)
+        self._gather = min((now - started) / 10, LONGEST_PAUSE)
         if not ended:
             return
         spoiled = any(isinstance(job.generation.ending, NativeError) for job in ended)

@@ -296,6 +296,12 @@ def test_an_idle_engine_takes_no_turns(engine, monkeypatch):
     assert turns.count(False) == 2  # one on running dry, and one on being told to stop
 
 
+def test_the_shortest_pause_does_not_become_an_endless_one(engine, monkeypatch):
+    monkeypatch.setattr("pyllama.engine.runner.LONGEST_PAUSE", 1e-9)
+    for token in range(50):
+        assert engine.submit([token], 1).result(PATIENCE).tokens
+
+
 def test_close_ends_every_completion(tiny):
     async def main():
         async with Engine(tiny, max_sequences=1, n_threads=1) as engine:
