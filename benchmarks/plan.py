@@ -126,14 +126,14 @@ def trials(setup: Setup) -> Iterator[Trial]:
         "crowd",
         {
             "Engine": ours("crowd", setup.server_python, **common),
-            "llama-server": server("crowd", "-np 32 -c 16384 -no-kvu", "-np 64 -c 32768 -no-kvu"),
+            "llama-server": server("crowd", "-np 8 -c 4096 -no-kvu", "-np 32 -c 16384 -no-kvu"),
         },
         [
             Comparison("300 users, one system prompt", "Engine", "llama-server", 1),
             Comparison("300 users: median first token", "Engine", "llama-server", 1, "median"),
             Comparison("300 users: 99th percentile", "Engine", "llama-server", 1, "p99"),
         ],
-        rounds=2,
+        rounds=1,  # of several minutes
     )
     busy = {
         f"{who} beside a {neighbour}": make("beside", model=setup.model, neighbour=neighbour)

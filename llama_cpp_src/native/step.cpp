@@ -13,9 +13,10 @@ using namespace std::chrono;
 namespace pyllama {
 namespace {
 
-// Every return to Python costs time: microseconds when it is idle, and 5 ms and more when another
-// thread has the GIL. A step goes on until that cost, as measured since the previous step, is
-// negligible. So tokens stream one by one on a quiet interpreter, and in bursts on a busy one.
+// Every return to Python costs time: half a millisecond when the reader that it wakes takes a core
+// from llama.cpp, and 5 ms and more when another thread has the GIL. So a step goes on for a few
+// rounds, and beyond those until the time since the previous step is negligible beside its own.
+constexpr int FEW_ROUNDS = 8;
 constexpr int WORK_PER_RETURN = 50;
 constexpr auto LONGEST_STEP = 100ms;
 
@@ -84,9 +85,9 @@ const int32_t * pyllama_step(pyllama_context * head, const pyllama_run * runs, s
                              const llama_token * tokens, const int32_t * abort) {
     Context & context = context_of(head);
     const auto started = steady_clock::now();
-    const auto deadline = started + std::min<steady_clock::duration>(
+    const auto worthwhile =
         std::min<steady_clock::duration>(started - context.step_ended, LONGEST_STEP) *
-            WORK_PER_RETURN, LONGEST_STEP);
+        WORK_PER_RETURN;
     for (const pyllama_run * run = runs; run < runs + n_runs; run++) {
         if (run->sampler) sampler_of(run->sampler).check(context);
     }
@@ -100,10 +101,11 @@ const int32_t * pyllama_step(pyllama_context * head, const pyllama_run * runs, s
         if (run->sampler) streams.push_back({run, {}});
         more &= run->sampler && draw_through_draft(context, streams.back(), tokens, last);
     }
-    // A round is begun only if it should end by the deadline, going by the one before it.
-    for (auto before = started; more;) {
+    auto before = started;
+    for (int rounds = 1; more; rounds++) {
         const auto now = steady_clock::now();
-        if (now + (now - before) > deadline) break;
+        const auto after_next = (now - started) + (now - before);  // going by the last round
+        if (after_next > LONGEST_STEP || (rounds >= FEW_ROUNDS && after_next > worthwhile)) break;
         before = now;
         more = continue_streams(context, streams, abort);
     }

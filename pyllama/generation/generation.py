@@ -74,7 +74,7 @@ class Generation:
 
     def take(self, drawn: Drawn) -> None:
         """Publish what was sampled, and see whether it is the end."""
-        stream, text = self.stream, ""
+        stream = self.stream
         for token in drawn.tokens:
             if self.ending:
                 break
@@ -85,7 +85,7 @@ class Generation:
                 stream.logprobs.append(details)
             stream.tokens.append(token)
             self.tokens.append(token)
-            text += self._filter.push(self._pieces[token])
+            self._publish(self._filter.push(self._pieces[token]))
             if self._filter.stopped:
                 self.ending = "stop"
             elif len(self.tokens) >= self.max_length:
@@ -94,15 +94,13 @@ class Generation:
             self.ending = drawn.error
         if self._speculation:
             self._speculation.observe(drawn.tokens)
-        self._publish(text)
-
-    def _publish(self, text: str) -> None:
-        stream = self.stream
-        if text:
-            self._text.append(text)
-            stream.pieces.append(text)
         if stream.readers:
             stream.producer.will_wake(stream.readers)
+
+    def _publish(self, text: str) -> None:
+        if text:
+            self._text.append(text)
+            self.stream.pieces.append(text)
 
     def finish(self) -> None:
         """End the stream, as cancelled unless `ending` says otherwise."""
