@@ -43,7 +43,7 @@ class Row:
     def _amount(self, value: float) -> str:
         if self.comparison.figure == "megabytes":
             return f"{value:.0f} MB"
-        scale, unit = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-4 else (1e9, "ns")
+        scale, unit = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-4 else (1e6, "µs")
         return f"{value * scale:.3g} {unit}"
 
 
