@@ -1,7 +1,5 @@
 """One conversation with a model."""
 
-import os
-import sys
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -24,7 +22,6 @@ from pyllama.generation.generation import Generation
 from pyllama.generation.speculation import Drafter, speculation_for
 from pyllama.generation.stream import Producer, Stream
 from pyllama.ownership import Mutex, Unique
-from pyllama.ownership.owner import fork_error
 
 Returned = TypeVar("Returned")
 
@@ -165,8 +162,8 @@ class Session(Unique):
 
     def close(self) -> None:
         """Cancel any open completion, wait for the call in flight, and free the context."""
-        if self._producer.pid != os.getpid() or sys.is_finalizing():
-            return  # the thread that we would wait for is not there
+        if not self._producer.can_be_waited_for():
+            return
         self._producer.check_not_self("close its Session")
         self._closed = True
         if self._stream:
@@ -181,8 +178,7 @@ class Session(Unique):
         self.close()
 
     def _check_not_closed(self) -> None:
-        if self._producer.pid != os.getpid():
-            raise fork_error("Session")
+        self._producer.check_process("Session")
         if self._closed:
             raise ClosedError("this Session is closed; make a new one")
 

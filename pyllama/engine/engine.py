@@ -1,6 +1,5 @@
 """Many users on one loaded model."""
 
-import os
 import sys
 import threading
 import time
@@ -25,7 +24,6 @@ from pyllama.generation.completion import Completion
 from pyllama.generation.generation import Generation
 from pyllama.generation.speculation import Drafter, speculation_for
 from pyllama.ownership import Unique
-from pyllama.ownership.owner import fork_error
 from pyllama.stores import Store
 
 DEFAULT_SEQUENCES = 64
@@ -155,7 +153,7 @@ class Engine(Unique):
         return completion
 
     def stats(self) -> EngineStats:
-        self._check_process()
+        self._runner.producer.check_process("Engine")
         runner, archive = self._runner, self._archive
         scheduler, counters, lookups = runner.scheduler, runner.counters, runner.lookups
         running, parked = len(scheduler.running), scheduler.parked
@@ -207,7 +205,7 @@ class Engine(Unique):
     def _stop(self) -> bool:
         """Tell the engine's thread to end, and say whether it is there to be waited for."""
         runner = self._runner
-        if runner.producer.pid != os.getpid() or sys.is_finalizing():
+        if not runner.producer.can_be_waited_for():
             return False
         runner.producer.check_not_self("close its Engine")
         self._closed = True
@@ -232,12 +230,8 @@ class Engine(Unique):
             )
         return tokens
 
-    def _check_process(self) -> None:
-        if self._runner.producer.pid != os.getpid():
-            raise fork_error("Engine")
-
     def _check_open(self) -> None:
-        self._check_process()
+        self._runner.producer.check_process("Engine")
         if self._closed:
             raise ClosedError("this Engine is closed; make a new one")
 

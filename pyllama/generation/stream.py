@@ -32,7 +32,7 @@ class Producer:
 
     def __init__(self) -> None:
         self.thread: threading.Thread | None = None
-        self.pid = os.getpid()
+        self._pid = os.getpid()
         self._waiters: list[Waiter] = []
 
     def will_wake(self, waiters: deque[Waiter]) -> None:
@@ -53,6 +53,14 @@ class Producer:
         for loop, futures in by_loop.items():
             with contextlib.suppress(RuntimeError):  # the loop is closed, and its readers with it
                 loop.call_soon_threadsafe(_resolve, futures)
+
+    def can_be_waited_for(self) -> bool:
+        """Its thread is not there in a forked child, nor once the interpreter is exiting."""
+        return self._pid == os.getpid() and not sys.is_finalizing()
+
+    def check_process(self, name: str) -> None:
+        if self._pid != os.getpid():
+            raise fork_error(name)
 
     def check_not_self(self, action: str) -> None:
         if self.thread is threading.current_thread():
@@ -133,8 +141,7 @@ class Stream:
                 raise
 
     def _check_can_wait(self) -> None:
-        if self.producer.pid != os.getpid():
-            raise fork_error("Completion")
+        self.producer.check_process("Completion")
         if sys.is_finalizing():
             raise ClosedError("the interpreter is exiting, and nothing more will be generated")
         self.producer.check_not_self("wait for a completion")
