@@ -1,0 +1,95 @@
+"""Writes all that users can store into a folder, as base64. Run it once, with a release."""
+
+import base64
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pyllama
+from pyllama import Batch, Context, Engine, Feed, Model, Sampler, Sampling, Session, errors
+from pyllama.stores import DirectoryStore, RedisStore
+from pyllama.testing import StressFailure, StressReport, write_tiny_model
+from tests.models import write_model
+from tests.redis_server import RedisServer
+
+PROMPT = [281, 72, 105]
+CONVERSATION = "Zoë's chat"
+SAMPLING = {"temperature": 0.5, "seed": 7, "logit_bias": {65: 2.0}, "logprobs": 2}
+SCHEMA = {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}
+# Small, as the file holds the cache.
+CHAT = ["chat", "--threads", "1", "--temperature", "0", "--max-tokens", "2"]
+
+
+def state_of(model):
+    with Session(model, n_threads=1) as session:
+        session.advance(PROMPT)
+        return session.save()
+
+
+def converse(model, store):
+    with Engine(model, 256, store=store, n_threads=1) as engine:
+        result = engine.submit(PROMPT, 3, Sampling(**SAMPLING), conversation=CONVERSATION).result()
+    return result, engine.stats()
+
+
+def values(model):
+    """All else that can be pickled, by name."""
+    batch = Batch(8)
+    batch.add(PROMPT)
+    with Context(model, 256, n_threads=1) as context, Sampler(model) as sampler:
+        (drawn,) = context.generate([Feed(PROMPT, sampler=sampler, limit=2)])
+        performance = context.performance()
+    result, stats = converse(model, None)
+    kinds = [kind for kind in vars(errors).values() if isinstance(kind, type)]
+    return {
+        "State": state_of(model),
+        "Sampling": Sampling(**SAMPLING),
+        "Sampling-schema": Sampling(json_schema=SCHEMA, seed=7),
+        "Result": result,
+        "SpecialTokens": model.special_tokens,
+        "EngineStats": stats,
+        "Performance": performance,
+        "Drawn": drawn,
+        "Feed": Feed(PROMPT, seq=1, limit=2, draft=[5], pause_at=b"\n"),
+        "Batch": batch,
+        "SystemInfo": pyllama.system_info(),
+        "StressReport": StressReport(1, 2, 0.5, {"decode": 3}, True),
+        "errors": [kind("why") for kind in [*kinds, StressFailure, pyllama.bindgen.BindgenError]],
+    }
+
+
+def files(scratch):
+    import redis
+
+    with Model(write_model(scratch / "recurrent.gguf", "recurrent")) as model:
+        yield "state-recurrent", state_of(model).to_bytes()
+    with Model(write_tiny_model(scratch / "tiny.gguf")) as model:
+        yield "state-plain", state_of(model).to_bytes()
+        for name, value in values(model).items():
+            yield f"pickles/{name}", pickle.dumps(value)
+
+        command = [sys.executable, "-m", "pyllama", *CHAT, "--model", model.path]
+        subprocess.run([*command, "--save", scratch / "chat"], input=b"Hi\n", check=True)
+        yield "chat", (scratch / "chat").read_bytes()
+
+        converse(model, DirectoryStore(scratch / "store"))
+        for file in (scratch / "store").iterdir():
+            yield f"directory/{file.name}", file.read_bytes()
+        yield "pickles/DirectoryStore", pickle.dumps(DirectoryStore("/tmp/pyllama-store", 100))
+
+        with RedisServer(scratch) as server, redis.Redis.from_url(server.url) as client:
+            converse(model, RedisStore(server.url))
+            for key in client.scan_iter():
+                for index, piece in enumerate(client.lrange(key, 0, -1)):
+                    yield f"redis/{key.decode().replace(':', '/')}/{index}", piece
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, data in files(Path(scratch)):
+            path = Path(sys.argv[1], f"{name}.base64")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(base64.encodebytes(data))
+    Path(sys.argv[1], "llama-cpp-version.txt").write_text(pyllama.raw.build.version + "\n")
