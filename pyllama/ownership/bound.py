@@ -5,13 +5,14 @@ import weakref
 from types import FunctionType
 from typing import Any, Generic, Self, TypeVar
 
+from pyllama._support.block import holding
 from pyllama.errors import MovedError
-from pyllama.ownership import bond as bonds
-from pyllama.ownership.bond import Bond
 from pyllama.ownership.guarded import guarded_like, is_guarded
-from pyllama.ownership.owner import Owner, Unique, fork_error, here
+from pyllama.ownership.owner import Owner, Unique, fork_error, this_thread
+from pyllama.ownership.record import Ownership, reclaim_lock
+from pyllama.ownership.registry import pointees
 
-Bound = TypeVar("Bound", bound="ThreadBound")
+Content = TypeVar("Content")
 
 _PROTOCOLS = {f"__{name}__" for name in ("call", "len", "contains", "reversed")}
 _PROTOCOLS |= {f"__{a}{name}__" for a in ("", "a") for name in ("iter", "next", "enter")}
@@ -34,11 +35,12 @@ def _checked(method: Any) -> Any:
     closes = method.__name__ == "close"
 
     def call(self: "Checked", /, *args: object, **kwargs: object) -> object:
-        bond = self._bond
-        if bond.owner is not here.owner:
-            if closes and (bond.owner is None or bond.owner.pid != here.owner.pid):
+        ownership = self.__ownership__
+        owner = ownership.owner  # read once, as its owner may close it meanwhile
+        if owner is not this_thread.owner:
+            if closes and (owner is None or owner.pid != this_thread.owner.pid):
                 return None
-            raise bond.refusal()
+            raise ownership.access_error()
         return method(self, *args, **kwargs)
 
     return guarded_like(method, call, hide_pointer=False)
@@ -50,8 +52,8 @@ def _checked_getter(getter: Any) -> Any:
         return getter
 
     def get(self: "Checked") -> object:
-        if self._bond.owner is not here.owner:
-            raise self._bond.refusal()
+        if self.__ownership__.owner is not this_thread.owner:
+            raise self.__ownership__.access_error()
         return getter(self)
 
     return guarded_like(getter, get, hide_pointer=False)
@@ -60,7 +62,7 @@ def _checked_getter(getter: Any) -> Any:
 class Checked(Unique):
     """Puts the owner check before every public method and property of every subclass."""
 
-    _bond: Bond
+    __ownership__: Ownership
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -79,17 +81,17 @@ class ThreadBound(Checked):
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         self = super().__new__(cls)
-        self._bond = Bond(cls.__name__)  # here, so that no __init__ can forget it
+        self.__ownership__ = Ownership(cls.__name__)  # here, so that no __init__ can forget it
         return self
 
-    def adopt(self, part: Bound) -> Bound:
+    def adopt(self, part: Content) -> Content:
         """Make `part` move and close with this object, and return it."""
-        bond = bond_of(part)
-        bond.check_free_to_move()
-        if self._bond in bond.family():
-            raise ValueError(f"a {bond.name} cannot be a part of itself or of its own parts")
-        bond.holder = weakref.ref(self._bond)  # weak, so that dropping the holder frees at once
-        self._bond.parts = [*(kept for kept in self._bond.parts if not kept.closed), part]
+        holder, ownership = self.__ownership__, ownership_of(part)
+        ownership.check_free_to_move()
+        if holder in ownership.with_parts():
+            raise ValueError(f"a {ownership.name} cannot be a part of itself or of its own parts")
+        ownership.holder = weakref.ref(holder)  # weak, so that dropping the holder frees at once
+        holder.parts = [*(kept for kept in holder.parts if not kept.closed), bound_of(part)]
         return part
 
     def send(self) -> "Parcel[Self]":
@@ -98,68 +100,86 @@ class ThreadBound(Checked):
 
     def reclaim(self) -> Self:
         """Take over from an owner that is gone: an ended thread, or a dropped parcel or mutex."""
-        bond, caller = self._bond, here.owner
-        with bonds.taking:
-            owner = bond.owner
+        ownership, caller = self.__ownership__, this_thread.owner
+        with holding(reclaim_lock.get()):
+            owner = ownership.owner
             if owner is not caller:
                 gone = owner is not None and not owner.alive and owner.pid == caller.pid
                 # Read again: the owner may have handed the object on just before it went.
-                if not gone or bond.owner is not owner:
-                    raise bond.refusal()
-                bond.check_not_a_part()
-                bond.move(caller)
+                if not gone or ownership.owner is not owner:
+                    raise ownership.access_error()
+                ownership.check_not_a_part()
+                ownership.move(caller)
         return self
 
     @property
     def closed(self) -> bool:
-        return self._bond.owner is None
+        return self.__ownership__.owner is None
 
     def close(self) -> None:
         """Close the parts, last first, and then this object. Closing twice does nothing."""
-        bond = self._bond
-        bond.check_idle()
-        while bond.parts:
-            bond.parts[-1].close()
-            bond.parts.pop()
-        bond.end()
+        ownership = self.__ownership__
+        ownership.check_idle()
+        while ownership.parts:
+            ownership.parts[-1].close()
+            ownership.parts.pop()
+        ownership.end()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._bond.owner is here.owner:  # otherwise it was sent on, and is not ours to close
+        if self.__ownership__.owner is this_thread.owner:  # or it was sent on, and is not ours
             self.close()
 
 
-class Parcel(Unique, Generic[Bound]):
+class Parcel(Unique, Generic[Content]):
     """An object in transit between threads."""
 
-    def __init__(self, content: Bound) -> None:
-        bond = bond_of(content)
-        bond.check_free_to_move()
-        self._name = bond.name
+    def __init__(self, content: Content) -> None:
+        ownership = ownership_of(content)
+        ownership.check_free_to_move()
+        self._name = ownership.name
         self._owner = Owner(self, "a parcel by send(), and is no use until receive()")
         self._content = [content]
-        bond.move(self._owner)
+        try:
+            ownership.move(self._owner)
+        except BaseException:  # a signal handler raised, and no one will have this parcel
+            ownership.move(this_thread.owner)
+            raise
 
-    def receive(self) -> Bound:
+    def receive(self) -> Content:
         """Make the calling thread the owner, and return the object. Works once."""
-        if self._owner.pid != here.owner.pid:
+        if self._owner.pid != this_thread.owner.pid:
             raise fork_error(self._name)
         try:
-            content = self._content.pop()  # atomic: of two receivers, one gets it
+            content = self._content[0]  # not pop(), after which a KeyboardInterrupt could land
+            del self._content[0]  # atomic: of two receivers, one gets past this
         except IndexError:
             raise MovedError(
                 f"this parcel's {self._name} was already received; its owner can send() it again"
             ) from None
-        content._bond.move(here.owner)
+        try:
+            ownership_of(content).move(this_thread.owner)
+        except BaseException:  # a signal handler raised, so it can be received again
+            ownership_of(content).move(self._owner)
+            self._content.append(content)
+            raise
         return content
 
 
-def bond_of(candidate: object) -> Bond:
-    if not isinstance(candidate, ThreadBound):
+def bound_of(candidate: object) -> ThreadBound:
+    """The object itself, or the one that stands behind a checked C pointer."""
+    pointee = pointees.get(id(candidate))
+    bound = pointee.bound if pointee else candidate
+    if not isinstance(bound, ThreadBound):
+        name = pointee.kind if pointee else type(candidate).__name__
         raise TypeError(
-            f"expected a ThreadBound object, not a {type(candidate).__name__}; "
+            f"expected a ThreadBound object, not a {name}; "
             "what all threads may share needs no owner, and a part moves with its holder"
         )
-    return candidate._bond
+    return bound
+
+
+def ownership_of(candidate: object) -> Ownership:
+    return bound_of(candidate).__ownership__

@@ -1,4 +1,4 @@
-"""Dressing a checking wrapper up as the method it wraps."""
+"""Giving a checking wrapper the name and signature of the method it wraps."""
 
 import functools
 import inspect

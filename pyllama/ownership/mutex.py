@@ -1,52 +1,58 @@
 """Sharing thread-bound objects by taking turns."""
 
-import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, Generic, Self, TypeVar, overload
 
-from pyllama._threads import Workers, deadline_after
+from pyllama._support.block import block
+from pyllama._support.threads import Workers, deadline_after
 from pyllama.errors import BusyError
-from pyllama.ownership.bound import Bound, ThreadBound, bond_of
-from pyllama.ownership.owner import Owner, Unique, fork_error, here
+from pyllama.ownership.bound import bound_of, ownership_of
+from pyllama.ownership.owner import Owner, Unique, fork_error, this_thread
 from pyllama.ownership.ticket import Ticket
 
-Lent = TypeVar("Lent")
+Guarded = TypeVar("Guarded")
 Returned = TypeVar("Returned")
 
 
-class Mutex(Unique, Generic[Lent]):
-    """Takes over one or more thread-bound objects, and lends them to one thread at a time.
+class Mutex(Unique, Generic[Guarded]):
+    """Takes over one or more thread-bound objects, which one thread at a time may then borrow.
 
     Threads are served in the order they ask.
     """
 
     @overload
-    def __init__(self: "Mutex[Bound]", only: Bound, /) -> None: ...
+    def __init__(self: "Mutex[Guarded]", only: Guarded, /) -> None: ...
     @overload
     def __init__(
         self: "Mutex[tuple[Any, ...]]",
-        first: ThreadBound,
-        second: ThreadBound,
+        first: object,
+        second: object,
         /,
-        *more: ThreadBound,
+        *more: object,
     ) -> None: ...
-    def __init__(self, first: ThreadBound, /, *more: ThreadBound) -> None:
+    def __init__(self, first: object, /, *more: object) -> None:
         self._objects = (first, *more)
-        self._bonds = [bond_of(each) for each in self._objects]
-        for bond in self._bonds:
-            bond.check_free_to_move()
-        self._resting = Owner(self, "a Mutex, and is no use outside `with mutex.lock()`")
+        self._records = [ownership_of(each) for each in self._objects]
+        for ownership in self._records:
+            ownership.check_free_to_move()
+        self._unlocked_owner = Owner(self, "a Mutex, and is no use outside `with mutex.lock()`")
         self._queue: list[Ticket] = []
         self._worker = Workers("pyllama-mutex")
-        for bond in self._bonds:
-            bond.holder = weakref.ref(self)
-            bond.move(self._resting)
+        try:
+            for ownership in self._records:
+                ownership.holder = weakref.ref(self)
+                ownership.move(self._unlocked_owner)
+        except BaseException:  # a signal handler raised, and no one will have this mutex
+            for ownership in self._records:
+                ownership.holder = None
+                ownership.move(this_thread.owner)
+            raise
 
-    @contextlib.contextmanager
-    def lock(self, timeout: float | None = None) -> Iterator[Lent]:
+    @block
+    def lock(self, timeout: float | None = None) -> Generator[Guarded, None, None]:
         """Own the object, or the tuple of them, for the block. Waits at most `timeout` seconds."""
         deadline = deadline_after(timeout)
         self._check_can_wait()
@@ -54,9 +60,9 @@ class Mutex(Unique, Generic[Lent]):
         try:
             self._queue.append(ticket)
             if self._queue[0] is not ticket:
-                ticket.wait(deadline, self._bonds[0].name)
-            for bond in self._bonds:
-                bond.move(ticket.owner)
+                ticket.wait(deadline, self._records[0].name)
+            for ownership in self._records:
+                ownership.move(ticket.owner)
             yield self._objects if len(self._objects) > 1 else self._objects[0]  # type: ignore[misc]
         finally:
             try:
@@ -84,11 +90,11 @@ class Mutex(Unique, Generic[Lent]):
 
     def close(self) -> None:
         """Wait for the lock, and close the objects."""
-        if self._resting.pid != os.getpid():  # they are the parent process's to close
+        if self._unlocked_owner.pid != os.getpid():  # they are the parent process's to close
             return
         with self.lock():
             for each in reversed(self._objects):
-                each.close()
+                bound_of(each).close()
 
     def __enter__(self) -> Self:
         return self
@@ -97,17 +103,17 @@ class Mutex(Unique, Generic[Lent]):
         self.close()
 
     def _check_can_wait(self) -> None:
-        caller = here.owner
-        if caller.pid != self._resting.pid:
-            raise fork_error(f"Mutex of a {self._bonds[0].name}")
+        caller = this_thread.owner
+        if caller.pid != self._unlocked_owner.pid:
+            raise fork_error(f"Mutex of a {self._records[0].name}")
         if any(ticket.owner is caller for ticket in self._queue.copy()):
             raise BusyError(
-                f"{caller.name} already holds this {self._bonds[0].name}'s lock, and would wait "
-                "for itself; use the object that it was lent, or finish that call first"
+                f"{caller.name} already holds this {self._records[0].name}'s lock, and would wait "
+                "for itself; use the object that it has borrowed, or finish that call first"
             )
 
     def _unlock(self, ticket: Ticket) -> None:
         if self._queue[:1] == [ticket] and ticket.owner.pid == os.getpid():
-            for bond in self._bonds:
-                bond.move(self._resting)
+            for ownership in self._records:
+                ownership.move(self._unlocked_owner)
         ticket.leave()

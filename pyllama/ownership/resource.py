@@ -1,8 +1,8 @@
-"""Native memory that is freed exactly once, when the last claim on it is released.
+"""Native memory that is freed exactly once, when its reference count reaches zero.
 
-Finalizers release claims, on any thread and at any allocation, so nothing here takes a lock. Each
-step that could race is a single operation on a set or a list, which is atomic with the GIL or
-without it.
+Finalizers release references, on any thread and at any allocation, so nothing here takes a lock.
+Each step that could race is a single operation on a set or a list, which is atomic with the GIL or
+without it. The count is a set, so that releasing one reference twice does no harm.
 """
 
 import os
@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 Pointer = TypeVar("Pointer")
 
-# Also keeps the claims on parents reachable: in a garbage cycle they might be finalized first.
+# Also keeps references to parents reachable: in a garbage cycle they might be finalized first.
 unfreed: set["Resource[Any]"] = set()
 
 
@@ -22,58 +22,78 @@ def live_resources() -> Counter[str]:
 
 
 class Resource(Generic[Pointer]):
+    # At exit a finalizer can run after this module's globals are gone, so `release` reads none.
+    _getpid, _unfreed = staticmethod(os.getpid), unfreed
+
     def __init__(
         self,
         kind: str,
         pointer: Pointer,
         free: Callable[[Pointer], object],
-        parents: Iterable["Claim[Any]"],
+        parents: Iterable["Reference[Any]"],
     ) -> None:
         self.kind = kind
         self.pointer = pointer
-        self.claims: set[int] = set()
+        self.references: set[object] = set()
         self._parents = list(parents)
         self._free = [free]
         self._pid = os.getpid()
         unfreed.add(self)
 
-    def free_if_unclaimed(self) -> None:
-        if self.claims:
+    def release(self, reference: object) -> None:
+        """Drop a reference, and free if none is left. It may be called again."""
+        self.references.discard(reference)
+        if self.references or not self._free:
             return
+        ours = self._pid == self._getpid()  # a child's copy may be frozen in mid-call
         try:
-            free = self._free.pop()  # two threads may both find it unclaimed; one gets this
+            # Not pop(): a KeyboardInterrupt can land after a call, and would lose the function.
+            free = self._free[0]
+            del self._free[0]  # two threads may both find it unused; one gets past this
         except IndexError:
             return
         try:
-            if self._pid == os.getpid():  # a child's copy may be frozen in mid-call
+            if ours:
                 free(self.pointer)
         finally:
-            unfreed.discard(self)
-            for parent in self._parents:
-                parent.release()
+            try:
+                self._release_parents()
+            except BaseException:  # a signal handler raised halfway
+                self._release_parents()
+                raise
+
+    def _release_parents(self) -> None:
+        self._unfreed.discard(self)
+        for parent in self._parents:
+            parent.release()
 
 
-class Claim(Generic[Pointer]):
+class Reference(Generic[Pointer]):
     """Keeps a resource alive until released or dropped."""
 
     __slots__ = ("resource",)
 
     def __init__(self, resource: Resource[Pointer]) -> None:
         self.resource = resource
-        resource.claims.add(id(self))
+        resource.references.add(id(self))
 
     @property
     def held(self) -> bool:
-        return id(self) in self.resource.claims
+        return id(self) in self.resource.references
 
-    def another(self) -> "Claim[Pointer] | None":
-        """A second claim, or None if this one is released."""
-        claim = Claim(self.resource)
-        # Asked only now: if this claim is still held, whoever releases it will see the new one.
-        return claim if self.held else None
+    def clone(self) -> "Reference[Pointer] | None":
+        """A second reference, or None if this one is released."""
+        reference = Reference(self.resource)
+        # Asked only now: if this one is still held, whoever releases it will see the new one.
+        return reference if self.held else None
 
     def release(self) -> None:
-        self.resource.claims.discard(id(self))
-        self.resource.free_if_unclaimed()
+        try:
+            self.resource.release(id(self))
+        except BaseException:  # a signal handler raised halfway
+            self.resource.release(id(self))
+            raise
 
-    __del__ = release
+    def __del__(self) -> None:
+        if hasattr(self, "resource"):  # or a Ctrl-C cut __init__ short
+            self.release()

@@ -1,13 +1,13 @@
 """Send + Sync: a pointer that any thread may use at any time."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
+from pyllama._support.block import block
 from pyllama.errors import ClosedError
 from pyllama.ownership.guarded import guarded_like
 from pyllama.ownership.owner import Unique
-from pyllama.ownership.resource import Claim, Pointer, Resource
+from pyllama.ownership.resource import Pointer, Reference, Resource
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -20,7 +20,7 @@ class SharedHandle(Unique, Generic[Pointer]):
     The handles in `depends_on` keep their memory until then, even if they are closed.
     """
 
-    _claim: Claim[Pointer]
+    __reference__: Reference[Pointer]
 
     def __init__(
         self,
@@ -28,48 +28,41 @@ class SharedHandle(Unique, Generic[Pointer]):
         free: Callable[[Pointer], object],
         depends_on: Iterable["SharedHandle[Any]"] = (),
     ) -> None:
-        self._claim = Claim(new_resource(self, pointer, free, depends_on))
-
-    def _another_claim(self) -> Claim[Pointer]:
-        claim = self._claim.another()
-        if claim is None:
-            raise self._closed_error()
-        return claim
+        self.__reference__ = Reference(new_resource(self, pointer, free, depends_on))
 
     def _check_open(self) -> None:
         """Enough for a method that reads only Python data."""
-        if not self._claim.held:
-            raise self._closed_error()
-
-    def _closed_error(self) -> ClosedError:
-        return ClosedError(f"this {type(self).__name__} is closed; make a new one")
+        if not self.__reference__.held:
+            raise _closed_error(self)
 
     def share(self) -> Self:
         """Another handle on the same native object, to be closed separately."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _claim=self._another_claim())
-        return twin
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), __reference__=_new_reference(self))
+        return clone
 
-    @contextlib.contextmanager
-    def pointer(self) -> Iterator[Any]:
-        """Lend the raw pointer. It stays valid until the block ends, whoever closes the handle."""
-        claim = self._another_claim()
+    @block
+    def pointer(self) -> Generator[Any, None, None]:
+        """Borrow the raw pointer. It is valid until the block ends, whoever closes the handle."""
+        resource, borrow = self.__reference__.resource, object()
         try:
-            yield self._lent(claim.resource.pointer)
+            resource.references.add(borrow)
+            self._check_open()  # only now: if it is still open, whoever closes it sees the borrow
+            yield resource.pointer
         finally:
-            claim.release()
-
-    def _lent(self, pointer: Pointer) -> object:
-        """What `pointer()` gives, for a subclass whose own pointer wraps the raw one."""
-        return pointer
+            try:
+                resource.release(borrow)
+            except BaseException:  # a signal handler raised halfway
+                resource.release(borrow)
+                raise
 
     @property
     def closed(self) -> bool:
-        return not self._claim.held
+        return not self.__reference__.held
 
     def close(self) -> None:
         """Close this handle. Calls in flight finish first, and dependents work on."""
-        self._claim.release()
+        self.__reference__.release()
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -79,6 +72,16 @@ class SharedHandle(Unique, Generic[Pointer]):
         self.close()
 
 
+def _closed_error(handle: object) -> ClosedError:
+    return ClosedError(f"this {type(handle).__name__} is closed; make a new one")
+
+
+def _new_reference(handle: SharedHandle[Pointer]) -> Reference[Pointer]:
+    if reference := handle.__reference__.clone():
+        return reference
+    raise _closed_error(handle)
+
+
 def new_resource(
     handle: object,
     pointer: Pointer,
@@ -86,7 +89,7 @@ def new_resource(
     depends_on: Iterable[SharedHandle[Any]],
 ) -> Resource[Pointer]:
     try:
-        parents = [parent._another_claim() for parent in depends_on]
+        parents = [_new_reference(parent) for parent in depends_on]
     except BaseException:
         free(pointer)
         raise
@@ -99,10 +102,16 @@ def reads(
     """Give a `SharedHandle`'s method the pointer, after `self`, and keep it valid for the call."""
 
     def call(self: Reader, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
-        claim = self._another_claim()
-        try:
-            return method(self, claim.resource.pointer, *args, **kwargs)
+        resource, borrow = self.__reference__.resource, object()
+        try:  # as in `pointer()`, whose block would cost more than most calls
+            resource.references.add(borrow)
+            self._check_open()
+            return method(self, resource.pointer, *args, **kwargs)
         finally:
-            claim.release()
+            try:
+                resource.release(borrow)
+            except BaseException:
+                resource.release(borrow)
+                raise
 
     return guarded_like(method, call, hide_pointer=True)

@@ -4,9 +4,10 @@ A C++ exception or a failed `GGML_ASSERT` on the calling thread is raised as `Na
 llama.cpp's log goes to `logging`. Nothing else is checked.
 """
 
-from pyllama.raw import _guard
-from pyllama.raw._load import build, ffi, lib
+from pyllama.raw import guard, load
+from pyllama.raw.load import build, ffi, lib
 
 __all__ = ["build", "ffi", "lib"]
 
-_guard.install()
+guard.install()
+load.load_backends()  # after the guard, which takes what they log

@@ -124,11 +124,11 @@ async def _async_generator(self, pointer):
     yield pointer
 
 
-@pytest.mark.parametrize("lend", [borrows, reads])
+@pytest.mark.parametrize("decorator", [borrows, reads])
 @pytest.mark.parametrize("method", [_generator, _coroutine, _async_generator])
-def test_a_method_that_would_keep_the_pointer_past_its_call_is_refused(lend, method):
+def test_a_method_that_would_keep_the_pointer_past_its_call_is_refused(decorator, method):
     with pytest.raises(TypeError, match=f"{method.__name__} would go on"):
-        lend(method)
+        decorator(method)
 
 
 def test_the_pointer_is_neither_an_attribute_nor_a_parameter():
@@ -152,28 +152,28 @@ def test_a_holder_cannot_move_or_close_while_its_part_is_in_a_call():
     assert pair.add() == 2
 
 
-def test_a_loan_allows_calls_but_not_closing_or_moving():
+def test_a_borrow_allows_calls_but_not_closing_or_moving():
     tally = Tally()
     with tally.pointer() as memory:
         with tally.view.pointer() as same:
             assert same is memory
         assert tally.add() == memory.value == 1
         for call in (tally.close, tally.send):
-            with pytest.raises(BusyError, match="loan"):
+            with pytest.raises(BusyError, match="borrowed"):
                 call()
     tally.close()
     with pytest.raises(ClosedError):
         tally.pointer()
 
 
-def test_a_loan_is_checked_where_it_is_entered(other_thread):
+def test_a_borrow_is_checked_where_it_is_entered(other_thread):
     tally = Tally()
     with pytest.raises(WrongThreadError):
         other_thread.do(tally.pointer().__enter__)
     tally.close()
 
 
-def test_borrow_all_lends_all_or_none(other_thread):
+def test_borrow_all_gives_all_or_none(other_thread):
     first, second, foreign = Tally(name="first"), Tally(name="second"), other_thread.do(Tally)
     assert borrow_all([first, second], lambda all: [m.name for m in all]) == ["first", "second"]
     with pytest.raises(WrongThreadError):

@@ -1,6 +1,8 @@
 """What a forked child may do with what it inherited."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 
@@ -42,7 +44,7 @@ def test_a_mutex_that_another_thread_holds_raises_and_does_not_hang(other_thread
         in_forked_child(child)
 
 
-def test_a_lock_held_across_the_fork_lends_the_child_nothing():
+def test_a_lock_held_across_the_fork_gives_the_child_nothing():
     lock = Mutex(Tally()).lock()
     tally = lock.__enter__()
 
@@ -65,3 +67,24 @@ def test_closing_or_dropping_in_the_child_frees_nothing():
         assert not freed
 
     in_forked_child(child)
+
+
+def test_a_fork_waits_for_what_another_thread_imports_for_pyllama(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import __main__\n__main__.importing.set()\n__main__.waiting.wait(5)\nwhole = True"
+    )
+    script = """
+import os, signal, threading, time
+import pyllama.ownership
+importing, waiting, sleep = threading.Event(), threading.Event(), time.sleep
+time.sleep = lambda seconds: (waiting.set(), sleep(seconds))
+threading.Thread(target=exec, args=["import slow", {"__name__": "pyllama.lazy"}]).start()
+importing.wait()
+if not os.fork():
+    signal.alarm(10)
+    import slow
+    os._exit(not slow.whole)
+assert os.wait()[1] == 0
+"""
+    script = f"import sys; sys.path.append({str(tmp_path)!r})\n{script}"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -66,13 +66,13 @@ def test_an_override_of_close_runs_once():
     assert noisy.closings == 1
 
 
-def test_a_view_and_a_shared_twin_keep_the_memory():
+def test_a_view_and_a_shared_clone_keep_the_memory():
     freed = []
     view = Tally(freed).view
     with Weights(freed) as weights:
-        twin = weights.share()
-    assert (view.value, twin.read(), freed) == (0, 0, [])
-    del view, twin
+        clone = weights.share()
+    assert (view.value, clone.read(), freed) == (0, 0, [])
+    del view, clone
     assert freed == ["tally", "weights"]
 
 
@@ -87,7 +87,7 @@ def test_closing_during_another_threads_call_frees_after_it(other_thread):
     assert (reading.result(), freed) == (0, ["weights"])
 
 
-def test_closing_during_a_loan_frees_after_it():
+def test_closing_during_a_borrow_frees_after_it():
     weights = Weights()
     with weights.pointer() as memory:
         weights.close()
@@ -199,11 +199,25 @@ from tests.ownership.toys import *
 weights, mutex, parcel = Weights(), Mutex(Pair()), Pair().send()
 tally = Tally(None, weights)
 tally.cycle = tally
-loan, lock = tally.pointer(), mutex.lock()
-loan.__enter__(), lock.__enter__()
+borrow, lock = tally.pointer(), mutex.lock()
+borrow.__enter__(), lock.__enter__()
 threading.Thread(target=mutex.close, daemon=True).start()
 until(lambda: len(mutex._queue) == 2)
 """
     command = [sys.executable, "-c", f"import sys; sys.path = {sys.path}{script}"]
     ended = subprocess.run(command, capture_output=True)
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, b"", b"")
+
+
+def test_finalizers_free_after_exit_has_cleared_the_modules(monkeypatch):
+    from pyllama.ownership import Handle, SharedHandle, record, resource
+
+    freed = []
+    parent = SharedHandle("parent", freed.append)
+    child = Handle("child", freed.append, [parent])
+    with monkeypatch.context() as exiting:
+        for module in (record, resource):
+            for name in [name for name in vars(module) if not name.startswith("__")]:
+                exiting.setattr(module, name, None)
+        del parent, child
+    assert freed == ["child", "parent"]

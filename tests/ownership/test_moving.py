@@ -1,5 +1,6 @@
 """send, receive, adopt and reclaim."""
 
+import sys
 import threading
 
 import pytest
@@ -106,6 +107,29 @@ def test_reclaim_works_once_the_owner_has_ended():
     pair.close()
     with pytest.raises(ClosedError):
         pair.reclaim()
+
+
+@pytest.mark.parametrize("instruction", range(5))
+def test_a_refused_call_in_flight_does_not_keep_an_ended_owner_alive(instruction):
+    maker, countdown, seen = Actor(), iter(range(instruction, -100, -1)), []
+    tally = maker.do(Tally)
+    owner = tally.__ownership__.owner
+
+    def trace(frame, event, _):
+        frame.f_trace_opcodes = frame.f_code is Owner.alive.fget.__code__
+        if event == "opcode" and next(countdown) == 0:
+            maker.close()
+            seen.append(owner.alive)
+        return trace
+
+    sys.settrace(trace)
+    try:
+        with pytest.raises(WrongThreadError):
+            tally.add()
+    finally:
+        sys.settrace(None)
+    assert seen == [False]
+    assert tally.reclaim().add() == 1
 
 
 @pytest.mark.parametrize("lose", [Pair.send, Mutex])

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from pyllama import BusyError, ClosedError, MovedError, Mutex, WrongThreadError
-from pyllama.ownership.bond import Bond
+from pyllama.ownership.record import Ownership
 from pyllama.testing import Actor, Pause
 from tests.ownership.toys import Pair, Tally, until, until_async
 
@@ -20,15 +20,15 @@ def add(mutex, timeout=None, **options):
 
 
 def holding(mutex):
-    with mutex.lock() as lent:
-        yield lent
+    with mutex.lock() as borrowed:
+        yield borrowed
 
 
 def test_the_object_is_of_use_only_to_the_holder(other_thread):
     pair = Pair()
     mutex = Mutex(pair)
-    with mutex.lock() as lent:
-        assert lent is pair and pair.add() == 2
+    with mutex.lock() as borrowed:
+        assert borrowed is pair and pair.add() == 2
         with pytest.raises(WrongThreadError):
             other_thread.do(pair.left.add)
         for escape in (Pair.send, Mutex, Pair().adopt):
@@ -45,8 +45,8 @@ def test_several_objects_are_taken_together_or_not_at_all(other_thread):
         Mutex(first, other_thread.do(Tally))
     with pytest.raises(TypeError):
         Mutex(first, "text")
-    with Mutex(first, second).lock() as lent:
-        assert lent == (first, second) and first.add() == second.add() == 1
+    with Mutex(first, second).lock() as borrowed:
+        assert borrowed == (first, second) and first.add() == second.add() == 1
 
 
 def test_no_update_is_lost():
@@ -136,13 +136,13 @@ def test_an_exception_unlocks(other_thread):
 
 
 def test_an_interrupt_in_the_middle_of_unlocking_unlocks(other_thread, monkeypatch):
-    def interrupted(bond, owner):
+    def interrupted(ownership, owner):
         monkeypatch.undo()
         raise KeyboardInterrupt
 
     mutex = Mutex(Tally())
     with pytest.raises(KeyboardInterrupt), mutex.lock():
-        monkeypatch.setattr(Bond, "move", interrupted)
+        monkeypatch.setattr(Ownership, "move", interrupted)
     assert other_thread.do(add, mutex, 0) == 1
 
 

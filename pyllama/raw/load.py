@@ -4,7 +4,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-__all__ = ["Build", "build", "ffi", "lib"]
+__all__ = ["Build", "build", "built", "ffi", "lib"]
 
 _REBUILD = "Build it again: run `pip install --force-reinstall .` in pyllama's source folder."
 
@@ -12,8 +12,9 @@ try:
     import _pyllama_native as built
 except ModuleNotFoundError:
     raise ImportError(
-        "pyllama's native module is not installed for this Python. "
-        "Run `pip install .` in pyllama's source folder."
+        "This part of pyllama needs its native module, which is not installed for this Python. "
+        "Install pyllama's wheel, or run `pip install .` in its source folder with PYLLAMA_PURE "
+        "unset. `pyllama.bindgen`, `pyllama.ownership` and `pyllama.testing` work without it."
     ) from None
 
 
@@ -29,15 +30,17 @@ class Build:
     library_dir: Path
     libraries: tuple[Path, ...]
     """What a C program links, in order, to drive the very same llama.cpp."""
+    backend_dir: Path | None = None
+    """Where the back ends are, if they are modules, for `ggml_backend_load_all_from_path`."""
 
 
 def _describe() -> Build:
     package = Path(built.__file__).parent
     prefix = package / built.PREFIX
     libraries = tuple(package / path for path in built.LIBRARIES)
-    return Build(
-        built.VERSION, built.IDENTITY, prefix, prefix / "include", libraries[0].parent, libraries
-    )
+    folders = prefix, prefix / "include", libraries[0].parent
+    backends = package / built.BACKEND_FOLDER if built.BACKEND_FOLDER else None
+    return Build(built.VERSION, built.IDENTITY, *folders, libraries, backends)
 
 
 def _check_cpu() -> None:
@@ -46,8 +49,8 @@ def _check_cpu() -> None:
     if lacking := [name for name in built.CPU_FEATURES if f"+{name}" not in cpu.FEATURES.split()]:
         raise ImportError(
             f"This llama.cpp was compiled for a CPU with {', '.join(lacking)}, which this one "
-            "lacks. Install pyllama from source on this machine with PIP_NO_CACHE_DIR=1 set, or "
-            "make a portable build (docs/building.md)."
+            "lacks. Install pyllama from source on this machine with PIP_NO_CACHE_DIR=1 set "
+            "(UV_NO_CACHE=1 for uv), or install the portable wheel that `make wheel` writes."
         )
 
 
@@ -56,6 +59,12 @@ def _check_unchanged(folder: Path, checksums: dict[str, int]) -> None:
         path = folder / name
         if path.is_file() and zlib.crc32(path.read_bytes()) != checksum:
             raise ImportError(f"{path} has changed since pyllama was built. {_REBUILD}")
+
+
+def load_backends() -> None:
+    """Left to itself, llama.cpp would look for them in the working directory."""
+    if build.backend_dir and not lib.pyllama_load_backends(bytes(build.backend_dir)):
+        raise ImportError(f"No back end in {build.backend_dir} loads on this CPU. {_REBUILD}")
 
 
 def _check_version() -> None:
@@ -68,11 +77,11 @@ def _check_version() -> None:
         )
 
 
+# Only a checkout has these, and its Python may then be ahead of the installed C++.
+_check_unchanged(Path(__file__).parents[2] / "llama_cpp_src" / "native", built.NATIVE_SOURCES)
 build = _describe()
 _check_cpu()
 _check_unchanged(build.include_dir, built.HEADERS)
-# Only a checkout has these, and its Python may then be ahead of the installed C++.
-_check_unchanged(Path(__file__).parents[2] / "llama_cpp_src" / "native", built.NATIVE_SOURCES)
 try:
     from _pyllama_native.binding import ffi, lib
 except ImportError as error:

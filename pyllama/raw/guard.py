@@ -3,12 +3,13 @@
 import atexit
 import builtins
 import logging
-import os
 import threading
 
 from pyllama import errors
-from pyllama._logging import logger
-from pyllama.raw._load import lib
+from pyllama._support.exit import wait_for_calls
+from pyllama._support.logs import logger
+from pyllama._support.system.fork import at_fork
+from pyllama.raw.load import lib
 
 _log = logger.getChild("llama")
 _LEVELS = {
@@ -23,11 +24,11 @@ def _log_line(level: int, line: bytes) -> None:
     _log.log(_LEVELS.get(level, logging.INFO), "%s", line.decode(errors="replace"))
 
 
-class _Gate:
+class _ExitHook:
     """Stops other threads' native calls after the last `atexit` handler has run.
 
     Any earlier, and a handler that waits for one of those threads would hang. `atexit` drops its
-    handlers only after calling them all, so being called arms the gate and being dropped closes it.
+    handlers only after calling them all, so this is armed when called and acts when dropped.
     """
 
     armed = False
@@ -37,13 +38,14 @@ class _Gate:
 
     def __del__(self) -> None:
         if self.armed:
-            lib.pyllama_close_gate()
+            wait_for_calls()  # first, as those may make native calls
+            lib.pyllama_begin_exit()
 
 
 def install() -> None:
     find_error_type = _ERROR_TYPES.__getitem__
     main_ident = threading.main_thread().ident or 0
     lib.pyllama_install_guard(id(find_error_type), id(_log_line), main_ident)
-    atexit.register(_Gate())
+    atexit.register(_ExitHook())
     # GNU OpenMP would have the child wait for workers that only the parent has.
-    os.register_at_fork(before=lib.pyllama_dismiss_team)
+    at_fork(before=lib.pyllama_release_team)

@@ -11,7 +11,9 @@ import numpy as np
 import numpy.typing as npt
 
 Tokens: TypeAlias = Sequence[int] | npt.NDArray[np.integer[Any]]
-Prompt: TypeAlias = str | bytes | Tokens
+Logits: TypeAlias = npt.NDArray[np.float32]
+Prompt: TypeAlias = str | bytes | Tokens | Sequence[Any]
+"""Text, token ids, or a list of text, ids and `Image`."""
 Kind = TypeVar("Kind")
 
 INT32_MAX = 2**31 - 1

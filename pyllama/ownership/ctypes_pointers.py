@@ -1,0 +1,26 @@
+"""How `Checks` reads the pointers of ctypes."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from pyllama.ownership.pointee import CPointer
+
+
+class CtypesPointers:
+    def address(self, pointer: Any) -> int | None:
+        if pointer is None:
+            return 0
+        try:
+            return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+        except ctypes.ArgumentError:
+            return None
+
+    def copy(self, pointer: CPointer) -> CPointer:
+        kind: Any = type(pointer)
+        return kind.from_buffer_copy(pointer)  # type: ignore[no-any-return]
+
+    def items(self, array: Any, count: int) -> Sequence[Any]:
+        if hasattr(array, "_obj"):  # what `byref` gives
+            return [array._obj][:count]  # noqa: SLF001  (ctypes documents no other way to it)
+        return array[:count] if self.address(array) and hasattr(array, "__getitem__") else ()

@@ -1,0 +1,101 @@
+import os
+
+import pytest
+
+import pyllama
+from pyllama._support.system import machine
+from pyllama._support.system.machine import usable_cpus, usable_memory
+
+SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+V1 = {"proc/self/cgroup": "3:memory:/job\n2:cpu,cpuacct:/job\n1:cpuset:/\n"}
+V2 = {"proc/self/cgroup": "0::/pod/job\n"}
+
+
+def groups(files):
+    return {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+def quota(microseconds):
+    return groups({"cpu/job/cpu.cfs_quota_us": microseconds, "cpu/job/cpu.cfs_period_us": "100"})
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 8),
+        ({SIBLINGS.format(cpu): f"{cpu % 4},{cpu % 4 + 4}\n" for cpu in range(8)}, 4),
+        (V1 | quota("300\n"), 3),
+        (V1 | quota("-1\n"), 8),
+        (V2 | groups({"pod/job/cpu.max": "max 100\n"}), 8),
+        (V2 | groups({"pod/job/cpu.max": "250 100\n"}), 2),
+        (V2 | groups({"pod/job/cpu.max": "600 100\n", "pod/cpu.max": "500 100\n"}), 5),
+        (V2 | groups({"cpu.max": "10 100\n"}), 1),
+    ],
+)
+def test_usable_cpus(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    assert usable_cpus(write(tmp_path, files)) == expected
+
+
+INTEL = {"sys/devices/cpu_core/cpus": "0-3\n", "sys/devices/cpu_atom/cpus": "4-7\n"}
+INTEL |= {SIBLINGS.format(cpu): f"{cpu & 2}-{cpu | 1}\n" for cpu in range(4)}
+
+
+def arm(*capacities):
+    name = "sys/devices/system/cpu/cpu{}/cpu_capacity"
+    return {name.format(cpu): f"{capacity}\n" for cpu, capacity in enumerate(capacities)}
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "expected"),
+    [
+        (INTEL, range(8), 2),
+        (INTEL, [0, 4, 5], 1),
+        (INTEL, [4, 5, 6], 3),
+        ({"sys/devices/cpu_core/cpus": "0,2-3,7\n"}, range(8), 4),
+        ({"sys/devices/cpu_core/cpus": "\n"}, range(8), 8),
+        (arm(325, 325, 325, 325, 828, 828, 828, 1024), range(8), 4),
+        (arm(325, 325, 325, 1024), range(3), 3),
+        (arm(1024, 1024), range(3), 3),
+    ],
+)
+def test_efficiency_cores_count_only_alone(tmp_path, monkeypatch, files, allowed, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
+    assert usable_cpus(write(tmp_path, files)) == expected
+
+
+@pytest.mark.parametrize(
+    ("known", "expected"),
+    [({"hw.perflevel0.physicalcpu": 6, "hw.physicalcpu": 10}, 6), ({"hw.physicalcpu": 10}, 10)],
+)
+def test_macos_counts_performance_cores(tmp_path, monkeypatch, known, expected):
+    assert machine._sysctl("no.such.name") == 0
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(machine, "_sysctl", lambda name: known.get(name, 0))
+    assert usable_cpus(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        V1 | groups({"memory/job/memory.limit_in_bytes": "4096\n"}),
+        V2 | groups({"pod/job/memory.max": "max\n", "pod/memory.max": "4096\n"}),
+    ],
+)
+def test_usable_memory(tmp_path, files):
+    assert usable_memory(tmp_path) > 1 << 27
+    assert usable_memory(write(tmp_path, files)) == 4096
+
+
+def test_system_info():
+    info = pyllama.system_info()
+    assert "CPU" in info.features
+    assert "CPU" in [device.name for device in info.devices]
+    assert info.default_threads == usable_cpus()
