@@ -17,10 +17,24 @@ def users_prefix() -> Path | None:
     return Path(named).expanduser().absolute() if named else None
 
 
+def is_pure() -> bool:
+    """Whether the installation is to have no llama.cpp, and nothing compiled."""
+    return _is_set("PYLLAMA_PURE")
+
+
+def is_bundled() -> bool:
+    return not users_prefix() or _is_set("PYLLAMA_BUNDLE")
+
+
+def _is_set(switch: str) -> bool:
+    if (value := os.environ.get(switch) or "0") not in ("0", "1"):
+        raise BindgenError(f"{switch} must be 1 or 0, not {value!r}.")
+    return value == "1"
+
+
 def build_requirements() -> list[str]:
-    if users_prefix():
-        return []
-    return [PIN, *(f"{tool}; sys_platform == 'linux'" for tool in ("patchelf", "pyelftools"))]
+    tools = [f"{tool}; sys_platform == 'linux'" for tool in ("patchelf", "pyelftools")]
+    return [*([] if users_prefix() else [PIN]), *(tools if is_bundled() else [])]
 
 
 def pinned_prefix() -> Path:

@@ -7,8 +7,8 @@ from pathlib import Path
 from pyllama.bindgen.errors import BindgenError
 
 REBUILD_ADVICE = (
-    "pip reuses its cached build of llama.cpp whatever CMAKE_ARGS says, and whichever CPU made it. "
-    "Install again with PIP_NO_CACHE_DIR=1 set."
+    "pip and uv reuse their cached build of llama.cpp whatever CMAKE_ARGS says, and whichever CPU "
+    "made it. Install again with PIP_NO_CACHE_DIR=1 set, or for uv with UV_NO_CACHE=1."
 )
 _ON, _OFF = ("1", "ON", "YES", "TRUE", "Y"), ("0", "OFF", "NO", "FALSE", "N")
 # Older guides still give these names.

@@ -9,11 +9,13 @@ import importlib.util
 import shutil
 import zlib
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from pprint import pformat
 
 from llama_cpp_src.options import REBUILD_ADVICE, configured_switches
-from pyllama.bindgen import host
+from pyllama._support.system import shared_libraries
+from pyllama.bindgen.emit_checks import emit_rules
 from pyllama.bindgen.emit_pyi import emit_pyi
 from pyllama.bindgen.errors import BindgenError
 from pyllama.bindgen.model import Api
@@ -23,23 +25,37 @@ NAME = "_pyllama_native"
 NATIVE_SOURCES = Path("llama_cpp_src/native")
 
 
-def bundle(prefix: Path, binding: Binding, package: Path) -> None:
+def bundle(prefix: Path, binding: Binding, package: Path) -> Binding:
     """Make `package` a prefix that holds a copy of this one."""
     (package / "include").mkdir(parents=True, exist_ok=True)
     for header in _headers(prefix, binding):
         shutil.copyfile(header, package / "include" / header.name)
-    folder = binding.libraries["llama"].parent
-    back_ends = {path.name.split(".")[0].removeprefix("lib") for path in folder.glob("libggml-*")}
-    libraries = {name: path for name in back_ends if (path := find_library(folder, name))}
+    libraries, modules = dict(binding.libraries), []
+    if binding.backend_folder:
+        modules = sorted({*binding.backend_folder.glob("libggml-*.so")} - {*libraries.values()})
+    else:
+        folder = libraries["llama"].parent
+        names = {path.name.split(".")[0].removeprefix("lib") for path in folder.glob("libggml-*")}
+        libraries |= {name: path for name in names if (path := find_library(folder, name))}
     (package / "lib").mkdir(exist_ok=True)
-    host.copy_privately(libraries | binding.libraries, package / "lib")
+    copies = shared_libraries.copy_privately(libraries, modules, package / "lib")
     shutil.copyfile(Path(__file__).with_name("LICENSE.llama.cpp"), package / "LICENSE.llama.cpp")
+    return replace(
+        binding,
+        libraries={name: copies[name] for name in binding.libraries},
+        backend_folder=binding.backend_folder and package / "lib",
+    )
 
 
 def write_stubs(api: Api, package: Path) -> None:
     (package / "py.typed").touch()
     (package / "binding.pyi").write_text(emit_pyi(api), "utf-8")
     (package / "cpu.pyi").write_text("FEATURES: str\n")
+
+
+def write_rules(api: Api, package: Path) -> None:
+    """What `pyllama.checked` checks in each function."""
+    (package / "rules.json").write_text(emit_rules(api), "utf-8")
 
 
 def required_cpu_features(binding: Binding, cpu_extension: str) -> list[str]:
@@ -58,27 +74,32 @@ def required_cpu_features(binding: Binding, cpu_extension: str) -> list[str]:
     return [name for name, has in here.items() if has and (native or name in binding.cpu_features)]
 
 
+def identity(prefix: Path, binding: Binding) -> str:
+    """Of the prefix as it was installed, before any library is renamed."""
+    identifying = _headers(prefix, binding)
+    if binding.versions["ggml_commit"] == "unknown":  # built from an archive
+        identifying.append(binding.libraries["llama"])
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in identifying)).hexdigest()
+    return f"{binding.version} {digest[:16]}"
+
+
 def write_facts(
-    package: Path, prefix: Path, binding: Binding, libraries: Iterable[Path], cpu: list[str]
+    package: Path, prefix: Path, binding: Binding, identity: str, cpu: list[str]
 ) -> None:
     """Record what `pyllama.raw` checks at import. Paths in `package` are kept relative to it."""
 
     def portable(path: Path) -> str:
         return str(path.relative_to(package) if path.is_relative_to(package) else path)
 
-    headers = _headers(prefix, binding)
-    identifying = headers.copy()
-    if binding.versions["ggml_commit"] == "unknown":  # built from an archive
-        identifying.append(binding.libraries["llama"])
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in identifying)).hexdigest()
     facts = {
         "VERSION: str": binding.version,
-        "IDENTITY: str": f"{binding.version} {digest[:16]}",
+        "IDENTITY: str": identity,
         "VERSIONS: dict[str, str]": binding.versions,
         "PREFIX: str": portable(prefix),
-        "LIBRARIES: list[str]": [portable(path) for path in libraries],
+        "LIBRARIES: list[str]": [portable(path) for path in reversed(binding.libraries.values())],
+        "BACKEND_FOLDER: str | None": binding.backend_folder and portable(binding.backend_folder),
         "CPU_FEATURES: list[str]": cpu,
-        "HEADERS: dict[str, int]": _checksums(headers),
+        "HEADERS: dict[str, int]": _checksums(_headers(prefix, binding)),
         "NATIVE_SOURCES: dict[str, int]": _checksums(
             sorted([*NATIVE_SOURCES.glob("*.h"), *NATIVE_SOURCES.glob("*.cpp")])
         ),

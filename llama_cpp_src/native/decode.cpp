@@ -5,7 +5,8 @@
 #include <cmath>
 
 #include "context.h"
-#include "refusal.h"
+#include "gpu_lock.h"
+#include "python_error.h"
 
 namespace pyllama {
 namespace {
@@ -13,122 +14,167 @@ namespace {
 // An abort inside the graph spoils a recurrent model's state, which only a replay can rebuild.
 // A batch this small is over sooner.
 constexpr size_t SHORT_BATCH = 8;
-// Attention over texts packed together costs the square of their total length.
-constexpr size_t EMBEDDING_PACK = 512;
 
-// Contexts that compute at once have been seen to fail on CUDA and Vulkan. Recursive, because a
-// signal handler may decode in the middle of a decode.
-std::recursive_timed_mutex & gpu_lock = *new std::recursive_timed_mutex;
-
-Refusal aborted() { return Refusal("AbortedError", "aborted; the context is as before the call"); }
+PythonError aborted() { return PythonError("AbortedError", "aborted; the context is as before the call"); }
 
 }  // namespace
 
 bool Context::should_abort(void * data) {
     const Context & context = *static_cast<Context *>(data);
     if (!context.watching) return false;
-    if (context.abort_flag && __atomic_load_n(context.abort_flag, __ATOMIC_RELAXED)) return true;
+    const bool flagged = context.abort_flag && __atomic_load_n(context.abort_flag, __ATOMIC_RELAXED);
     Call * call = Call::current();
-    return call && call->interrupted();
+    return call ? call->aborting = flagged || call->interrupted() : flagged;
 }
 
 void Context::require_generation() const {
     if (for_embeddings) {
-        throw Refusal("ValueError", "this context was made for embeddings: call embed(), or make "
+        throw PythonError("ValueError", "this context was made for embeddings: call embed(), or make "
                       "one without embeddings=True");
     }
     if (!memory || !llama_model_has_decoder(model.raw)) {
-        throw Refusal("ValueError", "this model only encodes, and cannot generate: use "
+        throw PythonError("ValueError", "this model only encodes, and cannot generate: use "
                       "Context(model, embeddings=True).embed(texts)");
+    }
+}
+
+// The last `outputs` of them get logits. `next` has the index and position of the first, and moves on.
+void Context::add_entries(std::vector<Entry> & entries, int32_t seq, const llama_token * tokens,
+                          int32_t count, int32_t outputs, Entry & next) const {
+    for (int32_t left = count; left > 0;) {
+        if (!is_media(*tokens) || !media.has(*tokens)) {
+            model.vocabulary.check(*tokens);
+            entries.push_back({*tokens++, next.index++, seq, left-- <= outputs, next.pos++});
+            continue;
+        }
+        const pyllama_media & chunk = media.starting(tokens, left);
+        for (int32_t row = 0; row < chunk.count; row++) {
+            entries.push_back({*tokens++, next.index++, seq, left-- <= outputs, next.pos, &chunk, row});
+        }
+        next.pos += chunk.n_positions;
     }
 }
 
 Context::Plan Context::plan(const pyllama_run * runs, size_t n_runs, const llama_token * tokens) {
     std::vector<Entry> replay, batch;
-    std::vector<int32_t> next(sequences.size(), -1);
-    for (const pyllama_run * run = runs; run < runs + n_runs; run++) {
+    std::vector<PlannedCheckpoint> checkpoints;
+    std::vector<Entry> ends(sequences.size(), {0, -1});
+    for (const pyllama_run * run = runs; run < runs + n_runs; tokens += run++->count) {
         const Sequence & held = sequence(run->seq);
-        int32_t & pos = next[run->seq];
-        if (pos < 0) {
+        Entry & next = ends[run->seq];
+        if (next.index < 0) {
             if (held.cached < held.length() && !held.replayable()) {
-                throw Refusal("StateError", "sequence ", run->seq, " has lost its cache, and "
-                              "cannot be replayed because its positions were edited; remove it");
+                throw PythonError("StateError", "sequence ", run->seq, " has lost its cache, and "
+                              "cannot be replayed because its tokens are not known; remove it");
             }
-            for (pos = held.cached; pos < held.length(); pos++) {
-                replay.push_back({held.tokens[pos], pos, run->seq, false});
-            }
+            next.index = held.cached;
+            next.pos = media.position(held.tokens, held.cached);
+            add_entries(replay, run->seq, held.tokens.data() + held.cached,
+                        held.length() - held.cached, 0, next);
         }
-        if (run->pos >= 0 && run->pos != pos) {
-            throw Refusal("ValueError", "sequence ", run->seq, " continues at position ", pos,
+        const int32_t start = next.index;
+        if (run->pos >= 0 && run->pos != start) {
+            throw PythonError("ValueError", "sequence ", run->seq, " continues at position ", start,
                           ", not ", run->pos, "; leave pos out, or first remove what is there");
         }
         const int32_t room = held.replayable() ? max_length : max_position;
-        if (run->count > room - pos) {
-            throw Refusal("ContextFullError", "sequence ", run->seq, " would have ",
-                          int64_t(pos) + run->count, " tokens, and the context has room for ", room,
-                          "; remove some, or raise n_ctx");
+        if (run->count > room - start) {
+            throw PythonError("ContextFullError", "sequence ", run->seq, " would have ",
+                          int64_t(start) + run->count, " tokens, and the context has room for ", room,
+                          "; remove some", or_raise_n_ctx());
         }
-        for (int32_t left = run->count; left > 0; left--) {
-            model.vocabulary.check(*tokens);
-            batch.push_back({*tokens++, pos++, run->seq, left <= run->outputs});
+        if (!held.replayable() && std::any_of(tokens, tokens + run->count, is_media)) {
+            throw PythonError("ValueError", "the tokens of sequence ", run->seq, " are not known, so "
+                              "no picture can follow them; remove it, and decode it again");
         }
+        const size_t first = batch.size();
+        add_entries(batch, run->seq, tokens, run->count, run->outputs, next);
+        if (start == held.length()) plan_checkpoints(*run, tokens, first, checkpoints);
     }
-    if (batch.empty()) throw Refusal("ValueError", "the batch is empty; add tokens to it first");
+    if (batch.empty()) throw PythonError("ValueError", "the batch is empty; add tokens to it first");
     batch.insert(batch.begin(), replay.begin(), replay.end());
-    return {std::move(batch), replay.size()};
+    for (PlannedCheckpoint & each : checkpoints) each.entry += replay.size();
+    return {std::move(batch), replay.size(), std::move(checkpoints)};
+}
+
+void Context::set_causal(bool causal) {
+    if (causal != non_causal) return;
+    llama_set_causal_attn(raw, causal);
+    non_causal = !causal;
+    replans = true;
 }
 
 // Runs `count` entries, at most n_batch. Throws unless all went through.
 void Context::compute(const Entry * first, size_t count, bool encode, bool interruptible) {
     struct Unwatch {
         Context & context;
-        ~Unwatch() { context.watching = false; }
+        ~Unwatch() {
+            context.watching = false;
+            if (context.planning) context.planning.unlock();
+        }
     } unwatch{*this};
     watching = interruptible;
-    std::unique_lock gpu(gpu_lock, std::defer_lock);
+    std::unique_lock gpu(*gpu_lock, std::defer_lock);
     do {
         if (should_abort(this)) throw aborted();
     } while (serialize && !gpu.try_lock_for(std::chrono::milliseconds(20)));
     watching = interruptible && !(recurrent && count <= SHORT_BATCH);
 
     int32_t status;
+    work_explained = true;
     try {
+        set_causal(!first->media || !first->media->non_causal);
+        planning_thread = std::this_thread::get_id();
+        if (replans) planning.lock();
+        threads.before_compute(count);
         status = native_batch.process(first, count, encode);
+        threads.after_compute();
         if (serialize) llama_synchronize(raw);
     } catch (const std::exception &) {
         drop_caches();
         throw;
     }
     if (status == 1) {
-        throw Refusal("ContextFullError", "the context's ", llama_n_ctx(raw), " cells have no room "
+        throw PythonError("ContextFullError", "the context's ", llama_n_ctx(raw), " cells have no room "
                       "for ", count, " more tokens; remove some sequence, or raise n_ctx");
     }
     forget_logits("the last decode did not finish");
-    if (status == 0) return;
+    if (status == 0) {
+        put_off = -1;
+        replans = false;
+        return;
+    }
     // A recurrent graph also moves the states of sequences that are not in the batch.
     if (status != 2 || recurrent) drop_caches();
     if (status == 2) throw aborted();
-    throw Refusal("NativeError", "decoding failed with status ", status,
-                  Call::current()->last_words());
+    throw PythonError("NativeError", "decoding failed with status ", status,
+                  Call::current()->logged_errors());
 }
 
 void Context::decode(const pyllama_run * runs, size_t n_runs, const llama_token * tokens,
                      const int32_t * abort) {
     require_generation();
     if (has_encoder && !encoded) {
-        throw Refusal("ValueError", "this model decodes what it has encoded: call encode() first");
+        throw PythonError("ValueError", "this model decodes what it has encoded: call encode() first");
     }
     if (holds_nan) drop_caches();
+    if (!recurrent) finish_raw_edits();  // or an abort could cut them short
     Plan work = plan(runs, n_runs, tokens);
     const std::vector<Entry> & planned = work.entries;
     abort_flag = abort;
     const size_t n_vocab = model.n_vocab;
     std::vector<float> kept;
     size_t start = 0;
+    auto due = work.checkpoints.begin();
     try {
-        for (;; start += n_batch) {
-            const size_t count = std::min(n_batch, planned.size() - start);
+        for (size_t count;; start += count) {
+            for (; due != work.checkpoints.end() && due->entry == start; ++due) {
+                take_checkpoint(planned[start].seq, planned[start].index, due->kind);
+            }
+            const size_t stop = due == work.checkpoints.end() ? planned.size() : due->entry;
+            count = call_size(&planned[start], stop - start);
             compute(&planned[start], count, false, true);
+            take_periodic_checkpoints(&planned[start], count);
             if (start + count == planned.size()) break;
             for (size_t i = 0; i < count; i++) {  // the next chunk will overwrite these
                 if (!planned[start + i].output) continue;
@@ -137,11 +183,13 @@ void Context::decode(const pyllama_run * runs, size_t n_runs, const llama_token 
             }
         }
     } catch (const std::exception &) {
+        set_causal(true);
         for (const pyllama_run * run = runs; run < runs + n_runs; run++) {
             rewind(run->seq, sequences[run->seq].cached);
         }
         throw;
     }
+    set_causal(true);
     for (size_t i = work.replayed; i < planned.size(); i++) {
         Sequence & held = sequences[planned[i].seq];
         held.tokens.push_back(planned[i].token);
@@ -159,20 +207,20 @@ void Context::forget_logits(const char * why) {
 }
 
 const float * Context::logits(int64_t index) {
-    if (no_logits) throw Refusal("IndexError", "there are no logits: ", no_logits);
-    const auto & [entries, replayed] = last;
+    if (no_logits) throw PythonError("IndexError", "there are no logits: ", no_logits);
+    const auto & [entries, replayed, _] = last;
     const int64_t size = entries.size() - replayed;
     if (index < -size || index >= size) {
-        throw Refusal("IndexError", "index ", index, " is outside the last batch, which had ", size,
+        throw PythonError("IndexError", "index ", index, " is outside the last batch, which had ", size,
                       " tokens");
     }
     const size_t at = replayed + (index < 0 ? index + size : index);
     if (!entries[at].output) {
-        throw Refusal("IndexError", "token ", index, " of the last batch has no logits; ask for "
+        throw PythonError("IndexError", "token ", index, " of the last batch has no logits; ask for "
                       "them with batch.add(..., logits=\"last\") or \"all\"");
     }
-    if (entries[at].pos >= sequences[entries[at].seq].length()) {
-        throw Refusal("IndexError", "token ", index, " of the last batch was a wrong guess in a "
+    if (entries[at].index >= sequences[entries[at].seq].length()) {
+        throw PythonError("IndexError", "token ", index, " of the last batch was a wrong guess in a "
                       "draft, and has been removed");
     }
     const float * row;
@@ -181,7 +229,7 @@ const float * Context::logits(int64_t index) {
                                             [](const Entry & entry) { return entry.output; });
         row = &earlier_logits[before * model.n_vocab];
     } else if (!(row = llama_get_logits_ith(raw, at - last_chunk))) {
-        throw Refusal("NativeError", "llama.cpp has no logits", Call::current()->last_words());
+        throw PythonError("NativeError", "llama.cpp has no logits", Call::current()->logged_errors());
     }
     holds_nan |= std::isnan(row[0]);
     return row;
@@ -189,10 +237,10 @@ const float * Context::logits(int64_t index) {
 
 void Context::encode(const llama_token * tokens, int32_t count, const int32_t * abort) {
     require_generation();
-    if (!has_encoder) throw Refusal("ValueError", "this model has no encoder: call decode()");
-    if (count == 0) throw Refusal("ValueError", "there is nothing to encode");
+    if (!has_encoder) throw PythonError("ValueError", "this model has no encoder: call decode()");
+    if (count == 0) throw PythonError("ValueError", "there is nothing to encode");
     if (uint32_t(count) > llama_n_ubatch(raw)) {
-        throw Refusal("ContextFullError", "the input has ", count, " tokens, and the encoder "
+        throw PythonError("ContextFullError", "the input has ", count, " tokens, and the encoder "
                       "takes ", llama_n_ubatch(raw), "; raise n_ctx, n_batch and n_ubatch");
     }
     std::vector<Entry> input;
@@ -206,38 +254,6 @@ void Context::encode(const llama_token * tokens, int32_t count, const int32_t * 
     compute(input.data(), input.size(), true, true);
     forget_logits("nothing has been decoded since encode()");
     encoded = true;
-}
-
-void Context::embed(const llama_token * tokens, const int32_t * lengths, size_t n_texts,
-                    float * rows, size_t width, const int32_t * abort) {
-    for (size_t text = 0, at = 0; text < n_texts; text++) {
-        for (int32_t pos = 0; pos < lengths[text]; pos++) model.vocabulary.check(tokens[at++]);
-    }
-    const bool pooled = llama_pooling_type(raw) != LLAMA_POOLING_TYPE_NONE;
-    const size_t pack_size = std::min<size_t>(EMBEDDING_PACK, llama_n_ubatch(raw));
-    // Pooling is right only for a text that lies whole in one micro-batch, and a recurrent model
-    // cuts micro-batches by its own rule.
-    const int32_t max_texts = recurrent || has_encoder ? 1 : sequences.size();
-    abort_flag = abort;
-    for (size_t text = 0; text < n_texts;) {
-        std::vector<Entry> pack;
-        int32_t seq = 0;
-        do {
-            for (int32_t pos = 0; pos < lengths[text]; pos++) {
-                pack.push_back({*tokens++, pos, seq, true});
-            }
-        } while (++text, ++seq < max_texts && text < n_texts &&
-                             pack.size() + lengths[text] <= pack_size);
-        drop_caches();
-        compute(pack.data(), pack.size(), has_encoder, true);
-        for (size_t i = 0; i < (pooled ? size_t(seq) : pack.size()); i++) {
-            const float * row =
-                pooled ? llama_get_embeddings_seq(raw, i) : llama_get_embeddings_ith(raw, i);
-            if (!row) throw Refusal("NativeError", "this model gives no embeddings");
-            holds_nan |= std::isnan(row[0]);
-            rows = std::copy(row, row + width, rows);
-        }
-    }
 }
 
 }  // namespace pyllama
@@ -258,9 +274,4 @@ void pyllama_logits(pyllama_context * head, int64_t index, float * logits) {
 void pyllama_encode(pyllama_context * context, const llama_token * tokens, int32_t count,
                     const int32_t * abort) {
     context_of(context).encode(tokens, count, abort);
-}
-
-void pyllama_embed(pyllama_context * context, const llama_token * tokens, const int32_t * lengths,
-                   size_t n_texts, float * rows, size_t width, const int32_t * abort) {
-    context_of(context).embed(tokens, lengths, n_texts, rows, width, abort);
 }

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "recognizer.h"
-#include "refusal.h"
+#include "python_error.h"
 
 namespace pyllama {
 namespace {
@@ -59,9 +59,14 @@ struct Grammar {
     std::vector<llama_token> cuts;  // between two cuts, references treat all tokens alike
 };
 
-struct Matcher {
+struct Matcher : Constraint {
     explicit Matcher(std::shared_ptr<const Grammar> shared)
         : grammar(std::move(shared)), position(grammar->program) {}
+
+    void mask(llama_token_data * candidates, size_t count) override;
+    void accept(llama_token token) override;
+    void reset() override { *this = Matcher(grammar); }
+    std::unique_ptr<Constraint> clone() const override { return std::make_unique<Matcher>(*this); }
 
     std::shared_ptr<const Grammar> grammar;
     gbnf::Position position;
@@ -86,7 +91,7 @@ public:
 
     void take(llama_token token) {
         if (!allows(token)) {
-            throw Refusal("ValueError", "the grammar does not allow token ", token,
+            throw PythonError("ValueError", "the grammar does not allow token ", token,
                           " here; allowed() tells which tokens it does");
         }
         if (vocabulary.ends_generation(token)) return lookahead.move_to(as_ending(token));
@@ -132,50 +137,29 @@ private:
     std::vector<std::optional<Row>> rows_by_cut;
 };
 
-Matcher & matcher_of(const llama_sampler * sampler) {
-    return *static_cast<Matcher *>(sampler->ctx);
-}
+void Matcher::mask(llama_token_data * candidates, size_t count) {
+    NextToken next(*this);
+    std::vector<uint8_t> allowed(count);
+    for (size_t i = 0; i < allowed.size(); i++) allowed[i] = next.allows(candidates[i].id);
 
-void mask(llama_sampler * sampler, llama_token_data_array * candidates) {
-    Matcher & matcher = matcher_of(sampler);
-    NextToken next(matcher);
-    std::vector<uint8_t> allowed(candidates->size);
-    for (size_t i = 0; i < allowed.size(); i++) allowed[i] = next.allows(candidates->data[i].id);
-
-    const bool whole_vocabulary = allowed.size() == size_t(matcher.grammar->vocabulary.size);
+    const bool whole_vocabulary = allowed.size() == size_t(grammar->vocabulary.size);
     if (whole_vocabulary && std::find(allowed.begin(), allowed.end(), true) == allowed.end()) {
-        throw Refusal("GrammarError", "no token can continue this text: the grammar asks for a "
+        throw PythonError("GrammarError", "no token can continue this text: the grammar asks for a "
                       "character that the model cannot write, or for more after an "
                       "end-of-generation token. Take that out of the grammar");
     }
     for (size_t i = 0; i < allowed.size(); i++) {
-        if (!allowed[i]) candidates->data[i].logit = -INFINITY;
+        if (!allowed[i]) candidates[i].logit = -INFINITY;
     }
 }
 
-llama_sampler * sampler_of(Matcher matcher) {
-    static llama_sampler_i interface = [] {
-        llama_sampler_i calls{};
-        calls.name = [](const llama_sampler *) { return "pyllama-grammar"; };
-        calls.apply = mask;
-        calls.accept = [](llama_sampler * self, llama_token token) {
-            NextToken(matcher_of(self)).take(token);
-        };
-        calls.reset = [](llama_sampler * self) {
-            matcher_of(self) = Matcher(matcher_of(self).grammar);
-        };
-        calls.clone = [](const llama_sampler * self) { return sampler_of(matcher_of(self)); };
-        calls.free = [](llama_sampler * self) { delete &matcher_of(self); };
-        return calls;
-    }();
-    return llama_sampler_init(&interface, new Matcher(std::move(matcher)));
-}
+void Matcher::accept(llama_token token) { NextToken(*this).take(token); }
 
 }  // namespace
 
-llama_sampler * grammar_sampler(const Vocabulary & vocabulary, const int32_t * program,
-                                size_t size) {
-    return sampler_of(Matcher(std::make_shared<const Grammar>(vocabulary, program, size)));
+std::unique_ptr<Constraint> gbnf_constraint(const Vocabulary & vocabulary, const int32_t * program,
+                                            size_t size) {
+    return std::make_unique<Matcher>(std::make_shared<const Grammar>(vocabulary, program, size));
 }
 
 }  // namespace pyllama

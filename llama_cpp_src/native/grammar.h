@@ -1,17 +1,14 @@
-// A llama.cpp sampler that keeps generated text inside a GBNF grammar.
+// A GBNF grammar as a constraint.
 #pragma once
 
+#include "constraint.h"
 #include "vocabulary.h"
 
 namespace pyllama {
 
-// `program` comes from `pyllama.core.gbnf.compile_grammar`, and is copied. The vocabulary must
-// outlive the sampler and its clones.
-//
-// `apply` sets the logits of forbidden candidates to -INFINITY. `accept` of a forbidden token
-// throws a ValueError, and either throws a GrammarError past the recognizer's limits. A call that
-// throws changes nothing.
-llama_sampler * grammar_sampler(const Vocabulary & vocabulary, const int32_t * program,
-                                size_t size);
+// `program` comes from `pyllama.core.constraints.gbnf.compile_grammar`, and is copied. A call on
+// the constraint that throws changes nothing.
+std::unique_ptr<Constraint> gbnf_constraint(const Vocabulary & vocabulary, const int32_t * program,
+                                            size_t size);
 
 }  // namespace pyllama

@@ -7,10 +7,12 @@
 #include <chrono>
 #include <thread>
 
+#include "exit.h"
 #include "logs.h"
+#include "model.h"
 #include "openmp.h"
 #include "pyllama.h"
-#include "refusal.h"
+#include "python_error.h"
 
 using namespace std::chrono;
 
@@ -21,7 +23,7 @@ namespace {
 constexpr auto SIGNAL_INTERVAL = 100ms;
 // A raw call may never reach a point where we can stop it; exit does not wait for ever.
 constexpr auto EXIT_PATIENCE = 3s;
-constexpr size_t MAX_LAST_WORDS = 1500;
+constexpr size_t MAX_ERROR_LOG = 1500;
 
 thread_local Call * innermost = nullptr;
 thread_local int own_in_flight = 0;
@@ -40,14 +42,14 @@ void stop_here_at_exit() {
     for (;;) pause();
 }
 
-void take_off() {
+void enter_native() {
     // Counted before the flag is read: either exit sees this call, or this call sees exit.
     own_in_flight++;
     in_flight++;
     stop_here_at_exit();
 }
 
-void land() {
+void leave_native() {
     stop_here_at_exit();
     own_in_flight--;
     in_flight--;
@@ -67,9 +69,10 @@ void throw_assertion(const char * message) {
     throw std::runtime_error(message);
 }
 
-Call::Call() : outer(innermost), thread_state(PyEval_SaveThread()) {
+Call::Call(bool keeps_gil)
+    : outer(innermost), thread_state(keeps_gil ? nullptr : PyEval_SaveThread()) {
     innermost = this;
-    take_off();
+    if (thread_state) enter_native();
 }
 
 Call * Call::current() { return innermost; }
@@ -80,20 +83,22 @@ void Call::record_exception() {
     error_type = "NativeError";
     try {
         throw;
-    } catch (const Refusal & refusal) {
-        error_type = refusal.python_type;
-        error_message = refusal.what();
+    } catch (const PythonError & error) {
+        error_type = error.python_type;
+        error_message = error.what();
     } catch (const std::exception & error) {
-        error_message = error.what() + last_words();
+        error_message = error.what() + logged_errors();
     } catch (...) {
-        error_message = "unknown C++ exception" + last_words();
+        error_message = "unknown C++ exception" + logged_errors();
     }
 }
 
 bool Call::finish() {
     innermost = outer;
-    land();
-    PyEval_RestoreThread(thread_state);
+    if (thread_state) {
+        leave_native();
+        PyEval_RestoreThread(thread_state);
+    }
     const bool python_failed = raised_in_python || (!quiet && !logs::deliver());
     if (!python_failed && !error_type) return true;
     if (undo) undo();
@@ -113,7 +118,7 @@ void Call::raise() {
 }
 
 void Call::enter_python() {
-    land();  // Python may block for ever, so exit must not wait for it
+    leave_native();  // Python may block for ever, so exit must not wait for it
     innermost = nullptr;
     PyEval_RestoreThread(thread_state);
 }
@@ -121,7 +126,7 @@ void Call::enter_python() {
 void Call::leave_python() {
     thread_state = PyEval_SaveThread();
     innermost = this;
-    take_off();
+    enter_native();
 }
 
 bool Call::interrupted() {
@@ -132,12 +137,12 @@ bool Call::interrupted() {
     return !carry_on;
 }
 
-void Call::note_complaint(const std::string & line) {
-    if (complaints.size() < MAX_LAST_WORDS) complaints += (complaints.empty() ? "" : "; ") + line;
+void Call::note_error(const std::string & line) {
+    if (error_log.size() < MAX_ERROR_LOG) error_log += (error_log.empty() ? "" : "; ") + line;
 }
 
-std::string Call::last_words() const {
-    return complaints.empty() ? "" : " (llama.cpp: " + complaints + ")";
+std::string Call::logged_errors() const {
+    return error_log.empty() ? "" : " (llama.cpp: " + error_log + ")";
 }
 
 }  // namespace pyllama
@@ -154,6 +159,7 @@ void pyllama_install_guard(uintptr_t error_type_finder, uintptr_t log_sink, uint
         return true;
     });
     logs::install(reinterpret_cast<PyObject *>(log_sink));
+    adapter_list_lock();  // after the log's, so that fork() takes the two in the order we do
     ggml_set_abort_callback(throw_assertion);
     pthread_atfork(nullptr, nullptr, [] {
         main_thread = pthread_self();
@@ -161,7 +167,7 @@ void pyllama_install_guard(uintptr_t error_type_finder, uintptr_t log_sink, uint
     });
 }
 
-void pyllama_close_gate(void) {
+void pyllama_begin_exit(void) {
     main_thread = pthread_self();
     exiting = true;
     logs::mute();
@@ -169,4 +175,8 @@ void pyllama_close_gate(void) {
     while (in_flight > own_in_flight && steady_clock::now() < deadline) {
         std::this_thread::sleep_for(1ms);
     }
+    // After Python's finalizers, and unless some call might still be using what is left.
+    Py_AtExit([] {
+        if (in_flight == 0) FreedAtExit::free_all();
+    });
 }

@@ -32,8 +32,11 @@ std::atomic<bool> any_waiting{false}, muted{false};
 
 void keep(Line line) {
     if (line.text.empty()) return;
-    if (Call * call = Call::current(); call && line.level == GGML_LOG_LEVEL_ERROR) {
-        call->note_complaint(line.text);
+    Call * call = Call::current();
+    if (call && call->aborting) line.level = GGML_LOG_LEVEL_DEBUG;
+    if (call && line.level == GGML_LOG_LEVEL_ERROR) call->note_error(line.text);
+    if (call && call->override_log && line.text.find("metadata override") != line.text.npos) {
+        *call->override_log += line.text + '\n';
     }
     std::lock_guard hold(lock);
     if (waiting.size() < MAX_WAITING_LINES) waiting.push_back(std::move(line));

@@ -14,38 +14,41 @@ constexpr const char * EDITED = "the context was edited after the last decode; d
 
 Sequence & Context::sequence(int32_t seq) {
     if (seq < 0 || size_t(seq) >= sequences.size()) {
-        throw Refusal("ValueError", "sequence ", seq, " does not exist: this context has 0 to ",
+        throw PythonError("ValueError", "sequence ", seq, " does not exist: this context has 0 to ",
                       sequences.size() - 1, "; raise n_seq_max for more");
     }
     return sequences[seq];
 }
 
+int32_t Context::cache_length(int32_t seq) const {
+    return media.length(sequences[seq].tokens, llama_memory_seq_pos_max(memory, seq));
+}
+
 // Whether the cache can serve the first `length` tokens once the rest is cut off.
 bool Context::can_rewind(int32_t seq, int32_t length) {
-    if (length == 0 || length > llama_memory_seq_pos_max(memory, seq)) return true;
+    const llama_pos next = media.position(sequences[seq].tokens, length);
+    if (length == 0 || next > llama_memory_seq_pos_max(memory, seq)) return true;
     if (recurrent) return false;
     const llama_pos oldest = llama_memory_seq_pos_min(memory, seq);
-    return window == 0 || oldest == 0 || oldest + window - 1 <= length;
+    return window == 0 || oldest == 0 || oldest + window - 1 <= next;
 }
 
 void Context::rewind(int32_t seq, int32_t length) {
     Sequence & held = sequences[seq];
     if (!memory) return;
+    const llama_pos next = media.position(held.tokens, length);
     const bool cut = length > 0 &&
-                     (length > llama_memory_seq_pos_max(memory, seq) ||
-                      (can_rewind(seq, length) && llama_memory_seq_rm(memory, seq, length, -1)));
-    if (!cut) llama_memory_seq_rm(memory, seq, -1, -1);
-    held.cached = llama_memory_seq_pos_max(memory, seq) + 1;
-    held.shares_cells = held.shares_cells && held.cached > 0;
+                     (next > llama_memory_seq_pos_max(memory, seq) ||
+                      (can_rewind(seq, length) && llama_memory_seq_rm(memory, seq, next, -1)));
+    if (!cut && !rewind_to_checkpoint(seq, length)) llama_memory_seq_rm(memory, seq, -1, -1);
+    held.set_cached(cache_length(seq));
 }
 
 void Context::drop_caches() {
     if (memory) llama_memory_clear(memory, recurrent || holds_nan);
     holds_nan = false;
-    for (Sequence & held : sequences) {
-        held.cached = 0;
-        held.shares_cells = false;
-    }
+    put_off = -1;
+    for (Sequence & held : sequences) held.set_cached(0);
     forget_logits(EDITED);
 }
 
@@ -59,15 +62,16 @@ void Context::truncate(int32_t seq, int32_t length) {
 
 // llama.cpp puts off shifting keys and planning graphs until its next decode. That one might be
 // aborted, or come after a save, so a spare token is decoded now, with no way to interrupt it.
-void Context::settle(int32_t seq) {
+void Context::flush(int32_t seq) {
     const int32_t cached = sequences[seq].cached;
-    const Entry spare{0, std::min(cached, max_position - 1), seq, true};
-    std::lock_guard hold(adapter_list_lock());
+    const llama_pos next = media.position(sequences[seq].tokens, cached);
+    const Entry spare{0, std::min(next, max_position - 1), seq, true};
+    replans = true;
     try {
         compute(&spare, 1, has_encoder && !encoded, false);
-    } catch (const Refusal & refusal) {
+    } catch (const PythonError & error) {
         // A full cache is found full only after the work that was put off.
-        if (refusal.python_type != std::string_view("ContextFullError")) throw;
+        if (error.python_type != std::string_view("ContextFullError")) throw;
     }
     rewind(seq, cached);
     forget_logits(EDITED);
@@ -75,7 +79,9 @@ void Context::settle(int32_t seq) {
 
 bool Context::can_shift(int32_t seq) {
     // Shared cells would move for the other sequence too, and a window may need what is gone.
-    return keys_can_shift && !sequences[seq].shares_cells &&
+    const Sequence & held = sequences[seq];
+    return keys_can_shift && held.shared.empty() &&
+           media.position(held.tokens, held.length()) == held.length() &&
            (window == 0 || llama_memory_seq_pos_min(memory, seq) <= 0);
 }
 
@@ -83,30 +89,36 @@ void Context::remove(int32_t seq, int32_t start, int32_t stop, bool approximate)
     Sequence & held = sequence(seq);
     stop = std::min(stop, held.length());
     if (start >= stop) return;
+    for (const int32_t edge : {start, stop}) media.refuse_cut(held.tokens, edge);
     const bool shifts = approximate && stop < held.cached && can_shift(seq);
     if (stop < held.length() && !shifts && !held.replayable()) {
-        throw Refusal("ValueError", "the positions of sequence ", seq, " were edited, so what "
+        throw PythonError("ValueError", "the positions of sequence ", seq, " were edited, so what "
                       "follows the removed range cannot be replayed; pass approximate=True");
     }
     forget_logits(EDITED);
     if (stop == held.length()) return truncate(seq, start);
+    if (!shifts) rewind(seq, start);
     held.tokens.erase(held.tokens.begin() + start, held.tokens.begin() + stop);
-    if (!shifts) return rewind(seq, start);
+    if (!shifts) return;
     llama_memory_seq_rm(memory, seq, start, stop);
     llama_memory_seq_add(memory, seq, stop, -1, start - stop);
     held.cached -= stop - start;
-    settle(seq);
+    held.known_prefix.clear();
+    held.drop_checkpoints_after(start);
+    flush(seq);
 }
 
 void Context::copy(int32_t source, int32_t target, int32_t length) {
     Sequence & from = sequence(source);
     Sequence & to = sequence(target);
+    media.refuse_cut(from.tokens, length);
+    finish_raw_edits();
     forget_logits(EDITED);
     if (source != target && memory) {
         truncate(target, 0);
         if (unified) {
             llama_memory_seq_cp(memory, source, target, -1, -1);
-            from.shares_cells = from.cached > 0;
+            if (from.own_cells() > 0) from.shared.push_back({blocks++, from.own_cells()});
         } else if (from.cached > 0) {
             // seq_cp would put the copying off until the next decode, and copy unused cells too.
             std::vector<uint8_t> bytes(llama_state_seq_get_size(raw, source));
@@ -116,9 +128,14 @@ void Context::copy(int32_t source, int32_t target, int32_t length) {
             }
         }
         to = from;
-        to.cached = llama_memory_seq_pos_max(memory, target) + 1;
+        to.set_cached(cache_length(target));
     }
     truncate(target, length);
+    // llama.cpp reuses no cell that two sequences have, so shared ones would fill a small cache.
+    if (small_window && source != target && to.cached > 0 &&
+        !load_partial_state(target, partial_state(target))) {
+        rewind(target, 0);
+    }
 }
 
 void Context::shift(int32_t seq, int32_t start, int32_t stop, int32_t delta, int32_t divisor) {
@@ -126,25 +143,27 @@ void Context::shift(int32_t seq, int32_t start, int32_t stop, int32_t delta, int
     stop = std::min(stop, held.length());
     if (start >= stop || (delta == 0 && divisor == 1)) return;
     if (!can_shift(seq) || held.cached < held.length()) {
-        throw Refusal("ValueError", "the positions of sequence ", seq, " cannot be edited: that "
+        throw PythonError("ValueError", "the positions of sequence ", seq, " cannot be edited: that "
                       "needs a RoPE model, f16 or f32 keys, the whole sequence in its cache, and "
                       "no cells shared through copy()");
     }
     if (int64_t(start) + delta < 0 || int64_t(stop) + delta >= max_position) {
-        throw Refusal("ValueError", "a shift of ", delta, " moves positions outside 0 to ",
+        throw PythonError("ValueError", "a shift of ", delta, " moves positions outside 0 to ",
                       max_position - 1);
     }
     llama_memory_seq_add(memory, seq, start, stop, delta);
     llama_memory_seq_div(memory, seq, start, stop, divisor);
     adopt_positions(seq);
-    settle(seq);
+    flush(seq);
 }
 
 // Takes llama.cpp's word for where the sequence ends. Its tokens no longer describe its cache.
 void Context::adopt_positions(int32_t seq) {
     Sequence & held = sequences[seq];
-    held.cached = llama_memory_seq_pos_max(memory, seq) + 1;
+    held.set_cached(llama_memory_seq_pos_max(memory, seq) + 1);
     held.tokens.assign(held.cached, LLAMA_TOKEN_NULL);
+    held.known_prefix.clear();
+    held.checkpoints.clear();
     forget_logits(EDITED);
 }
 
@@ -153,58 +172,38 @@ void Context::restore(int32_t seq, const llama_token * tokens, int32_t count, co
     Sequence & held = sequence(seq);
     require_generation();
     if (count > max_length) {
-        throw Refusal("ContextFullError", "the state has ", count, " tokens, and the context has "
-                      "room for ", max_length, "; raise n_ctx");
+        throw PythonError("ContextFullError", "the state has ", count, " tokens, and the context has "
+                      "room for ", max_length, "; save a shorter one", or_raise_n_ctx());
     }
-    for (int32_t at = 0; at < count; at++) model.vocabulary.check(tokens[at]);
+    std::vector<Entry> checked;
+    Entry end{};
+    add_entries(checked, seq, tokens, count, 0, end);
+    finish_raw_edits();
     forget_logits(EDITED);
     truncate(seq, 0);
     held.tokens.assign(tokens, tokens + count);
     const bool loaded = size > 0 && llama_state_seq_set_data(raw, cache, size, seq) == size &&
-                        llama_memory_seq_pos_max(memory, seq) < count;
+                        cache_length(seq) <= count &&
+                        media.uncut(tokens, cache_length(seq)) == cache_length(seq);
     rewind(seq, loaded ? count : 0);
 }
 
-void Context::set_adapters(llama_adapter_lora ** adapters, float * scales, size_t count) {
+void Context::set_adapters(llama_adapter_lora ** adapters, float * scales, size_t count,
+                           bool keep_caches) {
     llama_set_adapters_lora(raw, adapters, count, scales);
+    replans = true;
+    if (keep_caches) return;
+    raw_adapters = false;
+    last_raw_saves.clear();
     drop_caches();
     if (has_encoder) truncate(0, 0);
     encoded = false;
-    settle(0);
-}
-
-void Context::resync() {
-    for (size_t seq = 0; memory && !for_embeddings && seq < sequences.size(); seq++) {
-        const int32_t cached = llama_memory_seq_pos_max(memory, seq) + 1;
-        if (cached != sequences[seq].cached) adopt_positions(seq);
-    }
+    flush(0);
 }
 
 }  // namespace pyllama
 
 using namespace pyllama;
-
-int32_t pyllama_memory_length(pyllama_context * context, int32_t seq) {
-    return context_of(context).sequence(seq).length();
-}
-
-int32_t pyllama_memory_cached(pyllama_context * context, int32_t seq) {
-    return context_of(context).sequence(seq).cached;
-}
-
-const llama_token * pyllama_memory_tokens(pyllama_context * context, int32_t seq) {
-    const Sequence & held = context_of(context).sequence(seq);
-    if (!held.replayable()) {
-        throw Refusal("ValueError", "the tokens of sequence ", seq, " are not known, because its "
-                      "positions were edited or it was changed through a raw pointer");
-    }
-    return held.tokens.data();
-}
-
-bool pyllama_memory_can_truncate(pyllama_context * head, int32_t seq, int32_t length) {
-    Context & context = context_of(head);
-    return length <= context.sequence(seq).cached && context.can_rewind(seq, length);
-}
 
 void pyllama_memory_remove(pyllama_context * context, int32_t seq, int32_t start, int32_t stop,
                            bool approximate) {
@@ -227,8 +226,6 @@ void pyllama_memory_restore(pyllama_context * context, int32_t seq, const llama_
 }
 
 void pyllama_context_set_adapters(pyllama_context * context, llama_adapter_lora ** adapters,
-                                  float * scales, size_t count) {
-    context_of(context).set_adapters(adapters, scales, count);
+                                  float * scales, size_t count, bool keep_caches) {
+    context_of(context).set_adapters(adapters, scales, count, keep_caches);
 }
-
-void pyllama_context_resync(pyllama_context * context) { context_of(context).resync(); }

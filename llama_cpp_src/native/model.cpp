@@ -3,8 +3,9 @@
 
 #include <pthread.h>
 
+#include "gguf.h"
 #include "model.h"
-#include "refusal.h"
+#include "python_error.h"
 
 namespace pyllama {
 namespace {
@@ -24,11 +25,7 @@ bool report(float done, void * data) {
     if (call->interrupted()) return false;
     if (!progress.callback || (done < progress.next && done < 1)) return true;
     progress.next = done + PROGRESS_STEP;
-    return call->with_python([&] {
-        PyObject * result = PyObject_CallFunction(progress.callback, "d", double(done));
-        Py_XDECREF(result);
-        return result != nullptr;
-    });
+    return call->call_python(progress.callback, "d", double(done));
 }
 
 // llama.cpp fails to load by returning null, by throwing or by asserting.
@@ -39,7 +36,7 @@ template <class Load> auto load_or_refuse(const char * path, Load load) {
     } catch (const std::exception & error) {
         cause = std::string(": ") + error.what();
     }
-    throw Refusal("ModelLoadError", "cannot load ", path, cause, Call::current()->last_words());
+    throw PythonError("ModelLoadError", "cannot load ", path, cause, Call::current()->logged_errors());
 }
 
 }  // namespace
@@ -47,11 +44,13 @@ template <class Load> auto load_or_refuse(const char * path, Load load) {
 Model::Model(std::unique_ptr<llama_model, void (*)(llama_model *)> loaded, bool gpu)
     : weights(std::move(loaded)),
       vocabulary(llama_model_get_vocab(weights.get())),
+      cut_points(vocabulary.vocab, vocabulary.size),
       trained_length(llama_model_n_ctx_train(weights.get())) {
     raw = weights.get();
     vocab = vocabulary.vocab;
     n_vocab = vocabulary.size;
     on_gpu = gpu;
+    projector = nullptr;
     piece_bytes = vocabulary.bytes.data();
     piece_offsets = vocabulary.offsets.data();
 }
@@ -87,6 +86,11 @@ pyllama_model * pyllama_model_load(const char * path, llama_model_params params,
     Progress progress{reinterpret_cast<PyObject *>(callback)};
     params.progress_callback = report;
     params.progress_callback_user_data = &progress;
+    std::string overrides;
+    struct Listen {
+        ~Listen() { Call::current()->override_log = nullptr; }
+    } listen;
+    Call::current()->override_log = &overrides;
     Model * model = load_or_refuse(path, [&]() -> Model * {
         llama_model * weights = llama_model_load_from_file(path, params);
         if (!weights) return nullptr;
@@ -95,8 +99,25 @@ pyllama_model * pyllama_model_load(const char * path, llama_model_params params,
                              (ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU) ||
                               ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_IGPU)));
     });
+    model->override_log = (model->override_lines = overrides).c_str();
     Call::current()->undo = [model] { delete model; };
     return model;
+}
+
+void pyllama_projector_load(pyllama_model * head, const char * path, int32_t n_threads, bool use_gpu,
+                            int32_t max_image_tokens) {
+    Model & model = *static_cast<Model *>(head);
+    model.projector = load_or_refuse(path, [&] {
+        model.own_projector =
+            std::make_unique<Projector>(model.raw, path, n_threads, use_gpu, max_image_tokens);
+        return model.own_projector->raw;
+    });
+}
+
+bool pyllama_file_has_tensor(const char * path, const char * name) {
+    const std::unique_ptr<gguf_context, void (*)(gguf_context *)> file(
+        gguf_init_from_file(path, {/*no_alloc=*/true, /*ctx=*/nullptr}), gguf_free);
+    return file && gguf_find_tensor(file.get(), name) >= 0;
 }
 
 void pyllama_model_free(pyllama_model * model) {
@@ -120,6 +141,6 @@ void pyllama_quantize(const char * source, const char * target,
     Call & call = *Call::current();
     call.stops_at_log = true;
     if (llama_model_quantize(source, target, params) != 0) {
-        throw Refusal("ModelLoadError", "cannot quantize ", source, call.last_words());
+        throw PythonError("ModelLoadError", "cannot quantize ", source, call.logged_errors());
     }
 }

@@ -3,11 +3,18 @@
 
 namespace pyllama::openmp {
 
+// Again, once a CPU back end has been loaded and before anything computes.
+void find_runtime();
+
 bool in_parallel_region();
+
+// Calls `function`, which must not throw, on each of the `size` threads that ggml would compute
+// with for the calling thread. If ggml has no OpenMP, that is the calling thread alone.
+void run_on_team(int size, void (*function)(void *), void * data);
 
 // Ends the calling thread's team of workers; its next computation starts a new one. GNU
 // OpenMP stops spinning at barriers once it has more threads than there are CPUs, idle ones
 // included, so one idle team slows every other by about a tenth.
-void dismiss_team();
+void release_team();
 
 }  // namespace pyllama::openmp

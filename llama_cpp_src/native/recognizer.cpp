@@ -4,7 +4,7 @@
 #include <map>
 #include <unordered_set>
 
-#include "refusal.h"
+#include "python_error.h"
 
 namespace pyllama::gbnf {
 namespace {
@@ -57,7 +57,7 @@ Lookahead::Lookahead(const Program & program, Position & position)
         position.drop_unused_frames();
     }
     if (position.bytes_in_use > MAX_FRAME_BYTES) {
-        throw Refusal("GrammarError", "the rules that are open in this text pass the limit of ",
+        throw PythonError("GrammarError", "the rules that are open in this text pass the limit of ",
                       MAX_FRAME_BYTES >> 20, " MiB; use repetition (*) in place of recursion");
     }
     row_of(position.items);
@@ -152,7 +152,7 @@ const Lookahead::Expansion & Lookahead::expanded(Row row) {
 
 void Lookahead::spend(size_t work) {
     if ((spent += work) > MAX_WORK) {
-        throw Refusal("GrammarError", "matching one token passes the limit of ", MAX_WORK,
+        throw PythonError("GrammarError", "matching one token passes the limit of ", MAX_WORK,
                       " steps: the grammar can read this text in too many ways. Make its "
                       "alternatives begin differently, or use fewer of them");
     }

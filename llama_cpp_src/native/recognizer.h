@@ -16,7 +16,7 @@
 
 namespace pyllama::gbnf {
 
-// The format is described in pyllama/core/gbnf/program.py.
+// The format is described in pyllama/core/constraints/gbnf/program.py.
 enum class Op : int32_t { Return, Fork, Call, Byte, Token, Named };
 struct State {
     Op op;

@@ -9,6 +9,7 @@
 
 #include "context.h"
 #include "grammar.h"
+#include "lark.h"
 #include "versions.h"
 
 namespace pyllama {
@@ -74,7 +75,7 @@ template <void (*apply)(llama_sampler *, llama_token_data_array *)> llama_sample
 void prune(llama_sampler *, llama_token_data_array * list) {
     list->size = std::remove_if(list->data, list->data + list->size, ruled_out) - list->data;
     if (list->size == 0) {
-        throw Refusal("GrammarError", "no token is left to sample: the grammar, logit_bias, "
+        throw PythonError("GrammarError", "no token is left to sample: the grammar, logit_bias, "
                       "ignore_eos and the logits together rule out all of them");
     }
 }
@@ -90,22 +91,34 @@ void drop_negligible(llama_sampler *, llama_token_data_array * list) {
 // After a temperature: if the best logit has overflowed, the draw would take the worst.
 void check_range(llama_sampler *, llama_token_data_array * list) {
     if (!std::isfinite(std::min_element(list->data, list->data + list->size, better)->logit)) {
-        throw Refusal("ValueError", "the logits are too large to divide by this temperature");
+        throw PythonError("ValueError", "the logits are too large to divide by this temperature");
     }
+}
+
+std::unique_ptr<Constraint> constraint_for(const Vocabulary & vocabulary,
+                                           const pyllama_sampling & s) {
+    if (s.n_program > 0) return gbnf_constraint(vocabulary, s.program, s.n_program);
+    if (!s.lark) return nullptr;
+    const std::vector<llama_token> trigger(s.trigger, s.trigger + s.n_trigger);
+    for (const llama_token token : trigger) vocabulary.check(token);
+    return triggered(lark_constraint(vocabulary, s.llguidance_library, s.lark, s.lark_subject),
+                     trigger);
 }
 
 }  // namespace
 
-Sampler::Sampler(const Vocabulary & vocabulary, Recipe recipe, std::vector<llama_token> prompt)
-    : vocabulary(vocabulary),
+Sampler::Sampler(const Model & model, const pyllama_sampling & s)
+    : pyllama_sampler{},
+      vocabulary(model.vocabulary),
       chain(llama_sampler_chain_init(llama_sampler_chain_default_params()), llama_sampler_free),
-      history(std::move(prompt)),
-      prompt_length(history.size()) {
+      history(s.prompt, s.prompt + s.n_prompt),
+      prompt_length(history.size()),
+      forced(model),
+      alternatives(std::min(s.logprobs, vocabulary.size)) {
     raw = chain.get();
-    const pyllama_sampling & s = recipe.sampling;
     std::map<llama_token, float> bias_of;  // one each: on a shortlist llama.cpp skips a second
     for (const llama_token token : history) vocabulary.check(token);
-    for (const llama_logit_bias & bias : recipe.biases) {
+    for (const llama_logit_bias & bias : std::vector(s.biases, s.biases + s.n_biases)) {
         vocabulary.check(bias.token);
         bias_of[bias.token] = bias.bias;
         if (bias.bias > 0) favoured.push_back(bias.token);
@@ -119,8 +132,8 @@ Sampler::Sampler(const Vocabulary & vocabulary, Recipe recipe, std::vector<llama
     std::vector<llama_logit_bias> biases;
     for (const auto & [token, bias] : bias_of) biases.push_back({token, bias});
 
-    if (recipe.grammar_size > 0) {
-        grammar = add(grammar_sampler(vocabulary, recipe.grammar, recipe.grammar_size));
+    if (auto constraint = constraint_for(vocabulary, s)) {
+        grammar = add(constraint_stage(std::move(constraint)));
     }
     if (!biases.empty()) {
         add(llama_sampler_init_logit_bias(vocabulary.size, biases.size(), biases.data()));
@@ -136,7 +149,7 @@ Sampler::Sampler(const Vocabulary & vocabulary, Recipe recipe, std::vector<llama
     if (s.dry_multiplier > 0) {
         penalties.push_back(add(versions::dry(vocabulary.vocab, s.dry_multiplier, s.dry_base,
                                               s.dry_allowed_length, s.dry_last_n,
-                                              recipe.dry_breakers, recipe.n_dry_breakers)));
+                                              s.breakers, s.n_breakers)));
     }
     add(own_stage<prune>());
     add_selection(s);
@@ -152,14 +165,18 @@ Sampler::Sampler(const Vocabulary & vocabulary, Recipe recipe, std::vector<llama
 }
 
 Sampler::Sampler(const Sampler & other)
-    : vocabulary(other.vocabulary),
+    : pyllama_sampler{},
+      vocabulary(other.vocabulary),
       chain(llama_sampler_clone(other.raw), llama_sampler_free),
       grammar(other.grammar),
       penalties(other.penalties),
       history(other.history),
       prompt_length(other.prompt_length),
+      penalized_from(other.penalized_from),
       contenders(other.contenders),
-      favoured(other.favoured) {
+      favoured(other.favoured),
+      forced(other.forced),
+      alternatives(other.alternatives) {
     raw = chain.get();
     refill_penalties();  // older versions clone them without their counts
 }
@@ -208,7 +225,9 @@ void Sampler::add_selection(const pyllama_sampling & s) {
 void Sampler::refill_penalties() {
     for (const int index : penalties) {
         llama_sampler_reset(stage(index));
-        for (const llama_token token : history) llama_sampler_accept(stage(index), token);
+        for (size_t at = penalized_from; at < history.size(); at++) {
+            llama_sampler_accept(stage(index), history[at]);
+        }
     }
 }
 
@@ -242,7 +261,7 @@ llama_token Sampler::sample(const float * logits) {
     llama_sampler_apply(raw, &list);
     if (list.selected < 0 || size_t(list.selected) >= list.size ||
         !std::isfinite(list.data[list.selected].logit)) {
-        throw Refusal("NativeError", "sampling overflowed; use a higher temperature, or smaller "
+        throw PythonError("NativeError", "sampling overflowed; use a higher temperature, or smaller "
                       "biases and penalties");
     }
     const llama_token token = list.data[list.selected].id;
@@ -252,8 +271,41 @@ llama_token Sampler::sample(const float * logits) {
 
 void Sampler::accept(llama_token token) {
     vocabulary.check(token);
+    const bool constrained = grammar >= 0 && !constraint_of(stage(grammar)).idle();
     llama_sampler_accept(raw, token);  // the grammar is first, so if it refuses nothing has changed
-    if (!penalties.empty()) history.push_back(token);
+    history.push_back(token);
+    if (constrained) forced.accept(token);
+}
+
+std::vector<llama_token> Sampler::draft(size_t room) {
+    if (grammar < 0) return {};
+    return forced.draft(constraint_of(stage(grammar)), room);
+}
+
+void Sampler::report(const float * logits, llama_token token) {
+    if (alternatives < 0) return;
+    vocabulary.check(token);
+    Candidates best;
+    best_logits(logits, vocabulary.size, std::max(alternatives, 1), best);
+    std::sort(best.begin(), best.end(), better);
+    for (llama_token id = 0; best.size() < size_t(std::max(alternatives, 1)); id++) {
+        if (logits[id] == -INFINITY) best.push_back({id, -INFINITY, 0});
+    }
+    const float highest = best[0].logit;
+    double sum = 0;
+    for (llama_token id = 0; id < vocabulary.size; id++) sum += std::exp(logits[id] - highest);
+    const auto add = [&, log_sum = float(std::log(sum))](llama_token id) {
+        reported.push_back({id, logits[id] - highest - log_sum});
+    };
+    add(token);
+    for (int32_t rank = 0; rank < alternatives; rank++) add(best[rank].id);
+    reports = reported.data();
+    n_reports = reported.size();
+}
+
+void Sampler::clear_reports() {
+    reported.clear();
+    n_reports = 0;
 }
 
 void Sampler::forbid(float * logits) {
@@ -266,34 +318,25 @@ void Sampler::forbid(float * logits) {
 
 void Sampler::reset() {
     llama_sampler_reset(raw);
+    forced.reset();
     history.resize(prompt_length);
+    penalized_from = 0;
+    history_known = true;
     refill_penalties();
-}
-
-void Sampler::check(const Context & context) const {
-    if (&context.model.vocabulary != &vocabulary) {
-        throw Refusal("ValueError", "this sampler was made for another model than the context's");
-    }
 }
 
 }  // namespace pyllama
 
 using namespace pyllama;
 
-pyllama_sampler * pyllama_sampler_new(const pyllama_model * model,
-                                      const pyllama_sampling * sampling,
-                                      const llama_logit_bias * biases, size_t n_biases,
-                                      const char ** dry_breakers, size_t n_dry_breakers,
-                                      const int32_t * grammar, size_t grammar_size,
-                                      const llama_token * prompt, size_t prompt_length) {
-    return new Sampler(model_of(model).vocabulary,
-                       {*sampling, {biases, biases + n_biases}, dry_breakers, n_dry_breakers,
-                        grammar, grammar_size},
-                       {prompt, prompt + prompt_length});
+pyllama_sampler * pyllama_sampler_new(const pyllama_model * model, const pyllama_sampling * s) {
+    return new Sampler(model_of(model), *s);
 }
 
 pyllama_sampler * pyllama_sampler_clone(const pyllama_sampler * sampler) {
-    return new Sampler(*static_cast<const Sampler *>(sampler));
+    const Sampler & original = *static_cast<const Sampler *>(sampler);
+    original.require_history();
+    return new Sampler(original);
 }
 
 void pyllama_sampler_free(pyllama_sampler * sampler) {
@@ -311,8 +354,15 @@ void pyllama_sampler_forbid(pyllama_sampler * sampler, float * logits) {
     sampler_of(sampler).forbid(logits);
 }
 
-void pyllama_sampler_check(const pyllama_sampler * sampler, pyllama_context * context) {
-    static_cast<const Sampler *>(sampler)->check(context_of(context));
+void pyllama_sampler_report(pyllama_sampler * sampler, const float * logits, llama_token token) {
+    sampler_of(sampler).clear_reports();
+    sampler_of(sampler).report(logits, token);
+}
+
+size_t pyllama_sampler_draft(pyllama_sampler * sampler, llama_token * draft, size_t room) {
+    sampler_of(sampler).draft_room = room;
+    const std::vector<llama_token> tokens = sampler_of(sampler).draft(room);
+    return std::copy(tokens.begin(), tokens.end(), draft) - draft;
 }
 
 void pyllama_sampler_raise(pyllama_sampler * sampler) {
@@ -322,8 +372,10 @@ void pyllama_sampler_raise(pyllama_sampler * sampler) {
 }
 
 llama_token pyllama_sample(pyllama_sampler * sampler, pyllama_context * context, int64_t index) {
-    sampler_of(sampler).check(context_of(context));
-    return sampler_of(sampler).sample(context_of(context).logits(index));
+    const float * const logits = context_of(context).logits(index);
+    const llama_token token = sampler_of(sampler).sample(logits);
+    pyllama_sampler_report(sampler, logits, token);
+    return token;
 }
 
 llama_token pyllama_sample_logits(pyllama_sampler * sampler, const float * logits) {

@@ -5,37 +5,39 @@
 #include <memory>
 #include <vector>
 
+#include "forced.h"
 #include "pyllama.h"
+#include "raw_calls.h"
 #include "vocabulary.h"
 
 namespace pyllama {
 
-class Context;
-
-class Sampler : public pyllama_sampler {
+class Sampler final : public pyllama_sampler, Lender {
 public:
-    struct Recipe {
-        pyllama_sampling sampling;
-        std::vector<llama_logit_bias> biases;
-        const char ** dry_breakers;
-        size_t n_dry_breakers;
-        const int32_t * grammar;
-        size_t grammar_size;
-    };
-
-    Sampler(const Vocabulary & vocabulary, Recipe recipe, std::vector<llama_token> prompt);
+    Sampler(const Model & model, const pyllama_sampling & sampling);
     Sampler(const Sampler & other);
 
     llama_token sample(const float * logits);  // and accepts it
     void accept(llama_token token);
     void forbid(float * logits);  // sets what the grammar forbids to -infinity
     void reset();
-    void check(const Context & context) const;
+    std::vector<llama_token> draft(size_t room);  // what the constraint makes near certain
+    void report(const float * logits, llama_token token);  // adds to `reports`, if asked for
+    void clear_reports();
 
+    // sampler_loans.cpp
+    void lend() { watch(raw); }
+    size_t accepted(llama_token * tokens) const;
+    void require_history() const;
+
+    size_t draft_room = 0;       // what the caller last had for a draft
     std::exception_ptr failure;  // in the last step
 
 private:
     using Candidates = std::vector<llama_token_data>;
+
+    void before(const RawCall &) override;
+    void after(const RawCall &) override;
 
     int add(llama_sampler * stage);
     void add_selection(const pyllama_sampling & sampling);
@@ -50,8 +52,14 @@ private:
     std::vector<int> penalties;  // the stages whose state is a function of `history`
     std::vector<llama_token> history;  // the prompt's end, then what was accepted
     size_t prompt_length;
+    size_t penalized_from = 0;  // in `history`
+    bool history_known = true;
+    bool was_constrained = false;  // before the raw call in progress
     size_t contenders = 0;  // how many of the best logits decide the outcome; 0 if all do
     std::vector<llama_token> favoured;  // those that a bias may lift among them
+    ForcedTokens forced;
+    const int32_t alternatives;  // how many of the likeliest tokens a report has; -1 for no report
+    std::vector<llama_logit_bias> reported;
 };
 
 inline Sampler & sampler_of(pyllama_sampler * head) { return *static_cast<Sampler *>(head); }

@@ -8,7 +8,7 @@
 #include <functional>
 
 #include "model.h"
-#include "refusal.h"
+#include "python_error.h"
 
 namespace pyllama {
 namespace {
@@ -19,6 +19,8 @@ constexpr size_t MAX_RUN = 1'000'000;
 constexpr size_t MAX_QUADRATIC_RUN = 4096;  // a few patterns scan a run again from each character
 constexpr size_t RUN_FOR_ANY_STACK = 128;
 constexpr size_t STACK_PER_BYTE = 1024, STACK_BASE = 1 << 20;
+
+constexpr size_t POINTS_PER_PART = 64;
 
 // The length of the white-space character at the start of `text`, or 0.
 size_t space_length(std::string_view text) {
@@ -59,8 +61,8 @@ Runs longest_runs(std::string_view text, bool space_joins_words) {
 
 void limit_run(size_t run, size_t limit, const char * what) {
     if (run <= limit) return;
-    throw Refusal("ValueError", "the text has an unbroken run of ", run, what, ", and the limit "
-                  "is ", limit, "; break it up, or tokenize it in parts");
+    throw PythonError("ValueError", "the text has an unbroken run of ", run, what, ", and the limit "
+                  "is ", limit, "; break it up");
 }
 
 // The longest run, having refused those that this model's patterns cannot take.
@@ -75,6 +77,45 @@ size_t checked_run(const Model & model, std::string_view text) {
     const size_t run = std::max(runs.word, runs.space);
     limit_run(run, MAX_RUN, " bytes");
     return run;
+}
+
+// Gives llama.cpp a few cut points at a time. Neighbouring parts share one, so that white space is
+// stripped and a space is prefixed just as in the whole text.
+int32_t tokenize_in_parts(const Model & model, std::string_view text, llama_token * tokens,
+                          int32_t capacity, bool add_special, bool parse_special) {
+    const auto points = text.size() > POINTS_PER_PART
+        ? model.cut_points.find(text, parse_special) : std::vector<std::string_view>();
+    if (points.size() <= POINTS_PER_PART) {
+        return llama_tokenize(model.vocab, text.data(), text.size(), tokens, capacity, add_special,
+                              parse_special);
+    }
+    const auto tokenize = [&](std::string_view part, bool framed = false) {
+        std::vector<llama_token> result;
+        for (int32_t count = -int32_t(part.size() + 8); count < 0;) {
+            result.resize(-count);
+            count = llama_tokenize(model.vocab, part.data(), part.size(), result.data(), -count,
+                                   framed, parse_special);
+            if (count >= 0) result.resize(count);
+        }
+        return result;
+    };
+    const auto frame = tokenize("", add_special);  // BOS, EOS, both or neither
+    const bool opens = frame.size() == 2 || (!frame.empty() && llama_vocab_get_add_bos(model.vocab));
+    std::vector<llama_token> all(frame.begin(), frame.begin() + opens);
+    std::string_view shared = text.substr(0, 0);
+    const auto append_up_to = [&](std::string_view last) {
+        const auto part = tokenize({shared.data(), last.data() - shared.data() + last.size()});
+        const size_t repeated = std::min(tokenize(shared).size(), part.size());
+        all.insert(all.end(), part.begin() + repeated, part.end());
+        shared = last;
+    };
+    for (size_t index = POINTS_PER_PART; index < points.size(); index += POINTS_PER_PART) {
+        append_up_to(points[index]);
+    }
+    append_up_to(text.substr(text.size()));
+    all.insert(all.end(), frame.begin() + opens, frame.end());
+    if (all.size() > size_t(capacity)) return -int32_t(all.size());
+    return std::copy(all.begin(), all.end(), tokens) - tokens;
 }
 
 void run_with_stack(size_t size, const std::function<void()> & work) {
@@ -99,7 +140,7 @@ void run_with_stack(size_t size, const std::function<void()> & work) {
     const int failure = pthread_create(&thread, &attributes, run, &job);
     pthread_attr_destroy(&attributes);
     if (failure) {
-        throw Refusal("MemoryError", "no room for the ", size >> 20, " MB stack that tokenizing "
+        throw PythonError("MemoryError", "no room for the ", size >> 20, " MB stack that tokenizing "
                       "this text needs; break its longest run with white space");
     }
     pthread_join(thread, nullptr);
@@ -114,12 +155,12 @@ using namespace pyllama;
 int32_t pyllama_tokenize(const pyllama_model * model, const char * text, int32_t length,
                          llama_token * tokens, int32_t capacity, bool add_special,
                          bool parse_special) {
-    if (model->n_vocab == 0) throw Refusal("ValueError", "this model has no vocabulary");
+    if (model->n_vocab == 0) throw PythonError("ValueError", "this model has no vocabulary");
     const size_t run = checked_run(model_of(model), {text, size_t(length)});
     int32_t count = 0;
     const auto work = [&] {
-        count = llama_tokenize(model->vocab, text, length, tokens, capacity, add_special,
-                               parse_special);
+        count = tokenize_in_parts(model_of(model), {text, size_t(length)}, tokens, capacity,
+                                  add_special, parse_special);
     };
     if (run <= RUN_FOR_ANY_STACK) {
         work();

@@ -1,21 +1,36 @@
 // All that differs between llama.cpp versions, decided by what their headers declare.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "declared.h"
-#include "llama.h"
+#include "pyllama.h"
 
 namespace pyllama::versions {
 
 struct Entry {
     llama_token token;
-    llama_pos pos;
+    int32_t index;  // in its sequence
     llama_seq_id seq;
     bool output;
+    llama_pos pos = index;  // of the first token of its media, if it has any
+    const pyllama_media * media = nullptr;
+    int32_t row = 0;  // in its media
+
+    bool ends_media() const { return !media || row + 1 == media->count; }
+
+    std::array<llama_pos, 4> media_positions() const {
+        if (!media->positions) return {pos + row, pos + row, pos + row, 0};
+        const int32_t * own = media->positions + 8 * size_t(row);
+        std::array<llama_pos, 4> all;
+        for (int axis = 0; axis < 4; axis++) all[axis] = own[axis] + own[4 + axis] * pos;
+        return all;
+    }
 };
 
-// Hands entries to llama.cpp, and gives llama_decode's status.
+// Hands entries to llama.cpp, and gives llama_decode's status. They are all text, or else
+// consecutive rows of one media chunk.
 class NativeBatch {
 public:
     NativeBatch(const NativeBatch &) = delete;
@@ -25,11 +40,17 @@ public:
     ~NativeBatch() { llama_batch_ext_free(batch); }
 
     int32_t process(const Entry * entries, size_t count, bool encode) {
+        const size_t width = llama_model_n_embd_inp(llama_get_model(context));
         llama_batch_ext_clear(batch);
         for (const Entry * entry = entries; entry < entries + count; entry++) {
-            const int32_t index = llama_batch_ext_add_token(batch, entry->seq, entry->token);
+            const pyllama_media * media = entry->media;
+            const int32_t index =
+                media ? llama_batch_ext_add_embd(batch, entry->seq,
+                                                 {media->embeddings + entry->row * width, 1, width})
+                      : llama_batch_ext_add_token(batch, entry->seq, entry->token);
             if (index < 0) return -1;
-            llama_batch_ext_set_pos(batch, index, &entry->pos);
+            llama_batch_ext_set_pos(batch, index,
+                                    media ? entry->media_positions().data() : &entry->pos);
             llama_batch_ext_set_output_logits(batch, index, entry->output);
         }
         const auto type = encode ? LLAMA_PROCESS_TYPE_ENCODE : LLAMA_PROCESS_TYPE_DECODE;
@@ -43,18 +64,28 @@ private:
     explicit NativeBatch(llama_context * context) : context(context) {}
 
     int32_t process(const Entry * entries, size_t count, bool encode) {
-        std::vector<int32_t> tokens(count), positions(count), seqs(count), ones(count, 1);
+        const pyllama_media * media = entries->media;
+        std::vector<int32_t> tokens(count), positions(media ? 4 * count : count);
+        std::vector<int32_t> seqs(count), ones(count, 1);
         std::vector<llama_seq_id *> seq_lists(count);
         std::vector<int8_t> outputs(count);
         for (size_t i = 0; i < count; i++) {
             tokens[i] = entries[i].token;
             positions[i] = entries[i].pos;
+            for (int axis = 0; media && axis < 4; axis++) {
+                positions[axis * count + i] = entries[i].media_positions()[axis];
+            }
             seqs[i] = entries[i].seq;
             seq_lists[i] = &seqs[i];
             outputs[i] = entries[i].output;
         }
-        const llama_batch batch{int32_t(count), tokens.data(),    nullptr,       positions.data(),
-                                ones.data(),    seq_lists.data(), outputs.data()};
+        llama_batch batch{int32_t(count), tokens.data(),    nullptr,       positions.data(),
+                          ones.data(),    seq_lists.data(), outputs.data()};
+        if (media) {
+            const size_t width = llama_model_n_embd_inp(llama_get_model(context));
+            batch.token = nullptr;
+            batch.embd = media->embeddings + entries->row * width;
+        }
         return encode ? llama_encode(context, batch) : llama_decode(context, batch);
     }
 

@@ -1,6 +1,6 @@
 #include "vocabulary.h"
 
-#include "refusal.h"
+#include "python_error.h"
 
 namespace pyllama {
 
@@ -22,7 +22,7 @@ Vocabulary::Vocabulary(const llama_vocab * vocab)
 
 void Vocabulary::check(int64_t token) const {
     if (token < 0 || token >= size) {
-        throw Refusal("ValueError", "token id ", token, " is not in this model's vocabulary (0 to ",
+        throw PythonError("ValueError", "token id ", token, " is not in this model's vocabulary (0 to ",
                       size - 1, ")");
     }
 }

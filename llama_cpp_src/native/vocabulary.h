@@ -1,6 +1,7 @@
 // A model's tokens as flat tables, read once so that no hot loop asks llama.cpp for them.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -28,6 +29,8 @@ public:
     const std::vector<llama_token> & endings() const { return ending_tokens; }
 
     void check(int64_t token) const;  // throws ValueError for an id out of range
+
+    mutable std::shared_ptr<void> llguidance_tokenizer;  // set on first use, atomically
 
 private:
     friend struct Model;  // shows the spellings to Python

@@ -1,23 +1,25 @@
-"""Keyword parameters, checked and written into llama.cpp's parameter structs."""
+"""Keyword parameters: their types and checks, and writing them into llama.cpp's structs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, TypeAlias, TypedDict, TypeVar
 
-from pyllama._checks import choice, flag, integer, known_names, number
+from pyllama._support.checks import choice, flag, integer, known_names, number
 from pyllama.raw import build, ffi, lib
 
 MAX_THREADS = 512
 MAX_CONTEXT = 2**22
 MAX_SEQUENCES = 256
 MAX_BATCH = 2**16
+CHECKPOINT_BYTES = 512 << 20
 
 Check = Callable[[str, Any], Any]
+Struct = TypeVar("Struct")
 
 
-def _enum(prefix: str, *names: str) -> Check:
+def _enum(prefix: str, names: str) -> Check:
     def check(name: str, value: Any) -> Any:
-        member = getattr(lib, prefix + choice(name, value, names).upper(), None)
+        member = getattr(lib, prefix + choice(name, value, names.split()).upper(), None)
         if member is None:
             raise ValueError(f"{name}={value!r} needs a newer llama.cpp than {build.version}")
         return member
@@ -26,8 +28,7 @@ def _enum(prefix: str, *names: str) -> Check:
 
 
 def _flash_attention(name: str, value: Any) -> Any:
-    mode = "AUTO" if value is None else "ENABLED" if flag(name, value) else "DISABLED"
-    return getattr(lib, f"LLAMA_FLASH_ATTN_TYPE_{mode}")
+    return getattr(lib, f"LLAMA_FLASH_ATTN_TYPE_{'ENABLED' if flag(name, value) else 'DISABLED'}")
 
 
 def _tensor_split(name: str, shares: Any) -> Any:
@@ -37,59 +38,72 @@ def _tensor_split(name: str, shares: Any) -> Any:
     return ffi.new(f"float[{devices}]", [number(name, share, 0, 1e9) for share in shares])
 
 
-_positive = partial(number, low=1e-6, high=1e12)
 _threads = partial(integer, low=1, high=MAX_THREADS)
-_batch_size = partial(integer, low=1, high=MAX_BATCH)
-_cache_type = _enum(
-    "GGML_TYPE_", "f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"
-)
+_cache_type = _enum("GGML_TYPE_", "f32 f16 bf16 q8_0 q5_1 q5_0 q4_1 q4_0 iq4_nl")
+_scaling_type = _enum("LLAMA_ROPE_SCALING_TYPE_", "none linear yarn longrope")
+_Flag: TypeAlias = Annotated[bool | None, flag]
+_Positive: TypeAlias = Annotated[float | None, partial(number, low=1e-6, high=1e12)]
+_BatchSize: TypeAlias = Annotated[int | None, partial(integer, low=1, high=MAX_BATCH)]
 
-MODEL: dict[str, Check] = {
-    "n_gpu_layers": partial(integer, low=-1),
-    "main_gpu": integer,
-    "split_mode": _enum("LLAMA_SPLIT_MODE_", "none", "layer", "row"),
-    "tensor_split": _tensor_split,
-    "use_mmap": flag,
-    "use_mlock": flag,
-    "lazy_mode": _enum("LLAMA_LAZY_MODE_", "off", "auto", "on"),
-    "vocab_only": flag,
-    "check_tensors": flag,
-    "use_extra_bufts": flag,
-    "no_host": flag,
-}
 
-# Those that change what the cache holds for given tokens.
-CACHE_LAYOUT: dict[str, Check] = {
-    "type_k": _cache_type,
-    "type_v": _cache_type,
-    "rope_scaling_type": _enum("LLAMA_ROPE_SCALING_TYPE_", "none", "linear", "yarn", "longrope"),
-    "rope_freq_base": _positive,
-    "rope_freq_scale": _positive,
-    "yarn_ext_factor": partial(number, low=0, high=1),
-    "yarn_attn_factor": _positive,
-    "yarn_beta_fast": _positive,
-    "yarn_beta_slow": _positive,
-    "yarn_orig_ctx": partial(integer, low=1),
-}
+class ModelParams(TypedDict, total=False):
+    n_gpu_layers: Annotated[int | None, partial(integer, low=-1)]
+    main_gpu: Annotated[int | None, integer]
+    split_mode: Annotated[str | None, _enum("LLAMA_SPLIT_MODE_", "none layer row")]
+    tensor_split: Annotated[Sequence[float] | None, _tensor_split]
+    use_mmap: _Flag
+    use_mlock: _Flag
+    lazy_mode: Annotated[str | None, _enum("LLAMA_LAZY_MODE_", "off auto on")]
+    vocab_only: _Flag
+    check_tensors: _Flag
+    use_extra_bufts: _Flag
+    no_host: _Flag
 
+
+class CacheParams(TypedDict, total=False):
+    """Those that change what the cache holds for given tokens. Saved states hash them in order."""
+
+    type_k: Annotated[str | None, _cache_type]
+    type_v: Annotated[str | None, _cache_type]
+    rope_scaling_type: Annotated[str | None, _scaling_type]
+    rope_freq_base: _Positive
+    rope_freq_scale: _Positive
+    yarn_ext_factor: Annotated[float | None, partial(number, low=0, high=1)]
+    yarn_attn_factor: _Positive
+    yarn_beta_fast: _Positive
+    yarn_beta_slow: _Positive
+    yarn_orig_ctx: Annotated[int | None, partial(integer, low=1)]
+
+
+class ComputeParams(CacheParams, total=False):
+    n_batch: _BatchSize
+    n_ubatch: _BatchSize
+    n_threads_batch: Annotated[int | None, _threads]
+    flash_attn: Annotated[bool | None, _flash_attention]
+    offload_kqv: _Flag
+    op_offload: _Flag
+    max_checkpoint_bytes: Annotated[int | None, partial(integer, high=2**48)]
+    moe_cache_size: Annotated[int | None, partial(integer, high=2**48)]
+
+
+class ContextParams(ComputeParams, total=False):
+    kv_unified: _Flag
+    swa_full: _Flag
+    embeddings: _Flag
+    pooling: Annotated[str | None, _enum("LLAMA_POOLING_TYPE_", "none mean cls last rank")]
+
+
+def _checks(params: type) -> dict[str, Check]:
+    return {name: hint.__metadata__[0] for name, hint in params.__annotations__.items()}
+
+
+MODEL = _checks(ModelParams)
 CONTEXT: dict[str, Check] = {
     "n_ctx": partial(integer, high=MAX_CONTEXT),
     "n_seq_max": partial(integer, low=1, high=MAX_SEQUENCES),
-    "n_batch": _batch_size,
-    "n_ubatch": _batch_size,
     "n_threads": _threads,
-    "n_threads_batch": _threads,
-    "flash_attn": _flash_attention,
-    "kv_unified": flag,
-    "swa_full": flag,
-    "offload_kqv": flag,
-    "op_offload": flag,
-    "moe_cache_size": partial(integer, high=2**48),
-    "embeddings": flag,
-    "pooling": _enum("LLAMA_POOLING_TYPE_", "none", "mean", "cls", "last"),
-    **CACHE_LAYOUT,
+    **_checks(ContextParams),
 }
-
 _FIELDS = {"flash_attn": "flash_attn_type", "pooling": "pooling_type"}
 
 
@@ -101,7 +115,13 @@ def checked(
     return {name: checks[name](name, value) for name, value in given.items() if value is not None}
 
 
-def fill(struct: Any, values: Mapping[str, Any]) -> Any:
+def with_checkpoints(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Sessions and engines keep checkpoints unless they are told otherwise."""
+    given = params.get("max_checkpoint_bytes")
+    return {**params, "max_checkpoint_bytes": CHECKPOINT_BYTES if given is None else given}
+
+
+def fill(struct: Struct, values: Mapping[str, Any]) -> Struct:
     values = dict(values)
     if hasattr(struct, "load_mode") and values.keys() & {"use_mmap", "use_mlock"}:
         parts = ["MMAP"] * values.pop("use_mmap", True) + ["MLOCK"] * values.pop("use_mlock", False)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pyllama.core.machine import usable_cpus
-from pyllama.core.model import text_of
+from pyllama._support.system.machine import usable_cpus
 from pyllama.raw import build, ffi, lib
+from pyllama.raw.types import ggml_backend_device_p, ggml_backend_reg_p
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,11 @@ class SystemInfo:
     default_threads: int
 
 
-def _features(backend: Any) -> dict[str, str]:
+def _text(c_string: Any) -> str:
+    return str(ffi.string(c_string), errors="replace")
+
+
+def _features(backend: ggml_backend_reg_p) -> dict[str, str]:
     # llama_print_system_info has them too, but in a static buffer that threads would race for.
     address = lib.ggml_backend_reg_get_proc_address(backend, b"ggml_backend_get_features")
     features: dict[str, str] = {}
@@ -33,16 +37,16 @@ def _features(backend: Any) -> dict[str, str]:
         get_features: Any = ffi.cast("ggml_backend_get_features_t", address)
         entry = get_features(backend)
         while entry.name:
-            features[text_of(entry.name)] = text_of(entry.value)
+            features[_text(entry.name)] = _text(entry.value)
             entry += 1
     return features
 
 
-def _device(device: Any) -> Device:
+def _device(device: ggml_backend_device_p) -> Device:
     free, total = ffi.new("size_t *"), ffi.new("size_t *")
     lib.ggml_backend_dev_memory(device, free, total)
     name, description = lib.ggml_backend_dev_name(device), lib.ggml_backend_dev_description(device)
-    return Device(text_of(name), text_of(description), total[0])
+    return Device(_text(name), _text(description), total[0])
 
 
 def release_threads() -> None:
@@ -50,7 +54,7 @@ def release_threads() -> None:
 
     Idle ones slow other threads' decodes down. `Session` and `Engine` call this themselves.
     """
-    lib.pyllama_dismiss_team()
+    lib.pyllama_release_team()
 
 
 def system_info() -> SystemInfo:
@@ -59,7 +63,7 @@ def system_info() -> SystemInfo:
     devices = map(lib.ggml_backend_dev_get, range(lib.ggml_backend_dev_count()))
     return SystemInfo(
         build.version,
-        {text_of(lib.ggml_backend_reg_name(backend)): _features(backend) for backend in backends},
+        {_text(lib.ggml_backend_reg_name(backend)): _features(backend) for backend in backends},
         [_device(device) for device in devices],
         usable_cpus(),
     )

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from pyllama import Sampling
 from pyllama.core import params
-from pyllama.core.quantize import TYPES
+from pyllama.core.model.quantize import TYPES
 from pyllama.raw import lib
-from tests.core.llama_chain import IS_PINNED
+from tests.core.sampling.llama_chain import IS_PINNED
 
 ROOT = Path(__file__).parents[2]
 # Not features: the core does the same by other means, or they only name or print something.
 NOT_NEEDED = """
+    get_model
     batch_* decode encode get_logits get_embeddings memory_seq_keep n_threads_batch detokenize
     chat_* model_chat_template vocab_* sampler_sample sampler_init_grammar sampler_chain_remove
     sampler_get_seed sampler_copy split_* backend_free log_get perf_* time_us version *_name
@@ -30,6 +31,7 @@ def test_the_raw_only_list_is_true_and_whole():
     page = (ROOT / "docs/limits.md").read_text("utf-8")
     listed = re.findall(r"`((?:llama|mtmd)_[\w*]+)`", page.split("## Raw only")[1])
     files = [*ROOT.glob("pyllama/core/**/*.py"), *ROOT.glob("llama_cpp_src/native/*")]
+    files.remove(ROOT / "llama_cpp_src/native/raw_calls.h")  # it names functions, and calls none
     code = re.sub(r"(//|# ).*", "", "\n".join(path.read_text("utf-8") for path in files))
     used = set(re.findall(r"\bllama_\w+", code))
     assert matching(used, listed) == set()
@@ -43,7 +45,10 @@ def test_the_raw_only_list_is_true_and_whole():
 
 
 def test_every_parameter_and_setting_is_in_the_manual():
-    mentioned = re.findall(r"`([\w*]+)[`=]", (ROOT / "docs/core.md").read_text("utf-8"))
+    pages = "".join(
+        (ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("settings", "models")
+    )
+    mentioned = re.findall(r"`([\w*]+)[`=]", pages)
     names = {*params.MODEL, *params.CONTEXT, *TYPES}
     names |= {field.name for field in dataclasses.fields(Sampling)}
     assert names - matching(names, set(mentioned) - {"*"}) == set()

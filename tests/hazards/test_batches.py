@@ -1,8 +1,10 @@
-"""Hazards 1 to 13: batches and decoding."""
+"""Hazards 1 to 13, and 75: batches and decoding."""
 
 import pytest
 
 from pyllama import Abort, AbortedError, Batch, ContextFullError
+from pyllama.raw import ffi, lib
+from tests.core.sampling.llama_chain import IS_PINNED
 from tests.core.support import (
     N_VOCAB,
     abort_at_check,
@@ -12,6 +14,7 @@ from tests.core.support import (
     context,
     feed,
     fresh,
+    gap,
     holding,
     noise,
 )
@@ -175,3 +178,26 @@ def test_row_13_a_text_past_the_table_of_positions(tiny_of):
     with pytest.raises(ContextFullError, match=f"up to {ENCODER_LENGTH}"):
         ctx.embed([noise(ENCODER_LENGTH + 1)])
     assert len(ctx.embed([noise(ENCODER_LENGTH)])) == 1
+
+
+@pytest.mark.parametrize("guarded", [False, True], ids=["raw", "safe"])
+def test_row_75_a_window_and_several_micro_batches_in_one_call(tiny_of, guarded):
+    """Its dry run purges the window that the first micro-batch needs, and does not put it back."""
+    model, text = tiny_of("sliding"), noise(600)
+    ctx = context(model, 1024, swa_full=False, n_ubatch=7)
+    for part in (text[:50], text[50:300]):
+        feed(ctx, part)
+        ctx.memory.restore(ctx.memory.save())  # which leaves the cells out of ring order
+    if guarded:
+        feed(ctx, text[300:], logits="all")
+        assert_close(ctx.logits(0), fresh(model, text[:301]))
+        return
+    if not IS_PINNED:
+        pytest.skip("an older llama.cpp does not have this fault")
+    tokens, outputs = ffi.new("llama_token[]", text[300:]), ffi.new("int8_t[]", [1] * 300)
+    batch = lib.llama_batch_get_one(tokens, len(tokens))
+    batch.logits = outputs
+    with ctx.pointer() as raw:
+        assert lib.llama_decode(raw, batch) == 0
+        first = ffi.unpack(lib.llama_get_logits_ith(raw, 0), model.n_vocab)
+    assert gap(first, fresh(model, text[:301])) > 0.1, "llama.cpp has mended this"

@@ -56,9 +56,9 @@ def test_row_50_samplers_share_no_stage(plain):
     """A stage that is freed, or is in two chains, crashes when a chain is freed."""
     sampler = Sampler(plain, Sampling(grammar='root ::= "xy"', repeat_penalty=2))
     sampler.accept(ord("x"))
-    twin = sampler.clone()
+    clone = sampler.clone()
     sampler.close()
-    assert twin.sample(holding(plain, TEXT)) == ord("y")
+    assert clone.sample(holding(plain, TEXT)) == ord("y")
 
 
 def test_row_51_an_adapter_is_closed_in_use_or_after_its_model(plain, lora):
@@ -147,4 +147,8 @@ def test_row_74_the_log_comes_in_fragments_on_any_thread(tiny_of, caplog):
     lib.llama_time_us()
     assert len(alone) > 20
     assert not any("\n" in line for line in alone)
-    assert sorted(caplog.messages) == sorted(alone * 8)
+    found, wanted = (
+        sorted(line.partition("/proc/")[0] for line in lines)  # each load has its own descriptor
+        for lines in (caplog.messages, alone * 8)
+    )
+    assert found == wanted

@@ -62,7 +62,7 @@ def test_row_17_pooling_over_several_micro_batches(each_kind):
 
 def test_row_18_ranking(plain, tiny_with):
     """With no ranking head, it gives a meaningless score."""
-    with pytest.raises(ValueError, match="pooling must be one of"):
+    with pytest.raises(ValueError, match="no classification head"):
         context(plain, embeddings=True, pooling="rank")
     ranker = tiny_with("encoder", metadata={"{arch}.pooling_type": 4})
     with pytest.raises(ValueError, match="ranks"):

@@ -12,6 +12,7 @@ TEXT = noise(20)
 
 
 @pytest.mark.parametrize("sizes", [{"n_batch": 2}, {"n_ubatch": 1}, {"n_ctx": 2}])
+@pytest.mark.filterwarnings("ignore:n_u?batch has no effect")
 def test_row_38_more_sequences_than_n_batch(each_kind, sizes):
     """It aborts, as it does for an n_batch of 0."""
     with pytest.raises(ValueError, match="n_batch must be from 1"):
@@ -108,6 +109,7 @@ def test_row_46_a_negative_setting(tiny_with, key):
 
 @pytest.mark.parametrize("flash_attn", [False, True])
 @pytest.mark.parametrize("kind", ["plain", "sliding", "recurrent", "hybrid"])
+@pytest.mark.filterwarnings("ignore:flash_attn has no effect")
 def test_row_46_damaged_weights(tiny_with, kind, flash_attn):
     """The logits are NaN, and a sampler picks from them anyway."""
     model = tiny_with(kind, nan=200)

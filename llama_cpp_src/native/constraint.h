@@ -1,0 +1,37 @@
+// What keeps generated text inside a language. GBNF and llguidance stand behind it.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "llama.h"
+
+namespace pyllama {
+
+// For one thread at a time. The vocabulary must outlive a constraint and its clones.
+//
+// Past its limits, a constraint throws a GrammarError. `forced.h` derives the tokens that one
+// forces from these four calls.
+class Constraint {
+public:
+    virtual ~Constraint() = default;
+
+    // Sets the logits of the forbidden candidates to -INFINITY.
+    virtual void mask(llama_token_data * candidates, size_t count) = 0;
+    // A forbidden token is a ValueError, and changes nothing.
+    virtual void accept(llama_token token) = 0;
+    virtual void reset() = 0;
+    virtual std::unique_ptr<Constraint> clone() const = 0;
+
+    virtual bool idle() const { return false; }  // it waits for its trigger, and allows all
+};
+
+// Idle until the tokens of `trigger` have come in a row. `inner` governs all that follows them.
+std::unique_ptr<Constraint> triggered(std::unique_ptr<Constraint> inner,
+                                      std::vector<llama_token> trigger);
+
+// A constraint as a stage of a llama.cpp sampler chain, and back.
+llama_sampler * constraint_stage(std::unique_ptr<Constraint> constraint);
+Constraint & constraint_of(const llama_sampler * stage);
+
+}  // namespace pyllama

@@ -1,0 +1,16 @@
+// Frees the models and contexts that no finalizer did, such as those that a daemon thread holds.
+// The Metal back end aborts at exit if any of its buffers is left.
+#pragma once
+
+namespace pyllama {
+
+class FreedAtExit {
+public:
+    FreedAtExit();
+    FreedAtExit(const FreedAtExit &) = delete;
+    virtual ~FreedAtExit();
+
+    static void free_all();  // the newest first, so that a model outlives its contexts
+};
+
+}  // namespace pyllama

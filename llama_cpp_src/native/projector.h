@@ -1,0 +1,37 @@
+// A model's multimodal projector. Any thread may tokenize with it; one at a time encodes.
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <mutex>
+#include <thread>
+
+#include "pyllama.h"
+
+namespace pyllama {
+
+class Projector {
+public:
+    Projector(const llama_model * model, const char * path, int32_t n_threads, bool use_gpu,
+              int32_t max_image_tokens);
+    Projector(const Projector &) = delete;
+    ~Projector();
+
+    void encode(const mtmd_input_chunk * chunk, pyllama_media & media, const int32_t * abort);
+
+    mtmd_context * raw = nullptr;
+
+private:
+    static bool between_operations(ggml_tensor * node, bool asking, void * self);
+
+    const size_t width;
+    const bool on_gpu;
+    std::timed_mutex lock;  // mtmd has one graph and one output buffer
+    std::atomic<pid_t> holding_process{0};
+    std::atomic<std::thread::id> holding_thread;
+    const int32_t * abort_flag = nullptr;
+    bool stopped = false;
+};
+
+}  // namespace pyllama

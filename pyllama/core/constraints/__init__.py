@@ -1,0 +1,1 @@
+"""Keeping generated text inside a grammar or a JSON schema."""

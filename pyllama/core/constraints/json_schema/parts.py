@@ -1,0 +1,108 @@
+"""The keywords of a JSON schema, and the way to its parts."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, TypeGuard
+from urllib.parse import unquote
+
+from pyllama.errors import GrammarError
+
+MAX_PARTS = 50_000
+MAX_POINTER_TEXT = 50_000_000  # a long name is in the pointer of every part below it
+
+Schema = dict[str, Any]
+
+HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames")
+COMBINE_SCHEMAS = ("allOf", "anyOf", "oneOf")
+MAP_TO_SCHEMAS = ("properties", "patternProperties")
+NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+_OTHERS = ("type", "enum", "const", "required", "pattern", "format", "$ref")
+ENFORCED = (*HOLD_SCHEMAS, *COMBINE_SCHEMAS, *MAP_TO_SCHEMAS, *NUMERIC, *_COUNTS, *_OTHERS)
+
+
+def refusal(path: str, problem: str) -> GrammarError:
+    return GrammarError(f"the JSON schema cannot be enforced at {path}: {problem}")
+
+
+def reachable(root: Schema) -> dict[str, Schema]:
+    """Every part of the schema that can apply, by its JSON pointer."""
+    parts: dict[str, Schema] = {}
+    todo: list[tuple[str, object]] = [("#", root)]
+    pointer_text = 0
+    while todo:
+        path, part = todo.pop()
+        if isinstance(part, dict) and path not in parts:
+            parts[path] = part
+            for step, child in children(part):
+                todo.append((f"{path}/{step}", child))
+                pointer_text += len(path)
+                if len(parts) > MAX_PARTS or pointer_text > MAX_POINTER_TEXT:
+                    limits = f"{MAX_PARTS:,} parts, or {MAX_POINTER_TEXT:,} characters of paths"
+                    raise refusal("#", f"it is past the limit of {limits}; make it smaller")
+            if "$ref" in part:
+                todo.append((part["$ref"], resolve(root, path, part["$ref"])))
+    return parts
+
+
+def children(part: Schema) -> Iterator[tuple[str, object]]:
+    for keyword, value in part.items():
+        if keyword in MAP_TO_SCHEMAS and isinstance(value, dict):
+            for name, child in value.items():
+                yield f"{keyword}/{escaped(name)}", child
+        elif keyword in HOLD_SCHEMAS + COMBINE_SCHEMAS and isinstance(value, list):
+            yield from ((f"{keyword}/{index}", child) for index, child in enumerate(value))
+        elif keyword in HOLD_SCHEMAS:
+            yield keyword, value
+
+
+def also(part: Schema, rule: Schema | bool) -> None:
+    """Make the part's values fit this rule too."""
+    if not isinstance(rules := part.get("allOf", []), list):
+        raise refusal("#", "'allOf' must be a list of schemas")
+    part["allOf"] = [*rules, rule]
+
+
+def quoted(text: str) -> str:
+    """As a JSON string that llguidance reads."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def escaped(name: str) -> str:
+    """A name as a step of a JSON pointer."""
+    return name.replace("~", "~0").replace("/", "~1")
+
+
+def resolve(root: Schema, path: str, reference: object) -> object:
+    way_out = 'put the schema that it means in "$defs", and refer to "#/$defs/NAME"'
+    if not isinstance(reference, str) or reference.split("/")[0] != "#":
+        raise refusal(path, f"the $ref {reference!r} is not a path in this schema; {way_out}")
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        name = step.replace("~1", "/").replace("~0", "~")
+        try:
+            target = target[int(name) if isinstance(target, list) else name]
+        except (LookupError, TypeError, ValueError):
+            raise refusal(path, f"the $ref {reference!r} leads nowhere; {way_out}") from None
+        check_base(reference, target)
+    return target
+
+
+def check_base(path: str, part: object) -> None:
+    """An inner identifier would make references mean other parts than those we checked."""
+    for keyword in ("$id", "id"):
+        base = part.get(keyword) if isinstance(part, dict) else None
+        if isinstance(base, str) and not base.startswith("#"):
+            raise refusal(path, f"an inner {keyword!r} changes what $ref means; remove it")
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def as_dict(value: object) -> Schema:
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,56 @@
+"""Constraints in llguidance's Lark notation, which the native sampler enforces."""
+
+import json
+import os
+from dataclasses import dataclass
+
+from pyllama._support.extras import needs_extra
+from pyllama.core.constraints.json_schema.parts import quoted
+from pyllama.errors import GrammarError
+
+MAX_INDENT = 16
+
+_OPTIONS = {"whitespace_pattern": rf" |\n[ \t]{{0,{MAX_INDENT}}}"}
+
+
+@dataclass(frozen=True, slots=True)
+class Lark:
+    """A grammar whose first rule is `start`. Only its id, as in `<[123]>`, matches a control token.
+
+    Whatever a user wrote goes in through `literal` or `json_value`, and so stays text.
+    """
+
+    text: str
+    trigger: tuple[int, ...] = ()
+    """Anything may be generated until these tokens come in a row. The grammar is what follows."""
+    subject: str = "grammar"
+    """What errors call it."""
+
+    def __post_init__(self) -> None:
+        if "\0" in self.text:  # C would read only up to there
+            raise GrammarError(f"the {self.subject} holds a NUL character; write it as \\u0000")
+
+
+def literal(text: str) -> str:
+    """The term that matches just this text."""
+    return quoted(text)
+
+
+def json_value(schema_json: str, *, checked_later: bool = False) -> str:
+    """The term that matches the values of a JSON schema, or a `GrammarError` if none can.
+
+    A caller who gives the value to `check_unenforced` says `checked_later`, and may then have
+    keywords such as `uniqueItems`.
+    """
+    from pyllama.core.constraints.json_schema.checks import enforceable
+
+    schema = enforceable(schema_json, checked_later=checked_later)
+    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})
+
+
+def llguidance_library(subject: str) -> bytes:
+    """The file that has llguidance's C API."""
+    with needs_extra("json", f"A {subject}"):
+        from llguidance import _lib
+
+    return os.fsencode(_lib.__file__)

@@ -1,0 +1,33 @@
+"""Stopping a decode from another thread."""
+
+from typing import Any
+
+from pyllama._support.checks import instance
+from pyllama.ownership import Unique
+from pyllama.raw import ffi
+
+
+class Abort(Unique):
+    """A flag that llama.cpp looks at between the operations of a decode that was given it.
+
+    Any thread may set it, as may a signal handler or a finalizer.
+    """
+
+    __slots__ = ("__native__",)
+
+    def __init__(self) -> None:
+        self.__native__ = ffi.new("int32_t *")
+
+    def set(self) -> None:
+        """Have every call that is given it raise `AbortedError`, until `clear`."""
+        self.__native__[0] = 1
+
+    def clear(self) -> None:
+        self.__native__[0] = 0
+
+    def is_set(self) -> bool:
+        return bool(self.__native__[0])
+
+
+def flag_of(abort: Abort | None) -> Any:
+    return ffi.NULL if abort is None else instance("abort", abort, Abort).__native__

@@ -1,0 +1,72 @@
+"""Tokens to decode together."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pyllama._support.checks import MAX_TOKENS, Tokens, choice, integer, token_array
+from pyllama.core.model.media import MediaChunk, chunks_in
+from pyllama.core.params import MAX_SEQUENCES
+
+
+class Run(NamedTuple):
+    tokens: bytes
+    seq: int
+    pos: int
+    size: int
+    outputs: int
+    end: int  # the batch's length after it
+    media: Sequence[MediaChunk] = ()  # a batch that was pickled may lack it
+
+
+class Batch:
+    """Plain data with no owner: a context copies it, and then checks the copy."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = integer("capacity", capacity, 1, MAX_TOKENS)
+        self._runs: list[Run] = []  # of immutable runs, so that copying the list is a snapshot
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity
+
+    def __len__(self) -> int:
+        last = self._runs[-1:]
+        return last[0].end if last else 0
+
+    def __native__(self) -> list[Run]:
+        return self._runs.copy()
+
+    def clear(self) -> None:
+        self._runs = []
+
+    def add(
+        self, tokens: Tokens | int, pos: int | None = None, seq: int = 0, logits: str = "last"
+    ) -> int:
+        """Add tokens to a sequence, and return the index of the last one in the batch.
+
+        `pos` is the position of the first; None continues the sequence. `logits` says which get
+        logits: "last", "all" or "none".
+        """
+        listed: Any = [tokens] if isinstance(tokens, numbers.Integral) else tokens
+        ids = token_array(listed)
+        size, held = len(ids), len(self)
+        outputs = {"last": 1, "all": size, "none": 0}
+        if not size:
+            raise ValueError("there are no tokens to add")
+        if held + size > self._capacity:
+            raise ValueError(
+                f"a batch of capacity {self._capacity} that holds {held} has no room for {size} "
+                "more tokens; clear() it, or make a larger one"
+            )
+        run = Run(
+            ids.tobytes(),
+            integer("seq", seq, 0, MAX_SEQUENCES - 1),
+            -1 if pos is None else integer("pos", pos),
+            size,
+            outputs[choice("logits", logits, outputs)],
+            held + size,
+            chunks_in(listed),
+        )
+        self._runs.append(run)
+        return run.end - 1

@@ -1,0 +1,315 @@
+"""Where a model computes."""
+
+import contextlib
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+import numpy as np
+import numpy.typing as npt
+
+from pyllama._support.block import block
+from pyllama._support.checks import Logits, Prompt, Tokens, flag, instance, token_array
+from pyllama.core import params as parameters
+from pyllama.core.context.abort import Abort, flag_of
+from pyllama.core.context.batch import Batch
+from pyllama.core.context.embeddings import Inputs
+from pyllama.core.context.memory import Memory
+from pyllama.core.context.native import NativeContext
+from pyllama.core.context.settings import cache_layout, pools_last_token, resolve
+from pyllama.core.context.step import Drawn, Feed, Step
+from pyllama.core.loans import lend
+from pyllama.core.model.adapter import Adapter, Adapters, native_adapter, scaled, weights_hash
+from pyllama.core.model.model import Model, free_native, native_model
+from pyllama.core.sampling.logprobs import log_softmax
+from pyllama.core.sampling.sampler import Sampler
+from pyllama.errors import OwnershipError, StateError
+from pyllama.ownership import Handle, borrows
+from pyllama.raw import ffi, lib
+from pyllama.raw.types import llama_context_p
+
+
+@dataclass(frozen=True)
+class Performance:
+    """llama.cpp's counters. It counts a batch of one token as generation, and others as prompt."""
+
+    prompt_tokens: int
+    prompt_seconds: float
+    generated_tokens: int
+    generated_seconds: float
+
+
+class Context(Handle[NativeContext]):
+    """Holds up to `n_seq_max` sequences in `n_ctx` cells, and decodes. It belongs to one thread.
+
+    A decode that fails or is interrupted leaves every sequence as it was.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        n_ctx: int | None = None,
+        n_seq_max: int = 1,
+        n_threads: int | None = None,
+        *,
+        adapters: Adapters = (),
+        parallel_gpu: bool = False,
+        **params: Unpack[parameters.ContextParams],
+    ) -> None:
+        with instance("model", model, Model).share() as model:
+            base = native_model(model)
+            given = {"n_ctx": n_ctx, "n_seq_max": n_seq_max, "n_threads": n_threads, **params}
+            values = resolve(base, given)
+            options = {
+                "serialize": not flag("parallel_gpu", parallel_gpu),
+                "adaptive_threads": n_threads is None and params.get("n_threads_batch") is None,
+                "max_checkpoint_bytes": values.pop("max_checkpoint_bytes", 0),
+                "position_table": base.has_position_table,
+                "pools_last_token": pools_last_token(base, values),
+                # n_ctx is rounded up, and past its trained length an embedder is quietly wrong.
+                "longest": max(n_ctx or 0, base.n_ctx_train)
+                if values.get("embeddings") and base.n_ctx_train
+                else 0,
+            }
+            settings = parameters.fill(lib.llama_context_default_params(), values)
+            wanted, layout = dict(scaled(adapters, base)), cache_layout(base, values)
+            pointer = lib.pyllama_context_new(base.pointer, settings, options)
+            native = NativeContext(pointer, base, layout)
+            super().__init__(native, free_native, depends_on=[model])
+            self._model = model.share()
+        # Read once: every native call lets the GIL go, and getting it back can take milliseconds.
+        self._max_length: int = pointer.max_length
+        self._n_ctx = lib.llama_n_ctx(native.raw)
+        self._n_seq_max = lib.llama_n_seq_max(native.raw)
+        self._n_batch = lib.llama_n_batch(native.raw)
+        self._n_ubatch = native.n_ubatch
+        self._n_threads = lib.llama_n_threads(native.raw)
+        self._batch_sizes_given = [name for name in ("n_batch", "n_ubatch") if params.get(name)]
+        self._embeds, self._can_generate = settings.embeddings, native.can_generate
+        self._ranks = values.get("pooling") == lib.LLAMA_POOLING_TYPE_RANK
+        self._adapters: list[tuple[Adapter, float]] = []
+        self._raw_adapters = False
+        if wanted:
+            self.set_adapters(wanted)
+
+    def close(self) -> None:
+        super().close()
+        for adapter, _ in self._adapters:
+            adapter.close()
+        self._model.close()
+
+    @block
+    def pointer(self) -> Generator[llama_context_p, None, None]:
+        """Borrow the raw pointer. Until the block ends the context cannot be closed or moved."""
+        with super().pointer() as native, self.memory.pointer(), lend(self, native.raw) as pointer:
+            try:
+                yield pointer
+            finally:
+                self._follow_raw_settings()
+
+    @borrows
+    def _read_raw_settings(self, native: NativeContext) -> None:
+        self._n_threads = native.pointer.raw_threads or self._n_threads
+        self._raw_adapters = native.pointer.raw_adapters
+
+    def _follow_raw_settings(self) -> None:
+        with contextlib.suppress(OwnershipError):  # other threads get what the owner last saw
+            self._read_raw_settings()
+
+    @property
+    def model(self) -> Model:
+        """A new handle on the model, which works even if the one that was given is closed."""
+        return self._model.share()
+
+    @property
+    def adapters(self) -> dict[Adapter, float]:
+        """New handles on the adapters that are applied, with their scales."""
+        self._follow_raw_settings()
+        if self._raw_adapters:
+            raise StateError(
+                "the adapters are not known, because they were set through a raw pointer; "
+                "call set_adapters()"
+            )
+        return {adapter.share(): scale for adapter, scale in self._adapters}
+
+    @property
+    def memory(self) -> Memory:
+        """Its sequences, to read, edit, save and restore."""
+        return Memory(self)
+
+    @property
+    def can_generate(self) -> bool:
+        """Whether it continues text by `decode` alone, with no encoder and not for embeddings."""
+        return self._can_generate
+
+    @property
+    def n_ctx(self) -> int:
+        """The cells that all sequences share: what was asked for, rounded up."""
+        return self._n_ctx
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens in one sequence, or in one text to embed."""
+        return self._max_length
+
+    @property
+    def n_seq_max(self) -> int:
+        return self._n_seq_max
+
+    @property
+    def n_batch(self) -> int:
+        """A larger batch is split to this size."""
+        return self._n_batch
+
+    @property
+    def n_ubatch(self) -> int:
+        """The most tokens that are computed at once."""
+        return self._n_ubatch
+
+    @property
+    def n_threads(self) -> int:
+        """The most threads that it generates with."""
+        self._follow_raw_settings()
+        return self._n_threads
+
+    @property
+    @borrows
+    def fingerprint(self, native: NativeContext) -> str:
+        """Names the weights and adapters. Contexts with the same one open each other's states."""
+        return native.fingerprint.hex()
+
+    @borrows
+    def decode(self, native: NativeContext, batch: Batch, abort: Abort | None = None) -> None:
+        """Add the batch's tokens to their sequences, and compute the logits it asks for."""
+        Step.of_batch(batch).run(native, abort)
+
+    @borrows
+    def step(
+        self, native: NativeContext, batch: Batch, *samplers: Sampler, abort: Abort | None = None
+    ) -> list[int]:
+        """Decode and sample in one native call, with a sampler for each `add` that has logits."""
+        drawn = Step.of_batch(batch, samplers).run(native, abort)
+        try:
+            if any(each.error is not None for each in drawn):
+                raise next(each.error for each in drawn if each.error is not None)
+            return [each.tokens[0] for each in drawn]
+        finally:
+            del drawn  # or the error's traceback would hold this frame, and this frame the error
+
+    @borrows
+    def generate(
+        self, native: NativeContext, feeds: Sequence[Feed], abort: Abort | None = None
+    ) -> list[Drawn]:
+        """A step for several sequences, giving a `Drawn` for each feed that has a sampler.
+
+        While every feed may go on, it decodes what it sampled and samples again, for at most
+        100 ms, and only for as long as returning to Python would be a noticeable cost.
+        """
+        return Step.of_feeds(feeds).run(native, abort)
+
+    @borrows
+    def logits(self, native: NativeContext, index: int = -1) -> Logits:
+        """A copy of the logits for the token at `index` in the last batch."""
+        return native.logits(index)
+
+    def logprobs(self, index: int = -1) -> Logits:
+        """The same row as log-probabilities."""
+        return log_softmax(self.logits(index))
+
+    @borrows
+    def encode(self, native: NativeContext, tokens: Tokens, abort: Abort | None = None) -> None:
+        """Give an encoder-decoder model its input. The sequence starts again, empty."""
+        ids = token_array(tokens)
+        source = ffi.from_buffer("llama_token[]", ids)
+        lib.pyllama_encode(native.pointer, source, len(ids), flag_of(abort))
+
+    @borrows
+    def embed(
+        self,
+        native: NativeContext,
+        texts: Sequence[Prompt],
+        normalize: bool = True,
+        abort: Abort | None = None,
+        *,
+        truncate: bool = False,
+    ) -> npt.NDArray[np.float32]:
+        """A row for each text, of unit length; with `pooling="none"`, a row for each token.
+
+        With `truncate`, a text past `max_length` tokens loses its end, and is not refused.
+        """
+        if not self._embeds:
+            raise ValueError("to embed, make the context with embeddings=True")
+        if self._ranks:
+            raise ValueError('a context with pooling="rank" gives no embeddings; call rank()')
+        normalize, inputs = flag("normalize", normalize), self._inputs(native, truncate)
+        inputs.add_texts(texts)
+        rows = inputs.compute(lib.llama_model_n_embd_out(native.model.raw), abort)
+        if normalize:
+            rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-30)
+        return rows
+
+    @borrows
+    def rank(
+        self,
+        native: NativeContext,
+        query: str,
+        documents: Sequence[str],
+        abort: Abort | None = None,
+        *,
+        truncate: bool = False,
+    ) -> npt.NDArray[np.float32]:
+        """The model's raw score for each document: higher is more relevant to the query.
+
+        An encoder with several labels gives a row of them for each document. With `truncate`, a
+        document that does not fit beside the query loses its end, and is not refused.
+        """
+        if not self._ranks:
+            raise ValueError('to rank, make the context with embeddings=True and pooling="rank"')
+        inputs = self._inputs(native, truncate)
+        inputs.add_pairs(query, documents)
+        labels = lib.llama_model_n_cls_out(native.model.raw)
+        scores = inputs.compute(labels, abort)
+        # A decoder's labels are "yes" and "no".
+        return scores[:, 0].copy() if labels == 1 or native.model.causal else scores
+
+    def _inputs(self, native: NativeContext, truncate: bool) -> Inputs:
+        advice = "split it, or pass truncate=True"
+        if self._max_length not in (native.model.n_ctx_train, parameters.MAX_BATCH):
+            in_the_way = ["n_ctx"] if self._n_ctx == self._max_length else []
+            in_the_way += self._batch_sizes_given if self._n_ubatch == self._max_length else []
+            advice = f"split it, pass truncate=True, or raise {' and '.join(in_the_way)}"
+        return Inputs(native, flag("truncate", truncate), advice)
+
+    def set_adapters(self, adapters: Adapters) -> None:
+        """Apply these adapters and no others. Each sequence is replayed when next decoded."""
+        self._apply_adapters(adapters, keep_caches=False)
+
+    @borrows
+    def _apply_adapters(self, native: NativeContext, adapters: Adapters, keep_caches: bool) -> None:
+        wanted, before = scaled(adapters, native.model), self._adapters
+        loaded = [native_adapter(adapter) for adapter, _ in wanted]
+        pointers, scales = [each.raw for each in loaded], [scale for _, scale in wanted]
+        fingerprint = weights_hash(native.model, wanted)
+        try:
+            lib.pyllama_context_set_adapters(
+                native.pointer, pointers, scales, len(wanted), keep_caches
+            )
+        finally:  # they are set before anything in that call can fail
+            self._adapters, native.fingerprint = wanted, fingerprint
+            self._raw_adapters = False
+        for adapter, _ in before:
+            adapter.close()
+
+    @borrows
+    def performance(self, native: NativeContext, reset: bool = False) -> Performance:
+        """llama.cpp's token counts and times, since the start or the last `reset`."""
+        lib.llama_synchronize(native.raw)  # which is when llama.cpp counts
+        counters = lib.llama_perf_context(native.raw)
+        if reset:
+            lib.llama_perf_context_reset(native.raw)
+        return Performance(
+            counters.n_p_eval if counters.t_p_eval_ms else 0,  # it never reports fewer than one
+            counters.t_p_eval_ms / 1000,
+            counters.n_eval if counters.t_eval_ms else 0,
+            counters.t_eval_ms / 1000,
+        )

@@ -1,0 +1,137 @@
+"""Texts to vectors, and pairs of texts to scores."""
+
+import re
+from array import array
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from pyllama._support.checks import Prompt, instance, token_array
+from pyllama.core.context.abort import Abort, flag_of
+from pyllama.core.context.native import NativeContext
+from pyllama.core.model.native import NativeModel
+from pyllama.errors import ContextFullError, NativeError
+from pyllama.raw import ffi, lib
+
+_PLACEHOLDER = re.compile(r"(\{query\}|\{document\})")
+
+
+class Inputs:
+    """The tokens of each text of one call. `advice` is for a text that is too long."""
+
+    def __init__(self, native: NativeContext, truncate: bool, advice: str) -> None:
+        self._native, self._tokenizer = native, native.model.tokenizer
+        self._room: int = native.pointer.max_length
+        self._truncate, self._advice = truncate, advice
+        self._tokens, self._lengths = array("i"), list[int]()
+
+    def add_texts(self, texts: Sequence[Prompt]) -> None:
+        if isinstance(texts, str | bytes):
+            raise TypeError("embed takes a list of texts; put a single one in a list")
+        _, closing = _frame(self._native.model)
+        for index, text in enumerate(texts):
+            name, is_text = f"text {index}", isinstance(text, str | bytes)
+            if isinstance(text, str | bytes):
+                text = self._tokenizer.encode(self._bounded(name, text), add_special=True)
+            ids = token_array(text)
+            if not ids:
+                raise ValueError(f"{name} is empty, and has no embedding")
+            if self._truncate and len(ids) > self._room:
+                kept = closing if is_text else []  # it may be the very token that is pooled
+                ids[self._room - len(kept) :] = array("i", kept)
+            self._add(name, ids)
+
+    def add_pairs(self, query: str, documents: Sequence[str]) -> None:
+        if isinstance(documents, str | bytes):
+            raise TypeError("rank takes a list of documents; put a single one in a list")
+        query = instance("query", query, str)
+        if len(query) > self._tokenizer.longest_text(self._room):
+            raise self._too_long("the query", f"{len(query)} characters")
+        pair = _pair_format(self._native.model, query)
+        for index, document in enumerate(documents):
+            name = f"document {index}"
+            text = str(self._bounded(name, instance(name, document, str)))
+            ids = pair(text)
+            if self._truncate and len(ids) > self._room:
+                ids = self._longest_that_fits(pair, text)
+            self._add(f"the query with {name}", token_array(ids))
+
+    def compute(self, width: int, abort: Abort | None) -> npt.NDArray[np.float32]:
+        native, lengths = self._native, self._lengths
+        pooled = lib.llama_pooling_type(native.raw) != lib.LLAMA_POOLING_TYPE_NONE
+        rows = np.empty((len(lengths) if pooled else len(self._tokens), width), np.float32)
+        source = ffi.from_buffer("llama_token[]", self._tokens)
+        target = ffi.from_buffer("float[]", rows)
+        lib.pyllama_embed(
+            native.pointer, source, lengths, len(lengths), target, width, flag_of(abort)
+        )
+        if not np.isfinite(rows).all():
+            raise NativeError("the embeddings hold NaN or infinity: the model file is damaged")
+        return rows
+
+    def _longest_that_fits(self, pair: Callable[[str], list[int]], text: str) -> list[int]:
+        """Tokens go from the end of the document, which is where it parts from the empty one."""
+        whole, empty = pair(text), pair("")
+        if len(empty) >= self._room:
+            raise ContextFullError(
+                f"the query takes all the {self._room} tokens that this context has; shorten it"
+            )
+        closing = 0
+        while closing < len(empty) - 1 and whole[-1 - closing] == empty[-1 - closing]:
+            closing += 1
+        return whole[: self._room - closing] + whole[len(whole) - closing :]
+
+    def _bounded(self, name: str, text: str | bytes) -> str | bytes:
+        longest = self._tokenizer.longest_text(self._room)
+        if len(text) <= longest:
+            return text
+        if not self._truncate:
+            raise self._too_long(name, f"{len(text)} characters, past the limit of {longest}")
+        start = text[:longest]
+        return start.decode(errors="ignore") if isinstance(start, bytes) else start
+
+    def _add(self, name: str, ids: "array[int]") -> None:
+        if len(ids) > self._room:
+            raise self._too_long(name, f"{len(ids)} tokens")
+        self._tokens += ids
+        self._lengths.append(len(ids))
+
+    def _too_long(self, name: str, size: str) -> ContextFullError:
+        return ContextFullError(
+            f"{name} has {size}, and this context embeds up to {self._room} tokens; {self._advice}"
+        )
+
+
+def _frame(model: NativeModel) -> tuple[list[int], list[int]]:
+    """The special tokens that go before and after a text."""
+    both = model.tokenizer.encode("", add_special=True)
+    is_word_piece = lib.llama_vocab_type(model.pointer.vocab) == lib.LLAMA_VOCAB_TYPE_WPM
+    opening = 1 if is_word_piece else len(model.tokenizer.start)
+    return both[:opening], both[opening:]
+
+
+def _pair_format(model: NativeModel, query: str) -> Callable[[str], list[int]]:
+    """What makes the tokens for the query with a document."""
+    encode, vocab = model.tokenizer.encode, model.pointer.vocab
+    if template := model.metadata.get("tokenizer.chat_template.rerank"):
+        return lambda document: _filled(model, template, query, document)
+    opening, closing = _frame(model)
+    first = opening + encode(query) + closing
+    # RoBERTa's family doubles the separator, and BERT's does not.
+    is_word_piece = lib.llama_vocab_type(vocab) == lib.LLAMA_VOCAB_TYPE_WPM
+    if lib.llama_vocab_get_add_sep(vocab) and not is_word_piece:
+        first.append(lib.llama_vocab_sep(vocab))
+    return lambda document: first + encode(document) + closing
+
+
+def _filled(model: NativeModel, template: str, query: str, document: str) -> list[int]:
+    """Control tokens are found before the texts go in, so the texts can make none."""
+    vocabulary, texts = model.vocabulary, {"{query}": query, "{document}": document}
+    tokens: list[int] = []
+    for index, piece in enumerate(vocabulary.control_pattern.split(template)):
+        if index % 2:
+            tokens.append(vocabulary.control_by_spelling[piece])
+        else:
+            tokens += model.tokenizer.encode(_PLACEHOLDER.sub(lambda found: texts[found[0]], piece))
+    return tokens

@@ -1,0 +1,76 @@
+"""What a `Context` owns: llama.cpp's context, and the facts about it that the core goes by."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pyllama._support.checks import Logits, integer
+from pyllama.core.model.adapter import weights_hash
+from pyllama.core.model.media import MediaChunk
+from pyllama.core.model.native import NativeModel
+from pyllama.core.sampling.native import LogitsSource, NativeSampler
+from pyllama.raw import ffi, lib
+from pyllama.raw.types import llama_context_p, pyllama_context_p
+
+
+def check_micro_batch(chunks: Iterable[MediaChunk], n_ubatch: int) -> None:
+    for chunk in chunks:
+        if chunk.shape.non_causal and chunk.shape.size > n_ubatch:
+            raise ValueError(
+                f"this model decodes a picture's {chunk.shape.size} tokens at once, and n_ubatch "
+                f"is {n_ubatch}; raise that, or load the model with a lower max_image_tokens"
+            )
+
+
+class NativeContext(LogitsSource):
+    def __init__(self, pointer: pyllama_context_p, model: NativeModel, layout: bytes) -> None:
+        self.pointer, self.model, self.layout = pointer, model, layout
+        self.raw: llama_context_p = pointer.raw
+        self.free = partial(lib.pyllama_context_free, pointer)
+        self.can_generate: bool = pointer.can_generate
+        self.fingerprint = weights_hash(model, ())
+        self.n_ubatch: int = lib.llama_n_ubatch(self.raw)
+        self.media: dict[int, MediaChunk] = {}  # all that its sequences hold, and perhaps more
+
+    def add_media(self, chunks: list[MediaChunk], abort_flag: Any) -> None:
+        """Encode these chunks, and keep them for as long as a sequence has them."""
+        self.model.check_media(chunks)
+        check_micro_batch(chunks, self.n_ubatch)
+        self.model.require_projector().encode(chunks, abort_flag)
+        for id_ in list(self.media):
+            if lib.pyllama_query_drop_unused_media(self.pointer, id_):
+                del self.media[id_]
+        for chunk in chunks:
+            self.media[chunk.id] = chunk  # first, so that nothing native ever outlives it
+            lib.pyllama_query_add_media(self.pointer, chunk.pointer)
+
+    @property
+    def computes_as_fingerprinted(self) -> bool:
+        """Whether its cache fits other contexts with its fingerprint, and theirs fit it."""
+        return not (self.pointer.raw_adapters or self.pointer.raw_computation)
+
+    def logits(self, index: int) -> Logits:
+        logits = np.empty(self.model.vocabulary.size, np.float32)
+        lib.pyllama_logits(self.pointer, _checked_index(index), ffi.from_buffer("float[]", logits))
+        return logits
+
+    def sample(self, sampler: NativeSampler, index: int) -> int:
+        self.check(sampler)
+        if sampler.in_python:
+            return sampler.choose(self.logits(index))
+        token = lib.pyllama_sample(sampler.pointer, self.pointer, _checked_index(index))
+        sampler.read_reports()
+        return token
+
+    def check(self, sampler: NativeSampler) -> None:
+        if sampler.vocabulary is not self.model.vocabulary:
+            raise ValueError("this sampler was made for another model than the context's")
+
+
+def _checked_index(index: int) -> int:
+    try:
+        return integer("index", index, -(2**62), 2**62)
+    except ValueError:
+        raise IndexError(f"index {index} is outside the last batch") from None

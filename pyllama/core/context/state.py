@@ -1,0 +1,134 @@
+"""A saved sequence, and its format (docs/architecture.md)."""
+
+import struct
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+from pyllama.core.model.media import MediaChunk, with_media
+from pyllama.errors import StateError
+
+_MAGIC = b"PYLLAMA\x00"
+_HEADER = struct.Struct("<8sI16s16sIIQ")
+_SECTION = struct.Struct("<4sQ")
+_CHECKPOINTS, _MEDIA = b"CKPT", b"MDIA"
+_FIRST_MEDIA = -2  # in the bytes, the ids of media chunks count down from here
+_CHECKSUM_SIZE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """The tokens of a sequence, with a cache that spares decoding them again. Immutable."""
+
+    _weights: bytes
+    _layout: bytes
+    _tokens: bytes
+    _logits: bytes
+    _cache: memoryview = field(repr=False)
+    _checkpoints: memoryview = field(default=memoryview(b""), repr=False)
+    _media: tuple[MediaChunk, ...] = ()
+
+    @property
+    def tokens(self) -> list[int]:
+        return with_media(array("i", self._tokens).tolist(), self._media)
+
+    @property
+    def logits(self) -> npt.NDArray[np.float32] | None:
+        """Those that follow the last token, if they were saved."""
+        return np.frombuffer(self._logits, np.float32).copy() if self._logits else None
+
+    @property
+    def size(self) -> int:
+        """The length of `to_bytes()`."""
+        return sum(map(len, self._parts())) + _CHECKSUM_SIZE
+
+    def __native__(
+        self,
+    ) -> tuple[bytes, bytes, bytes, bytes, memoryview, memoryview, tuple[MediaChunk, ...]]:
+        return (
+            self._weights,
+            self._layout,
+            self._tokens,
+            self._logits,
+            self._cache,
+            self._checkpoints,
+            self._media,
+        )
+
+    def __repr__(self) -> str:
+        return f"<State of {len(self._tokens) // 4} tokens, {self.size} bytes>"
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[bytes]]:
+        return type(self).from_bytes, (self.to_bytes(),)
+
+    def _parts(self) -> list[bytes | memoryview]:
+        """In the oldest format that can hold it, so that older releases open what they can."""
+        sections: list[bytes | memoryview] = []
+        if self._checkpoints:
+            sections += [_SECTION.pack(_CHECKPOINTS, len(self._checkpoints)), self._checkpoints]
+        for chunk in self._media:
+            saved = chunk.saved()
+            sections += [_SECTION.pack(_MEDIA, sum(map(len, saved))), *saved]
+        numbers = {chunk.id: _FIRST_MEDIA - at for at, chunk in enumerate(self._media)}
+        sizes = len(self._tokens) // 4, len(self._logits) // 4, len(self._cache)
+        header = _HEADER.pack(_MAGIC, 2 if sections else 1, self._weights, self._layout, *sizes)
+        return [header, _renumbered(self._tokens, numbers), self._logits, self._cache, *sections]
+
+    def to_bytes(self) -> bytes:
+        parts = self._parts()
+        checksum = xxhash.xxh3_128()
+        for part in parts:
+            checksum.update(part)
+        return b"".join([*parts, checksum.digest()])
+
+    @classmethod
+    def from_bytes(cls, data: bytes | bytearray | memoryview) -> Self:
+        """Raises `StateError` unless `data` is, byte for byte, what `to_bytes` gave."""
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise TypeError(f"a saved state is bytes, not a {type(data).__name__}")
+        view = memoryview(bytes(data))  # no copy of bytes, and no view of what could change
+        if len(view) < _HEADER.size + _CHECKSUM_SIZE or view[: len(_MAGIC)] != _MAGIC:
+            raise StateError("these bytes are not a saved pyllama state, or only the start of one")
+        body = view[:-_CHECKSUM_SIZE]
+        if xxhash.xxh3_128_digest(body) != view[-_CHECKSUM_SIZE:]:
+            raise StateError("the saved state is damaged or cut off: its checksum does not match")
+        _, version, weights, layout, n_tokens, n_logits, cache_size = _HEADER.unpack_from(body)
+        if version not in (1, 2):
+            raise StateError(f"the saved state has format {version}; upgrade pyllama to open it")
+        logits_at = _HEADER.size + 4 * n_tokens
+        cache_at = logits_at + 4 * n_logits
+        end = at = cache_at + cache_size
+        checkpoints, media = body[:0], list[MediaChunk]()
+        while version == 2 and at + _SECTION.size <= len(body):
+            tag, size = _SECTION.unpack_from(body, at)
+            if tag not in (_CHECKPOINTS, _MEDIA):
+                raise StateError(
+                    f"the saved state has a section {tag!r}; upgrade pyllama to open it"
+                )
+            at += _SECTION.size + size
+            if tag == _MEDIA:
+                media.append(MediaChunk.load(body[at - size : at]))
+            else:
+                checkpoints = body[at - size : at]
+        if at != len(body):
+            raise StateError("the saved state is damaged: its lengths do not add up")
+        tokens, logits = bytes(body[_HEADER.size : logits_at]), bytes(body[logits_at:cache_at])
+        ids = {_FIRST_MEDIA - at: chunk.id for at, chunk in enumerate(media)}
+        tokens = _renumbered(tokens, ids)
+        return cls(weights, layout, tokens, logits, body[cache_at:end], checkpoints, tuple(media))
+
+
+def state_of_tokens(weights: bytes, tokens: list[int]) -> State:
+    """One with no cache."""
+    return State(weights, bytes(16), array("i", tokens).tobytes(), b"", memoryview(b""))
+
+
+def _renumbered(tokens: bytes, ids: dict[int, int]) -> bytes:
+    if not ids:
+        return tokens
+    return array("i", [ids.get(token, token) for token in array("i", tokens)]).tobytes()

@@ -1,0 +1,141 @@
+"""The step: one native call that decodes a batch and samples its outputs."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from threading import current_thread, main_thread
+from typing import NamedTuple
+
+from pyllama._support.checks import instance, integer, token_array
+from pyllama._support.exit import exit_waits_for
+from pyllama._support.failures import detached
+from pyllama._support.no_effect import warn_no_effect
+from pyllama.core.context.abort import Abort, flag_of
+from pyllama.core.context.batch import Batch
+from pyllama.core.context.native import NativeContext
+from pyllama.core.model.media import MediaChunk, chunks_in
+from pyllama.core.sampling.native import NativeSampler, runs_in_python
+from pyllama.core.sampling.sampler import Sampler
+from pyllama.ownership import borrow_all
+from pyllama.raw import ffi, lib
+from pyllama.raw.types import pyllama_run, pyllama_run_p
+
+
+@dataclass(slots=True)
+class Feed:
+    """One sequence's share of `Context.generate`: tokens to add, and what to sample after them."""
+
+    tokens: Sequence[int]
+    seq: int = 0
+    sampler: Sampler | None = None
+    limit: int = 1
+    """The most tokens to sample. Fewer may come, and none after one that ends generation."""
+    draft: Sequence[int] = ()
+    """A guess at the tokens that will be sampled. A right one saves time; none changes them."""
+    pause_at: bytes = b""
+    """Sample no further after a token whose text or spelling has one of these bytes."""
+
+
+class Drawn(NamedTuple):
+    """What was sampled for a `Feed`. All but the last token are in the sequence already."""
+
+    tokens: list[int]
+    error: BaseException | None = None
+    """The sampler's own failure, after those tokens, all of which are then in the sequence."""
+
+
+class Step:
+    """The arguments of one native step: runs of tokens, and the samplers of some of them."""
+
+    def __init__(self, count: int) -> None:
+        self._array: pyllama_run_p = ffi.new("struct pyllama_run[]", count)
+        self._runs: list[pyllama_run] = list(self._array)
+        self._tokens = array("i")
+        self._sampled: list[tuple[pyllama_run, int]] = []  # each with its last token's index
+        self._samplers: list[Sampler] = []
+        self._media: list[MediaChunk] = []
+
+    @classmethod
+    def of_batch(cls, batch: Batch, samplers: Sequence[Sampler] | None = None) -> "Step":
+        added = instance("batch", batch, Batch).__native__()
+        self = cls(len(added))
+        for run, each in zip(self._runs, added, strict=True):
+            run.seq, run.pos, run.count, run.outputs = each.seq, each.pos, each.size, each.outputs
+            self._tokens.frombytes(each.tokens)
+            self._media += each.media
+            if each.outputs and samplers is not None:
+                self._sampled.append((run, len(self._tokens) - 1))
+        self._samplers = [instance("each sampler", sampler, Sampler) for sampler in samplers or ()]
+        if len(self._sampled) != len(self._samplers):
+            raise ValueError(
+                f"give one sampler for each batch.add() that asked for logits: there are "
+                f"{len(self._sampled)} of those, and {len(self._samplers)} samplers"
+            )
+        return self
+
+    @classmethod
+    def of_feeds(cls, feeds: Sequence[Feed]) -> "Step":
+        feeds = list(feeds)
+        self = cls(len(feeds))
+        for run, feed in zip(self._runs, feeds, strict=True):
+            self._fill(run, instance("each feed", feed, Feed))
+        if len({run.seq for run in self._runs}) < len(feeds):
+            raise ValueError("two feeds are for the same sequence; join them")
+        return self
+
+    def _fill(self, run: pyllama_run, feed: Feed) -> None:
+        tokens = token_array(feed.tokens)
+        if not tokens:
+            raise ValueError("a feed needs at least one token")
+        if len(tokens) > 1 or tokens[0] < 0:
+            self._media += chunks_in(feed.tokens)
+        run.seq, run.pos = integer("seq", feed.seq), -1
+        if feed.sampler is not None:
+            self._samplers.append(instance("a feed's sampler", feed.sampler, Sampler))
+            run.limit = integer("limit", feed.limit, 1)
+            if len(feed.draft) and runs_in_python(feed.sampler.sampling):
+                warn_no_effect("a draft", "with custom")
+            elif len(feed.draft):
+                tokens += (draft := token_array(feed.draft)[: run.limit - 1])
+                run.drafted = len(draft)
+            for byte in instance("pause_at", feed.pause_at, bytes):
+                run.pause |= 1 << byte % 64
+            run.outputs = run.drafted + 1
+            self._sampled.append((run, len(self._tokens) + len(tokens) - 1))
+        elif (feed.limit, len(feed.draft), feed.pause_at) != (1, 0, b""):
+            warn_no_effect("limit, draft or pause_at", "on a feed with no sampler")
+        run.count = len(tokens)
+        self._tokens += tokens
+
+    def run(self, context: NativeContext, abort: Abort | None) -> list[Drawn]:
+        """Decode, and give what each sampler drew."""
+
+        def with_samplers(samplers: list[NativeSampler]) -> list[Drawn]:
+            pairs = list(zip(self._sampled, samplers, strict=True))
+            for (run, _), sampler in pairs:
+                context.check(sampler)
+                run.sampler = ffi.NULL if sampler.in_python else sampler.pointer
+            tokens = ffi.from_buffer("llama_token[]", self._tokens)
+            lib.pyllama_step(context.pointer, self._array, len(self._runs), tokens, flag_of(abort))
+            return [_drawn(context, run, index, sampler) for (run, index), sampler in pairs]
+
+        if self._media:
+            context.add_media(self._media, flag_of(abort))
+        return borrow_all(self._samplers, with_samplers)
+
+
+def _drawn(context: NativeContext, run: pyllama_run, index: int, sampler: NativeSampler) -> Drawn:
+    tokens = ffi.unpack(run.sampled, run.n_sampled) if run.n_sampled else []
+    try:
+        if sampler.in_python:
+            tokens = [exit_waits_for(sampler.choose, context.logits(index))]
+        else:
+            sampler.read_reports()
+        if run.failed:
+            lib.pyllama_sampler_raise(sampler.pointer)
+    except BaseException as error:
+        # Only on the main thread can that be Ctrl-C, and not the sampler's own doing.
+        if isinstance(error, KeyboardInterrupt) and current_thread() is main_thread():
+            raise
+        return Drawn(tokens, detached(error))
+    return Drawn(tokens)

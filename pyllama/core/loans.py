@@ -1,0 +1,16 @@
+"""Lending a safe object's pointer, in a way that the checked API can follow."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from pyllama.ownership.pointee import CPointer, loan
+from pyllama.raw import ffi
+
+
+def lend(handle: Any, pointer: CPointer) -> "AbstractContextManager[CPointer, None]":
+    """Each loan has a pointer object of its own, so that one which was kept too long is known."""
+    untyped: Any = ffi
+    ctype = untyped.typeof(pointer)
+    if not pointer:
+        return nullcontext(pointer)
+    return loan(handle, ctype.item.cname.removeprefix("struct "), untyped.cast(ctype, pointer))

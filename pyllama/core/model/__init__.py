@@ -1,0 +1,3 @@
+"""Models, their vocabularies and adapters, and their files."""
+
+from pyllama.core.model.vocabulary import SpecialTokens as SpecialTokens  # where pickles look

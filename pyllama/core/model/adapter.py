@@ -1,0 +1,104 @@
+"""LoRA adapters."""
+
+import struct
+from collections.abc import Generator, Iterable, Mapping
+from functools import partial
+from typing import TypeAlias
+
+import xxhash
+
+from pyllama._support.block import block
+from pyllama._support.checks import instance, number
+from pyllama._support.no_effect import warn_no_effect
+from pyllama.core.loans import lend
+from pyllama.core.model.gguf_file import PathLike, open_gguf
+from pyllama.core.model.model import Model, free_native, native_model
+from pyllama.core.model.native import NativeModel
+from pyllama.ownership import SharedHandle, reads
+from pyllama.raw import lib
+from pyllama.raw.types import llama_adapter_lora_p
+
+
+class NativeAdapter:
+    fingerprint: bytes
+
+    def __init__(self, raw: llama_adapter_lora_p, model: NativeModel) -> None:
+        self.raw, self.model = raw, model
+        self.free = partial(lib.pyllama_adapter_free, raw)
+
+
+class Adapter(SharedHandle[NativeAdapter]):
+    """A LoRA adapter for one model. Any number of contexts, on any threads, may apply it."""
+
+    def __init__(self, model: Model, path: PathLike) -> None:
+        with instance("model", model, Model).share() as model, open_gguf(path) as file:
+            base = native_model(model)
+            if base.vocab_only:
+                raise ValueError("a model loaded with vocab_only=True has no weights to adapt")
+            native = NativeAdapter(lib.pyllama_adapter_load(base.pointer, file.names[0]), base)
+            super().__init__(native, free_native, depends_on=[model])
+            try:
+                native.fingerprint = file.fingerprint()
+                file.check_unchanged()
+                if lib.llama_adapter_get_alora_n_invocation_tokens(native.raw):
+                    raise ValueError(
+                        f"{path} is an activated LoRA, which only the raw API can apply"
+                    )
+            except BaseException:
+                self.close()
+                raise
+
+    @block
+    def pointer(self) -> Generator[llama_adapter_lora_p, None, None]:
+        """Borrow the raw pointer. It stays valid until the block ends."""
+        with super().pointer() as native, self.share() as own, lend(own, native.raw) as pointer:
+            yield pointer
+
+
+@reads
+def native_adapter(_: Adapter, native: NativeAdapter) -> NativeAdapter:
+    """For a caller that holds a handle of its own for as long as it uses the pointer."""
+    return native
+
+
+Adapters: TypeAlias = Mapping[Adapter, float] | Iterable[Adapter]
+
+
+def scaled(adapters: Adapters, model: NativeModel) -> list[tuple[Adapter, float]]:
+    """Handles of our own on the adapters, so that closing the caller's cannot free them."""
+    if not isinstance(adapters, Iterable):
+        raise TypeError("adapters must be a list of Adapter, or a dict from Adapter to its scale")
+    if isinstance(adapters, Mapping):
+        scales = adapters
+    else:
+        listed = list(adapters)
+        scales = dict.fromkeys(listed, 1.0)
+        if len(scales) < len(listed):
+            warn_no_effect("listing an adapter twice", "here: give it a scale, as in {adapter: 2}")
+    for adapter, scale in scales.items():
+        number("an adapter's scale", scale, -1e3, 1e3)
+        if native_adapter(instance("each adapter", adapter, Adapter)).model is not model:
+            raise ValueError("this adapter was loaded for another model; load it for this one")
+    if len(set(map(native_adapter, scales))) < len(scales):
+        raise ValueError("an adapter is given twice; give it once, with the sum of its scales")
+    return [(adapter.share(), float(scale)) for adapter, scale in scales.items() if scale]
+
+
+def weights_hash(model: NativeModel, adapters: Iterable[tuple[Adapter, float]]) -> bytes:
+    parts = [
+        native_adapter(each).fingerprint + struct.pack("<f", scale) for each, scale in adapters
+    ]
+    return xxhash.xxh3_128_digest(b"".join([model.fingerprint, *sorted(parts)]))
+
+
+class AdapterSet:
+    """Adapters with their scales, kept alive. Equal sets have the same `fingerprint`."""
+
+    def __init__(self, model: Model, adapters: Adapters) -> None:
+        base = native_model(model)
+        self.scales = dict(scaled(adapters, base))
+        self.fingerprint = weights_hash(base, self.scales.items())
+
+    def close(self) -> None:
+        for adapter in self.scales:
+            adapter.close()

@@ -1,0 +1,1 @@
+"""Messages and tools to a prompt, through the chat template of a model."""

@@ -1,0 +1,263 @@
+"""A chat template, which renders any ordinary chat so that only it makes control tokens."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pyllama._support.checks import flag, instance
+from pyllama._support.no_effect import warn_no_effect
+from pyllama.core.model.chat import omissions
+from pyllama.core.model.chat.capabilities import Capabilities
+from pyllama.core.model.chat.escaping import Escaper, new_mark
+from pyllama.core.model.chat.fields import adapt_fields, with_optional_fields
+from pyllama.core.model.chat.messages import (
+    Message,
+    function_of,
+    normalize_messages,
+    normalize_tools,
+    part_text,
+    plain,
+    read_messages,
+    text_of,
+)
+from pyllama.core.model.chat.omissions import Omission
+from pyllama.core.model.chat.pictures import Pictures
+from pyllama.core.model.chat.probe import probe
+from pyllama.core.model.chat.sandbox import Program
+from pyllama.core.model.chat.turns import arrange
+from pyllama.core.model.native import NativeModel
+from pyllama.core.model.vocabulary import Vocabulary
+from pyllama.raw import lib
+
+_RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_CANNOT = "the chat template cannot render these messages"
+
+
+class ChatTemplate:
+    """Immutable, and shared by all threads."""
+
+    def __init__(self, source: str, vocabulary: Vocabulary) -> None:
+        self.source, self.vocabulary = source, vocabulary
+        try:
+            self.program = Program(source)
+        except Exception as error:
+            raise ValueError(f"{_CANNOT}: {error}") from error
+        self.capabilities = can = probe(self.program)
+        self.writes_tools = can.shows_tools and can.writes_calls
+
+    @classmethod
+    def of(cls, model: NativeModel, source: str | None, with_tools: bool) -> "ChatTemplate":
+        """The template with this source, or else the model's own."""
+        for_tools = model.metadata.get("tokenizer.chat_template.tool_use") if with_tools else None
+        source = source or for_tools or model.metadata.get("tokenizer.chat_template")
+        if not source:
+            raise ValueError("this model has no chat template; pass one as template=")
+        return _cached(instance("template", source, str), model.vocabulary)
+
+    def render(
+        self,
+        messages: Any,
+        tools: Any = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+        generic_tools: bool = False,
+        strict: bool = True,
+    ) -> list[str | int]:
+        """Text, and the control tokens that the template itself made.
+
+        Unless it is `strict`, it changes as little as it can, and only warns of what is left out.
+        """
+        continuing = flag("continue_final_message", continue_final_message)
+        messages, tools, variables = plain([read_messages(messages), tools, _checked(variables)])
+        if continuing and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
+            needed = "unless the last message is the assistant's and has no tool calls"
+            if strict:
+                raise ValueError(f"continue_final_message cannot work {needed}")
+            warn_no_effect("continue_final_message", needed)
+            continuing = False
+        _report(omissions.unread_variables(variables, self.program, not strict), strict)
+        run = _Run(self, variables, add_generation_prompt and not continuing, continuing)
+        adapt = self._adapted if strict else self._changed_least
+        text, left_out = adapt(run, messages, tools, generic_tools)
+        _report([*omissions.unread_fields(messages, self.program), *left_out], strict)
+        return run.split(text)
+
+    def _adapted(
+        self, run: "_Run", messages: list[Message], tools: Any, generic: bool
+    ) -> tuple[str, list[Omission]]:
+        can, tools = self.capabilities, normalize_tools(tools)
+        generic = generic or not (self.writes_tools if tools else can.writes_calls)
+        messages = arrange(normalize_messages(messages), can, tools if generic else None)
+        if generic or not tools:
+            return run.checked(messages, None, can)
+        try:
+            return run.checked(messages, tools, can)
+        except ValueError:
+            return run.checked(messages, with_optional_fields(tools), can)
+
+    def _changed_least(
+        self, run: "_Run", messages: list[Message], tools: Any, generic: bool
+    ) -> tuple[str, list[Omission]]:
+        """Keep the caller's own turns, roles and fields if the template shows all of them."""
+        can = self.capabilities
+        kept = [_lightly_adapted(message, index, can) for index, message in enumerate(messages)]
+        as_given, refusal = None, None
+        try:
+            as_given = run.checked(kept, tools, can)
+        except ValueError as error:
+            refusal = error
+        if as_given and not as_given[1] and not generic:
+            return as_given
+        try:
+            adapted = self._adapted(run, messages, tools, generic)
+        except (ValueError, TypeError) as error:
+            if as_given:
+                return as_given
+            raise error from refusal
+        if as_given and not generic and not (can.chats and len(adapted[1]) < len(as_given[1])):
+            return as_given
+        if tools and not self.writes_tools:
+            warn_no_effect(
+                "tools=", "on this chat template, so they go into the prompt as plain text"
+            )
+        return adapted
+
+
+def _report(left_out: Iterable[Omission], strict: bool) -> None:
+    for what, advice in left_out:
+        if strict:
+            raise ValueError(f"the chat template has no place for {what}; {advice}")
+        warn_no_effect(what, f"since the chat template has no place for it; {advice}")
+
+
+_cached = functools.lru_cache(maxsize=16)(ChatTemplate)
+
+
+def _checked(variables: Any) -> Mapping[str, Any]:
+    if variables is None:
+        return {}
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise TypeError('template variables must be a dict like {"enable_thinking": False}')
+    for name in _RESERVED:
+        if name in variables:
+            raise ValueError(f"{name} is no template variable; pass it as an argument")
+    return variables
+
+
+def _lightly_adapted(message: Message, index: int, can: Capabilities) -> Message:
+    role, content = message["role"], message["content"]
+    if role == "developer" and not can.developer:
+        role = "system"
+    if isinstance(content, list) and can.chats:
+        texts = [part_text(part) for part in content]
+        has_parts = any(isinstance(part, dict) and "type" in part for part in content)
+        if role in can.reads_parts:  # it has its own way to join several
+            joins = len(texts) < 2 and None not in texts and role not in can.needs_parts
+        else:
+            joins = None not in texts or (has_parts and role != "tool")
+        content = text_of(content, index) if joins else content
+    return {**message, "role": role, "content": content}
+
+
+class _Run:
+    """The runs of a template for one prompt."""
+
+    def __init__(
+        self, template: ChatTemplate, variables: dict[str, Any], prompt: bool, continuing: bool
+    ) -> None:
+        self._program, self._vocabulary = template.program, template.vocabulary
+        self._escaper = Escaper(template.vocabulary, template.source)
+        self._variables, self._continuing = variables, continuing
+        self._trusted: dict[str, Any] = {"add_generation_prompt": prompt}
+        if continuing:
+            self._trusted["continue_final_message"] = True
+        special = template.vocabulary.special
+        for name, token in (("bos_token", special.bos), ("eos_token", special.eos)):
+            self._trusted[name] = "" if token is None else self._vocabulary.spelling(token).decode()
+
+    def checked(
+        self, messages: list[Message], tools: Any, can: Capabilities
+    ) -> tuple[str, list[Omission]]:
+        """The escaped text, and what is missing from it."""
+        text = self._text(messages, tools, can)
+        if can.text_beside_calls == "as reasoning":  # which templates drop by design
+            messages = [{**m, "content": ""} if "tool_calls" in m else m for m in messages]
+        try:
+            return text, omissions.unshown(messages, tools, functools.partial(self._text, can=can))
+        except ValueError:  # it wants a certain text
+            return text, []
+
+    def _text(self, messages: list[Message], tools: Any, can: Capabilities) -> str:
+        mark, messages = new_mark(), plain(messages)
+        if self._continuing:
+            last = messages[-1]
+            last["content"] = text_of(last["content"], len(messages) - 1) + mark
+        asides = _take_asides(messages) if can.text_beside_calls == "inserted" else {}
+        if tools is None and can.needs_tool_list:
+            tools = []
+        untrusted = {**self._variables, "messages": adapt_fields(messages, can), "tools": tools}
+        try:
+            text = self._program.run(self._trusted | self._escaper.escape(untrusted))
+        except Exception as error:
+            raise ValueError(f"{_CANNOT}: {self._escaper.unescape(str(error))}") from error
+        for name_mark, aside in asides.items():
+            opening = can.call_opening + name_mark
+            text = text.replace(opening, self._escaper.escape(aside) + opening, 1)
+            text = text.replace(name_mark, self._escaper.gap)
+        if self._continuing:
+            text, found, _ = text.partition(mark)
+            if not found:
+                raise ValueError("the chat template drops the last message, so it cannot continue")
+        return text
+
+    def split(self, escaped: str) -> list[str | int]:
+        vocabulary = self._vocabulary
+        pieces = vocabulary.control_pattern.split(escaped)
+        texts = pieces[::2]
+        controls = [vocabulary.control_by_spelling[spelling] for spelling in pieces[1::2]]
+        for index, control in enumerate(controls):
+            if vocabulary.attributes[control] & lib.LLAMA_TOKEN_ATTR_LSTRIP:
+                texts[index] = texts[index].rstrip()
+            if vocabulary.attributes[control] & lib.LLAMA_TOKEN_ATTR_RSTRIP:
+                texts[index + 1] = texts[index + 1].lstrip()
+        parts: list[str | int] = []
+        for index, text in enumerate(texts):
+            parts += [self._escaper.unescape(text)] if text else []
+            parts += controls[index : index + 1]
+        return parts
+
+
+def _take_asides(messages: list[Message]) -> dict[str, str]:
+    """Take out the text beside calls. Its key is a mark, put before the first call's name."""
+    asides = {}
+    for message in messages:
+        function = function_of(message.get("tool_calls", [None])[0])
+        if function and message["content"] and isinstance(message["content"], str):
+            mark = new_mark()
+            asides[mark], message["content"] = message["content"], ""
+            function["name"] = mark + function["name"]
+    return asides
+
+
+def encode(
+    model: NativeModel, parts: list[str | int], pictures: Pictures, room: int | None = None
+) -> list[int]:
+    """The tokens of what was rendered, with BOS once if the model wants it.
+
+    No picture is decoded once there are more than `room` tokens.
+    """
+    tokens: list[int] = []
+    for part in parts:
+        if isinstance(part, int):
+            tokens.append(part)
+            continue
+        for piece in pictures.split(part):
+            if isinstance(piece, str):
+                tokens += model.tokenizer.encode(piece)
+            else:
+                model.tokenizer.check_fits(len(tokens), room)
+                tokens += pictures.tokens(piece)
+    start = model.tokenizer.start
+    return tokens if tokens[:1] == start else start + tokens

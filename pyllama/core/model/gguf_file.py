@@ -1,0 +1,120 @@
+"""A GGUF file on disk, held open so that what is loaded and what is hashed are the same file."""
+
+import contextlib
+import os
+import re
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import xxhash
+
+from pyllama._support.system.machine import OPEN_FILES
+from pyllama.errors import ModelLoadError
+from pyllama.raw import lib
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+# Saved states carry the fingerprint, so these three numbers are part of their format.
+_HASHED_WHOLE = 512 << 20
+_HEAD = 32 << 20
+_SAMPLES = 8192
+
+_SAMPLE_SIZE = 4096
+_READ_SIZE = 1 << 20
+_FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf", re.DOTALL)
+
+
+class _Part(NamedTuple):
+    path: Path
+    descriptor: int
+    opened: os.stat_result
+
+
+class GgufFile:
+    """The open parts of a file. `names` are the paths to give to llama.cpp for them."""
+
+    def __init__(self, parts: list[_Part], names: list[Path]) -> None:
+        self._parts = parts
+        self.path = parts[0].path
+        self.names = [os.fsencode(name) for name in names]
+        self.identity = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns) for _, _, s in parts]
+
+    def fingerprint(self) -> bytes:
+        """A hash of all of a small file, or of the head and even samples of a large one."""
+        digest = xxhash.xxh3_128()
+        for _, descriptor, opened in self._parts:
+            size = opened.st_size
+            head = size if size <= _HASHED_WHOLE else _HEAD
+            for offset in range(0, head, _READ_SIZE):
+                digest.update(os.pread(descriptor, _READ_SIZE, offset))
+            for index in range(1, _SAMPLES + 1) if head < size else ():
+                offset = head + (size - head - _SAMPLE_SIZE) * index // _SAMPLES
+                digest.update(os.pread(descriptor, _SAMPLE_SIZE, offset))
+            digest.update(size.to_bytes(8, "little"))
+        return digest.digest()
+
+    def has_tensor(self, tensor: str) -> bool:
+        return any(lib.pyllama_file_has_tensor(name, tensor.encode()) for name in self.names)
+
+    def check_unchanged(self) -> None:
+        """Call it after the last read: it shows that all reads saw the same bytes."""
+        for (path, _, opened), name in zip(self._parts, self.names, strict=True):
+            now = os.stat(name)
+            same = now.st_size == opened.st_size and now.st_mtime_ns == opened.st_mtime_ns
+            if name == os.fsencode(path):  # a rename away and back leaves only this trace
+                same = same and now.st_ctime_ns == opened.st_ctime_ns
+            if not (same and os.path.samestat(now, opened)):
+                raise ModelLoadError(f"{path} changed while it was being read; try again")
+
+
+@contextlib.contextmanager
+def open_gguf(path: PathLike) -> Iterator[GgufFile]:
+    paths = [first := Path(os.fsdecode(path))]
+    if split := _FIRST_PART.fullmatch(first.name):
+        stem, count = split.groups()
+        later = range(2, int(count) + 1)
+        paths += [first.with_name(f"{stem}-{index:05}-of-{count}.gguf") for index in later]
+    with contextlib.ExitStack() as cleanup:
+        parts = [_open(each, cleanup) for each in paths]
+        try:
+            names = _stable_names(parts, cleanup)
+        except OSError:  # no such names or no temporary folder: `check_unchanged` notices a rename
+            names = paths
+        try:
+            yield GgufFile(parts, names)
+        except ModelLoadError as error:
+            message = str(error)
+            for name, each in zip(names, paths, strict=True):
+                message = message.replace(str(name), str(each))
+            error.args = (message,)
+            raise
+
+
+def _open(path: Path, cleanup: contextlib.ExitStack) -> _Part:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a pipe would wait for a writer
+    cleanup.callback(os.close, descriptor)
+    opened = os.fstat(descriptor)
+    if not stat.S_ISREG(opened.st_mode):
+        raise ModelLoadError(f"cannot load {path}: it is not a file; name a .gguf file")
+    start = os.pread(descriptor, 4, 0)
+    if start != b"GGUF":
+        cause = f"it is not a GGUF file (it starts with {start!r})" if start else "it is empty"
+        raise ModelLoadError(f"cannot load {path}: {cause}; download or convert it again")
+    return _Part(path, descriptor, opened)
+
+
+def _stable_names(parts: list[_Part], cleanup: contextlib.ExitStack) -> list[Path]:
+    """Paths that no rename can turn to another file: llama.cpp opens each more than once."""
+    names = [OPEN_FILES / str(part.descriptor) for part in parts]
+    names[0].stat()
+    if len(parts) == 1:
+        return names
+    # llama.cpp finds the later parts by the name of the first.
+    folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pyllama-"))
+    links = [Path(folder, part.path.name) for part in parts]
+    for link, name in zip(links, names, strict=True):
+        link.symlink_to(name)
+    return links

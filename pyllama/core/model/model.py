@@ -1,0 +1,296 @@
+"""A loaded model, shared by all threads."""
+
+import functools
+import os
+from collections.abc import Callable, Generator, Mapping, Sequence
+from operator import methodcaller
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+from pyllama._support.block import block
+from pyllama._support.checks import Prompt, Tokens, flag, integer
+from pyllama._support.no_effect import warn_no_effect
+from pyllama.core import params as parameters
+from pyllama.core.loans import lend
+from pyllama.core.model.chat.pictures import Pictures
+from pyllama.core.model.gguf_file import PathLike, open_gguf
+from pyllama.core.model.native import NativeModel, check_gpu_is_usable, read_string
+from pyllama.core.model.overrides import Overrides, checked_overrides, native_overrides
+from pyllama.core.model.projector import Projector
+from pyllama.core.model.prompts import prompt_tokens
+from pyllama.core.model.vocabulary import SpecialTokens
+from pyllama.errors import ModelLoadError
+from pyllama.ownership import SharedHandle, reads
+from pyllama.raw import lib
+from pyllama.raw.types import llama_model_p
+
+free_native = methodcaller("free")  # all in C, so that no Ctrl-C can land on the way
+
+
+class _HubParams(parameters.ModelParams, total=False):
+    progress: Callable[[float], object] | None
+    max_image_tokens: int | None
+    kv_overrides: Overrides | None
+
+
+_OWN_PARAMS = ("progress", "max_image_tokens", "kv_overrides")
+
+
+class Model(SharedHandle[NativeModel]):
+    """A GGUF model. Any thread may use it at any time.
+
+    `progress` is called with a fraction as loading goes on; an exception in it stops the load.
+    `mmproj` is the file of a vision model's projector. `max_image_tokens` limits a picture's
+    tokens, for projectors that go by its size. `kv_overrides` replace values of the metadata.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        progress: Callable[[float], object] | None = None,
+        mmproj: PathLike | None = None,
+        max_image_tokens: int | None = None,
+        kv_overrides: Overrides | None = None,
+        **params: Unpack[parameters.ModelParams],
+    ) -> None:
+        values = parameters.checked("Model", params, parameters.MODEL, *_OWN_PARAMS, "mmproj")
+        if progress is not None and not callable(progress):
+            raise TypeError(f"progress must be a function of one float, not {progress!r:.80}")
+        struct = parameters.fill(lib.llama_model_default_params(), values)
+        struct.kv_overrides = entries = native_overrides(
+            overrides := checked_overrides(kv_overrides)
+        )
+        image_tokens = (
+            0
+            if max_image_tokens is None
+            else integer("max_image_tokens", max_image_tokens, 1, 2**16)
+        )
+        if mmproj is None and image_tokens:
+            warn_no_effect("max_image_tokens", "without mmproj")
+        elif mmproj is not None and values.get("vocab_only"):
+            raise ValueError("mmproj needs the model's weights; leave out vocab_only=True")
+        elif mmproj is not None:
+            os.stat(os.fspath(mmproj))  # before the long load
+        check_gpu_is_usable()
+        callback = 0 if progress is None else id(progress)
+        with open_gguf(path) as file:
+            self._path = file.path
+            native = NativeModel(lib.pyllama_model_load(file.names[0], struct, callback))
+            super().__init__(native, free_native)
+            try:
+                del entries  # kept until now for llama.cpp
+                native.read(file, values.get("vocab_only", False), overrides)
+                file.check_unchanged()
+                for names, reason in native.without_effect(values):
+                    for name in filter(values.get, names):
+                        warn_no_effect(name, f"here: {reason}")
+                if mmproj is not None:
+                    on_gpu = native.on_gpu and values.get("n_gpu_layers") != 0
+                    native.projector = Projector(
+                        native.pointer, native.fingerprint, mmproj, on_gpu, image_tokens
+                    )
+            except BaseException:
+                self.close()
+                raise
+        self._vocabulary = native.vocabulary
+
+    @classmethod
+    def from_hub(
+        cls,
+        repo: str,
+        filename: str | None = None,
+        quantize: str = "q8_0",
+        *,
+        revision: str | None = None,
+        mmproj: bool | str = True,
+        **params: Unpack[_HubParams],
+    ) -> Self:
+        """Load a model from the Hugging Face Hub or its cache, as `pyllama.hub.fetch` finds it.
+
+        If the repository has a projector, that is loaded too. `mmproj` may name its file there,
+        or be False to do without.
+        """
+        from pyllama.hub import fetch, fetch_projector
+
+        own: dict[str, parameters.Check] = dict.fromkeys(_OWN_PARAMS, lambda *_: None)
+        parameters.checked("Model", params, parameters.MODEL | own)
+        if not isinstance(mmproj, bool | str):
+            raise TypeError(f"mmproj must be True, False or a file's name, not {mmproj!r:.80}")
+        path = fetch(repo, filename, quantize, revision=revision)
+        find_projector = functools.partial(fetch_projector, repo, revision=revision)
+        if isinstance(mmproj, str):
+            return cls(path, mmproj=find_projector(mmproj), **params)
+        try:
+            if mmproj and not params.get("vocab_only") and (projector := find_projector()):
+                return cls(path, mmproj=projector, **params)
+        except ModelLoadError as error:  # it was not asked for by name, and text works without it
+            warn_no_effect("the repository's projector", f"here ({error}); pass mmproj=False")
+        return cls(path, **params)
+
+    @block
+    def pointer(self) -> Generator[llama_model_p, None, None]:
+        """Borrow the raw pointer. It stays valid until the block ends, whoever closes the model."""
+        with super().pointer() as native, self.share() as own, lend(own, native.raw) as pointer:
+            yield pointer
+
+    def __repr__(self) -> str:
+        return f"<Model {str(self._path)!r}{' closed' if self.closed else ''}>"
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    @reads
+    def metadata(self, native: NativeModel) -> dict[str, str]:
+        """The file's scalar metadata, as llama.cpp prints it."""
+        return dict(native.metadata)
+
+    @property
+    @reads
+    def description(self, native: NativeModel) -> str:
+        """Its architecture, size and type, as llama.cpp words them."""
+        return read_string(lib.llama_model_desc, native.raw)
+
+    @property
+    def n_vocab(self) -> int:
+        self._check_open()
+        return self._vocabulary.size
+
+    @property
+    @reads
+    def n_ctx_train(self, native: NativeModel) -> int:
+        """The length, in tokens, that it was trained on."""
+        return native.n_ctx_train
+
+    @property
+    @reads
+    def n_embd(self, native: NativeModel) -> int:
+        return lib.llama_model_n_embd(native.raw)
+
+    @property
+    @reads
+    def n_layer(self, native: NativeModel) -> int:
+        return lib.llama_model_n_layer(native.raw)
+
+    @property
+    @reads
+    def n_params(self, native: NativeModel) -> int:
+        return lib.llama_model_n_params(native.raw)
+
+    @property
+    @reads
+    def size(self, native: NativeModel) -> int:
+        """Of the weights, in bytes."""
+        return lib.llama_model_size(native.raw)
+
+    @property
+    @reads
+    def is_recurrent(self, native: NativeModel) -> bool:
+        """Whether some or all layers keep a state that cannot go back (Mamba, RWKV, hybrids)."""
+        return native.is_recurrent
+
+    @property
+    @reads
+    def sliding_window(self, native: NativeModel) -> int:
+        """How far back some layers attend, or 0 if all see everything."""
+        return native.sliding_window
+
+    @property
+    @reads
+    def has_vision(self, native: NativeModel) -> bool:
+        """Whether it was loaded with a projector, so that a prompt may hold an `Image`."""
+        return native.projector is not None
+
+    @property
+    def special_tokens(self) -> SpecialTokens:
+        self._check_open()
+        return self._vocabulary.special
+
+    @property
+    def pieces(self) -> tuple[bytes, ...]:
+        """What each token adds to a text: part of a character, or nothing for a control token."""
+        self._check_open()
+        return self._vocabulary.texts
+
+    @property
+    @reads
+    def chat_template(self, native: NativeModel) -> str | None:
+        """The file's Jinja template, if it has one."""
+        return native.metadata.get("tokenizer.chat_template")
+
+    @reads
+    def tokenize(
+        self,
+        native: NativeModel,
+        text: str | bytes,
+        add_special: bool = True,
+        parse_special: bool = False,
+    ) -> list[int]:
+        """Add BOS and EOS as the model asks; turn spelled-out control tokens into real ones."""
+        flags = flag("add_special", add_special), flag("parse_special", parse_special)
+        return native.tokenizer.encode(text, *flags)
+
+    @reads
+    def detokenize(self, native: NativeModel, tokens: Tokens, special: bool = False) -> str:
+        """The inverse of `tokenize`. With `special`, control tokens are spelled out."""
+        return native.tokenizer.decode(tokens, flag("special", special))
+
+    @reads
+    def prompt_tokens(
+        self, native: NativeModel, prompt: Prompt, *, first: bool = True, limit: int | None = None
+    ) -> list[int]:
+        """The checked token ids for a prompt: text, ids, or a list that mixes them with `Image`.
+
+        Text that comes `first` gets BOS if the model asks for it; other text joins on with nothing
+        between. More than `limit` tokens are a `ContextFullError`, found early for huge text.
+        """
+        room = None if limit is None else integer("limit", limit)
+        return prompt_tokens(native, prompt, flag("first", first), room)
+
+    @reads
+    def infill_prompt(self, native: NativeModel, before: str, after: str) -> list[int]:
+        """The prompt that asks for the text between `before` and `after`."""
+        marks, tokenizer = native.vocabulary.special, native.tokenizer
+        if marks.fim_pre is None or marks.fim_suf is None or marks.fim_mid is None:
+            raise ValueError("this model has no fill-in-the-middle tokens; use a code model")
+        prefix, suffix = map(tokenizer.encode_continuation, (before, after))
+        return [*tokenizer.start, marks.fim_pre, *prefix, marks.fim_suf, *suffix, marks.fim_mid]
+
+    @reads
+    def chat_prompt(
+        self,
+        native: NativeModel,
+        /,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        template: str | None = None,
+        continue_final_message: bool = False,
+        **variables: Any,
+    ) -> list[int]:
+        """The messages in the model's chat format, ready for the assistant's turn.
+
+        Nothing in the messages or tools becomes a control token. `variables` go to the template.
+        It warns of whatever the template has no place for.
+        """
+        from pyllama.core.model.chat.template import ChatTemplate, encode  # Jinja is slow to import
+
+        pictures = Pictures(native)
+        parts = ChatTemplate.of(native, template, bool(tools)).render(
+            pictures.take_out(messages),
+            tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=variables,
+            strict=False,
+        )
+        return encode(native, parts, pictures)
+
+
+@reads
+def native_model(_: Model, native: NativeModel) -> NativeModel:
+    """For a caller that holds a handle of its own for as long as it uses the pointer."""
+    return native

@@ -1,0 +1,127 @@
+"""What a `Model` owns: llama.cpp's model, and the facts about it that the core goes by."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import xxhash
+
+from pyllama._support.system.machine import lockable_memory
+from pyllama.core.model.gguf_file import GgufFile
+from pyllama.core.model.media import MediaChunk
+from pyllama.core.model.overrides import Overrides, applied
+from pyllama.core.model.projector import Projector
+from pyllama.core.model.tokenizer import Tokenizer
+from pyllama.core.model.vocabulary import Vocabulary
+from pyllama.errors import ForkError, ModelLoadError
+from pyllama.raw import ffi, lib
+from pyllama.raw.types import llama_model_p, pyllama_model_p
+
+
+def read_string(function: Callable[..., int], *args: Any) -> str:
+    """Call one of llama.cpp's snprintf-like functions."""
+    buffer = ffi.new("char[]", max(function(*args, ffi.NULL, 0), 0) + 1)
+    function(*args, buffer, len(buffer))
+    return str(ffi.string(buffer), errors="replace")
+
+
+_gpu_pids: set[int] = set()
+
+
+def check_gpu_is_usable() -> None:
+    """A GPU's driver keeps threads and handles that a forked child does not have."""
+    if _gpu_pids - {os.getpid()}:
+        raise ForkError(
+            "the parent process used the GPU before fork(), so this one cannot; "
+            'use the "spawn" start method, or fork before loading any model'
+        )
+
+
+class NativeModel:
+    def __init__(self, pointer: pyllama_model_p) -> None:
+        self.pointer = pointer
+        self.raw: llama_model_p = pointer.raw
+        self.free = partial(lib.pyllama_model_free, pointer)
+        self.projector: Projector | None = None
+
+    def read(self, file: GgufFile, vocab_only: bool, overrides: Overrides) -> None:
+        """Read once: every native call lets the GIL go, and getting it back can take long."""
+        raw, self.path, self.vocab_only = self.raw, file.path, vocab_only
+        self.absolute_path, self.file_identity = file.path.absolute(), file.identity
+        self.on_gpu: bool = self.pointer.on_gpu
+        if self.on_gpu:
+            _gpu_pids.add(os.getpid())
+        self.vocabulary = Vocabulary(self.pointer)
+        self.tokenizer = Tokenizer(self.pointer, self.vocabulary)
+        self.n_ctx_train = lib.llama_model_n_ctx_train(raw)  # a YaRN context overwrites it
+        self.is_recurrent = lib.llama_model_is_recurrent(raw) or lib.llama_model_is_hybrid(raw)
+        self.sliding_window = lib.llama_model_n_swa(raw)
+        self.has_encoder = lib.llama_model_has_encoder(raw)
+        key_at, value_at = lib.llama_model_meta_key_by_index, lib.llama_model_meta_val_str_by_index
+        self.metadata = {
+            read_string(key_at, raw, index): read_string(value_at, raw, index)
+            for index in range(lib.llama_model_meta_count(raw))
+        }
+        self.overrides = overrides
+        changed = applied(overrides, str(ffi.string(self.pointer.override_log), errors="replace"))
+        self.metadata |= changed
+        self.architecture = self.metadata.get("general.architecture")
+        self.causal = self.setting("attention.causal") != "false"
+        if not float(self.setting("rope.freq_base") or 1) >= 0:
+            raise ModelLoadError(f"cannot load {self.path}: its RoPE base is not positive")
+        for key, value in self.metadata.items():  # such a one aborts inside the graph
+            if key.endswith("epsilon") and value.startswith(("-", "nan")):
+                raise ModelLoadError(f"cannot load {self.path}: its {key} is {value}")
+        # Hashed now, because later nothing could tell a touched file from a rewritten one.
+        self.fingerprint = b"" if vocab_only else file.fingerprint()
+        if changed and not vocab_only:
+            self.fingerprint = xxhash.xxh3_128_digest(self.fingerprint + repr(changed).encode())
+        # Labels alone do not show a head. Elsewhere cls.weight is a pooler, as embedders have too.
+        head = "cls.weight" if self.architecture == "jina-bert-v2" else "cls.output.weight"
+        # Looking for a tensor reads the file's header again, so it is done only where it may be.
+        ranks = self.setting("pooling_type") == str(lib.LLAMA_POOLING_TYPE_RANK)
+        self.classifies = not vocab_only and (ranks or not self.causal) and file.has_tensor(head)
+        self.has_position_table = (
+            not vocab_only
+            and (not self.causal or self.architecture in ("bert", "starcoder"))
+            and file.has_tensor("position_embd.weight")
+        )
+
+    def setting(self, key: str) -> str | None:
+        return self.metadata.get(f"{self.architecture}.{key}")
+
+    def require_tokenizer(self) -> None:
+        if not self.vocabulary.size:
+            raise ValueError(f"{self.path} has no tokenizer, so only the raw API can run it")
+
+    def require_projector(self) -> Projector:
+        if self.projector is None:
+            raise ValueError(
+                "this model has no projector, so it cannot see a picture; "
+                "load it as Model(path, mmproj=...)"
+            )
+        return self.projector
+
+    def check_media(self, chunks: Iterable[MediaChunk]) -> None:
+        for chunk in chunks:
+            own = self.require_projector()
+            if (chunk.shape.projector, chunk.shape.width) != (own.fingerprint, own.width):
+                raise ValueError(
+                    "this picture's tokens are another model's or projector's; give the Image again"
+                )
+
+    def without_effect(self, given: Mapping[str, Any]) -> Iterator[tuple[list[str], str]]:
+        """The parameters that would do nothing if they were set, and why."""
+        placing = ["main_gpu", "tensor_split", "no_host"]
+        if given.get("split_mode") == lib.LLAMA_SPLIT_MODE_ROW:
+            placing.append("split_mode")
+        if self.vocab_only:
+            yield [*placing, "use_mlock", "check_tensors"], "vocab_only=True loads no weights"
+        elif not self.on_gpu:
+            if 0 < given.get("n_gpu_layers", 0) < lib.llama_model_n_layer(self.raw):
+                placing.append("n_gpu_layers")
+            yield placing, "llama.cpp finds no GPU"
+            limit = lockable_memory() if given.get("use_mlock") else None
+            if limit is not None and limit < lib.llama_model_size(self.raw):
+                yield ["use_mlock"], f"this process may lock {limit} bytes; raise `ulimit -l`"

@@ -1,0 +1,120 @@
+"""A model's multimodal projector, which turns pictures into embeddings.
+
+The model owns it, so whoever holds a handle on the model may use it, from any thread.
+"""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import xxhash
+
+from pyllama._support.system.machine import usable_cpus
+from pyllama.core.model.gguf_file import PathLike, open_gguf
+from pyllama.core.model.image import Image
+from pyllama.core.model.media import MediaChunk, Shape
+from pyllama.core.params import MAX_THREADS
+from pyllama.errors import ModelLoadError, NativeError
+from pyllama.raw import build, ffi, lib
+from pyllama.raw.types import pyllama_model_p
+
+Layout: TypeAlias = list[list[int] | Shape]
+
+_LAYOUTS_KEPT = 256
+
+
+class Projector:
+    def __init__(
+        self,
+        model: pyllama_model_p,
+        model_fingerprint: bytes,
+        path: PathLike,
+        use_gpu: bool,
+        max_image_tokens: int,
+    ) -> None:
+        with open_gguf(path) as file:
+            threads = min(usable_cpus(), MAX_THREADS)
+            lib.pyllama_projector_load(model, file.names[0], threads, use_gpu, max_image_tokens)
+            self.fingerprint = xxhash.xxh3_128_digest(model_fingerprint + file.fingerprint())
+            file.check_unchanged()
+        self._model, self._raw = model, model.projector
+        if not lib.mtmd_support_vision(self._raw):
+            raise ModelLoadError(
+                f"{file.path} is a projector for audio alone, which only pyllama.checked offers"
+            )
+        self.width: int = lib.llama_model_n_embd_inp(model.raw)
+        self._mrope = lib.mtmd_decode_use_mrope(self._raw)
+        self._cutting = f"{build.identity} {max_image_tokens}".encode()
+        self._layouts: dict[bytes, Layout] = {}
+
+    def tokens(self, image: Image) -> list[int]:
+        """The picture's chunks, among the tokens that its model wants around them."""
+        _, digest = image.__native__()
+        if not (layout := self._layouts.get(digest)):
+            layout = [part for part, _ in self._cut(image)[1]]
+            if len(self._layouts) >= _LAYOUTS_KEPT:
+                self._layouts.clear()
+            self._layouts[digest] = layout
+        tokens: list[int] = []
+        for part in layout:
+            tokens += MediaChunk.of(part, image).tokens() if isinstance(part, Shape) else part
+        return tokens
+
+    def encode(self, chunks: Iterable[MediaChunk], abort_flag: Any) -> None:
+        """Compute the missing embeddings. It takes seconds; an abort keeps whole chunks."""
+        cut_from = None
+        for chunk in chunks:
+            if (image := chunk.image) and not chunk.encoded:
+                if image != cut_from:
+                    cut_from, (_owner, parts) = image, self._cut(image)
+                raw = next((raw for part, raw in parts if part == chunk.shape), None)
+                if raw is None:
+                    raise ValueError(
+                        "this picture's tokens were made with another max_image_tokens or "
+                        "llama.cpp; give the Image again"
+                    )
+                lib.pyllama_projector_encode(self._model, raw, chunk.pointer, abort_flag)
+            chunk.image = None
+
+    def _cut(self, image: Image) -> tuple[object, list[tuple[list[int] | Shape, Any]]]:
+        """What keeps mtmd's chunks alive, and each of them with its description."""
+        pixels, digest = image.__native__()
+        bitmap = ffi.gc(
+            lib.mtmd_bitmap_init(image.width, image.height, pixels), lib.mtmd_bitmap_free
+        )
+        chunks = ffi.gc(lib.mtmd_input_chunks_init(), lib.mtmd_input_chunks_free)
+        # mtmd sees its own marker and nothing else, so a marker in a user's text stays text.
+        marker = lib.mtmd_default_marker()
+        text: Any = ffi.new("mtmd_input_text *", {"text": marker, "parse_special": True})
+        if hasattr(text, "text_len"):
+            text.text_len = len(ffi.string(marker))
+        refusal = f"the projector cannot take a picture of {image.width}x{image.height}; resize it"
+        try:
+            status = lib.mtmd_tokenize(self._raw, chunks, text, [bitmap], 1)
+        except NativeError as error:
+            raise ValueError(refusal) from error
+        count = 0 if status else lib.mtmd_input_chunks_size(chunks)
+        listed = [lib.mtmd_input_chunks_get(chunks, index) for index in range(count)]
+        parts = [(self._describe(raw, digest, index), raw) for index, raw in enumerate(listed)]
+        sizes = [part.size for part, _ in parts if isinstance(part, Shape)]
+        if not sizes or not all(sizes):
+            raise ValueError(refusal)
+        return chunks, parts
+
+    def _describe(self, raw: Any, digest: bytes, index: int) -> list[int] | Shape:
+        if lib.mtmd_input_chunk_get_type(raw) == lib.MTMD_INPUT_CHUNK_TYPE_TEXT:
+            count = ffi.new("size_t *")
+            first = lib.mtmd_input_chunk_get_tokens_text(raw, count)
+            return ffi.unpack(first, count[0]) if count[0] else []
+        size = lib.mtmd_input_chunk_get_n_tokens(raw)
+        positions = ffi.new("int32_t[]", 8 * size if self._mrope else 0)
+        if self._mrope:
+            lib.pyllama_media_positions(raw, positions)
+        return Shape(
+            self.fingerprint,
+            xxhash.xxh3_128_digest(digest + index.to_bytes(4) + self._cutting),
+            size,
+            lib.mtmd_input_chunk_get_n_pos(raw),
+            self.width,
+            lib.mtmd_decode_use_non_causal(self._raw, raw),
+            bytes(ffi.buffer(positions)),
+        )

@@ -1,0 +1,64 @@
+"""A prompt of any kind as checked tokens: text, ids, pictures, or a list that mixes them."""
+
+import itertools
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from pyllama._support.checks import Prompt
+from pyllama.core.model.image import Image
+from pyllama.core.model.media import MediaToken, chunks_in, refuse_parts
+from pyllama.core.model.native import NativeModel
+
+_IDS = {int, bool}
+
+
+def prompt_tokens(model: NativeModel, prompt: Prompt, first: bool, room: int | None) -> list[int]:
+    tokenizer = model.tokenizer
+    parts: Sequence[Any] = [prompt] if isinstance(prompt, Image) else prompt  # type: ignore[assignment]
+    if not isinstance(parts, list | tuple) or _IDS.issuperset(map(type, parts)):
+        return tokenizer.encode_prompt(prompt, first, room)
+    tokens: list[int] = []
+    for kind, run in itertools.groupby(parts, _kind):
+        group = list(run)
+        starts = first and not tokens
+        if kind is str:
+            tokens += tokenizer.encode_prompt("".join(group), starts, room)
+        elif kind is int:
+            tokens += _ids(model, group, room)
+        elif kind is Image:
+            tokens += tokenizer.start if starts else []
+            for image in group:
+                tokens += model.require_projector().tokens(image)
+                tokenizer.check_fits(len(tokens), room)
+        else:
+            for ids in group:
+                tokens += _ids(model, ids, room)
+        tokenizer.check_fits(len(tokens), room)
+    refuse_parts(tokens)
+    return tokens
+
+
+def _kind(part: object) -> type:
+    if isinstance(part, bytes | bytearray):
+        raise TypeError(
+            "a list prompt holds text, token ids and Image, not bytes; decode text first, and "
+            "give a picture's file as Image(data)"
+        )
+    if isinstance(part, numbers.Number) or part is None:
+        return int
+    return str if isinstance(part, str) else Image if isinstance(part, Image) else list
+
+
+def _ids(model: NativeModel, ids: Any, room: int | None) -> list[int]:
+    if not isinstance(ids, Sequence) and not hasattr(ids, "dtype"):
+        raise TypeError(
+            f"a list prompt holds text, token ids and pyllama.Image, not a {type(ids).__name__}"
+        )
+    if not (chunks := chunks_in(ids)):
+        return model.tokenizer.encode_prompt(ids, False, room)
+    model.check_media(chunks)
+    model.tokenizer.encode_prompt(
+        [each for each in ids if type(each) is not MediaToken], False, room
+    )
+    return [each if type(each) is MediaToken else int(each) for each in ids]

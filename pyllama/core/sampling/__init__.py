@@ -1,0 +1,3 @@
+"""Choosing tokens from logits."""
+
+from pyllama.core.sampling.sampling import Sampling as Sampling  # where pickles look
