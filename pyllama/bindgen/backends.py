@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from pyllama.bindgen.emit_cffi import emit_cdef
+from pyllama.bindgen.emit_checks import emit_ctypes_checks, unchecked_types
 from pyllama.bindgen.emit_ctypes import callable_by_ctypes, emit_ctypes
 from pyllama.bindgen.emit_pyi import emit_pyi
 from pyllama.bindgen.model import Omission
@@ -17,16 +18,27 @@ class Generated:
     text: str
     omissions: tuple[Omission, ...]
     """What the headers have and `text` lacks, each with its file and line."""
+    unchecked: tuple[Omission, ...] = ()
+    """In a checked module, the handle types that have no ownership rules."""
 
 
-def generate(prefix: StrPath, backend: Literal["ctypes", "cffi", "pyi"]) -> Generated:
-    """Bind the llama.cpp in `prefix`: a ctypes module, a CFFI cdef, or stubs for CFFI's `lib`."""
+def generate(
+    prefix: StrPath, backend: Literal["ctypes", "cffi", "pyi"], *, checked: bool = False
+) -> Generated:
+    """Bind the llama.cpp in `prefix`: a ctypes module, a CFFI cdef, or stubs for CFFI's `lib`.
+
+    A ctypes module that is `checked` has its handles under the rules of `pyllama.ownership`.
+    """
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    if checked and backend != "ctypes":
+        raise ValueError("only a ctypes module is generated checked; for CFFI use pyllama.checked")
     binding = read_prefix(prefix)
     if backend == "ctypes":
         binding = replace(binding, api=callable_by_ctypes(binding.api))
         text = emit_ctypes(binding)
     else:
         text = emit_cdef(binding.api) if backend == "cffi" else emit_pyi(binding.api)
-    return Generated(text, binding.api.omissions)
+    if checked:
+        text += emit_ctypes_checks(binding.api)
+    return Generated(text, binding.api.omissions, unchecked_types(binding.api) if checked else ())

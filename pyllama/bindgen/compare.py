@@ -4,25 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pyllama.bindgen.model import (
-    Alias,
-    Api,
-    Array,
-    Constant,
-    CType,
-    Declaration,
-    Enum,
-    Field,
-    Function,
-    Location,
-    Parameter,
-    Pointer,
-    Record,
-    Signature,
-    Tag,
-    Typedef,
-    spell,
-)
+from pyllama.bindgen import model as c
 
 _Finding = tuple[str, bool]  # a description, and whether it breaks the ABI
 
@@ -33,7 +15,7 @@ class Change:
     kind: str
     """`function`, `struct`, `union`, `enum`, `typedef` or `constant`."""
     name: str
-    location: Location
+    location: c.Location
     breaks_abi: bool
     """Whether code compiled against the old headers may go wrong with the new libraries."""
     details: tuple[str, ...] = ()
@@ -44,7 +26,7 @@ class Change:
         return "\n    ".join([title, *self.details])
 
 
-def diff(old: Api, new: Api) -> list[Change]:
+def diff(old: c.Api, new: c.Api) -> list[Change]:
     """The changes from `old` to `new`, sorted by action, kind and name."""
     before, after = _index(old), _index(new)
     comparison = _Comparison(old, new)
@@ -59,44 +41,44 @@ def diff(old: Api, new: Api) -> list[Change]:
             changes.append(Change("added", *key, now.location, False))
         elif was:
             # Macros and typedefs exist in source code only.
-            breaks_abi = not isinstance(was, Constant | Typedef)
+            breaks_abi = not isinstance(was, c.Constant | c.Typedef)
             changes.append(Change("removed", *key, was.location, breaks_abi))
     return sorted(changes, key=lambda change: (change.action, change.kind, change.name))
 
 
-def _index(api: Api) -> dict[tuple[str, str], Declaration]:
+def _index(api: c.Api) -> dict[tuple[str, str], c.Declaration]:
     return {
-        (each.kind if isinstance(each, Record) else type(each).__name__.lower(), each.name): each
+        (each.kind if isinstance(each, c.Record) else type(each).__name__.lower(), each.name): each
         for each in api.declarations
     }
 
 
-def _essence(ctype: CType) -> CType:
+def _essence(ctype: c.CType) -> c.CType:
     """A type less what the machine does not see: typedefs, `const` and parameter names."""
     match ctype:
-        case Alias(target=target):
+        case c.Alias(target=target):
             return _essence(target)
-        case Pointer(target):
-            return Pointer(_essence(target))
-        case Array(item, length):
-            return Array(_essence(item), length)
-        case Signature(result, parameters, variadic):
-            bare = tuple(Parameter(None, _essence(each.type)) for each in parameters)
-            return Signature(_essence(result), bare, variadic)
+        case c.Pointer(target):
+            return c.Pointer(_essence(target))
+        case c.Array(item, length):
+            return c.Array(_essence(item), length)
+        case c.Signature(result, parameters, variadic):
+            bare = tuple(c.Parameter(None, _essence(each.type)) for each in parameters)
+            return c.Signature(_essence(result), bare, variadic)
     return replace(ctype, const=False)
 
 
-def _compare_types(old: CType, new: CType, name: str) -> Iterator[_Finding]:
-    was, now = spell(old, name), spell(new, name)
-    breaks = spell(_essence(old)) != spell(_essence(new))
+def _compare_types(old: c.CType, new: c.CType, name: str) -> Iterator[_Finding]:
+    was, now = c.spell(old, name), c.spell(new, name)
+    breaks = c.spell(_essence(old)) != c.spell(_essence(new))
     if breaks and was == now:  # a typedef has changed
-        was, now = spell(_essence(old), name), spell(_essence(new), name)
+        was, now = c.spell(_essence(old), name), c.spell(_essence(new), name)
     if was != now:
         yield f"was: {was}", breaks
         yield f"now: {now}", breaks
 
 
-def _compare_enums(old: Enum, new: Enum) -> Iterator[_Finding]:
+def _compare_enums(old: c.Enum, new: c.Enum) -> Iterator[_Finding]:
     was, now = ({each.name: each.value for each in enum.members} for enum in (old, new))
     for name in was | now:
         if name not in was:
@@ -107,33 +89,33 @@ def _compare_enums(old: Enum, new: Enum) -> Iterator[_Finding]:
             yield f"{name}: {was[name]!r} -> {now[name]!r}", True
 
 
-def _place(field: Field) -> str:
-    return f"{spell(field.type, field.name or '')} at offset {field.offset}"
+def _place(field: c.Field) -> str:
+    return f"{c.spell(field.type, field.name or '')} at offset {field.offset}"
 
 
 class _Comparison:
-    def __init__(self, old: Api, new: Api) -> None:
-        self._old, self._new = ({r.name: r for r in api.all(Record)} for api in (old, new))
+    def __init__(self, old: c.Api, new: c.Api) -> None:
+        self._old, self._new = ({r.name: r for r in api.all(c.Record)} for api in (old, new))
 
-    def between(self, old: Declaration, new: Declaration) -> Iterator[_Finding]:
+    def between(self, old: c.Declaration, new: c.Declaration) -> Iterator[_Finding]:
         match old, new:
-            case Function(), Function():
+            case c.Function(), c.Function():
                 yield from _compare_types(old.signature, new.signature, new.name)
                 yield from self._held_by_value(new.signature)
-            case Typedef(), Typedef():
+            case c.Typedef(), c.Typedef():
                 yield from _compare_types(old.type, new.type, new.name)
-            case Constant(), Constant() if old.value != new.value:
+            case c.Constant(), c.Constant() if old.value != new.value:
                 yield f"value: {old.value!r} -> {new.value!r}", True
-            case Enum(), Enum():
+            case c.Enum(), c.Enum():
                 yield from _compare_enums(old, new)
-            case Record(), Record():
+            case c.Record(), c.Record():
                 yield from self._records(old, new)
         if new.deprecated is None and old.deprecated is not None:
             yield "no longer deprecated", False
         elif new.deprecated != old.deprecated:
             yield f"deprecated: {new.deprecated}".removesuffix(": "), False
 
-    def _records(self, old: Record, new: Record) -> Iterator[_Finding]:
+    def _records(self, old: c.Record, new: c.Record) -> Iterator[_Finding]:
         if old.fields is None or new.fields is None:
             if old.fields != new.fields:
                 yield ("now opaque", True) if new.fields is None else ("no longer opaque", False)
@@ -159,14 +141,14 @@ class _Comparison:
                 yield from _compare_types(was[name].type, now[name].type, name)
                 yield from self._held_by_value(now[name].type)
 
-    def _held_by_value(self, ctype: CType) -> Iterator[_Finding]:
+    def _held_by_value(self, ctype: c.CType) -> Iterator[_Finding]:
         """A declaration that reads the same still breaks if a struct that it copies has changed."""
         match ctype.resolved:
-            case Signature(result, parameters):
+            case c.Signature(result, parameters):
                 for each in dict.fromkeys([result, *(each.type for each in parameters)]):
                     yield from self._held_by_value(each)
-            case Array(item):
+            case c.Array(item):
                 yield from self._held_by_value(item)
-            case Tag("struct" | "union" as kind, name) if name in self._old:
+            case c.Tag("struct" | "union" as kind, name) if name in self._old:
                 if any(breaks for _, breaks in self._records(self._old[name], self._new[name])):
                     yield f"takes or gives {kind} {name} by value, whose layout changed", True

@@ -1,43 +1,34 @@
 """Writes the declarations that CFFI's `cdef` takes."""
 
-from pyllama.bindgen.model import (
-    Api,
-    Constant,
-    Declaration,
-    Enum,
-    Function,
-    Record,
-    Typedef,
-    spell,
-)
+from pyllama.bindgen import model as c
 
 
-def emit_cdef(api: Api) -> str:
+def emit_cdef(api: c.Api) -> str:
     """Every value is spelled out, so the text serves `ffi.dlopen` as well as `ffi.compile`."""
     lines = [_declare(each) for each in api.declarations]
     lines += [f"// Not bound: {each}" for each in api.omissions]
     return "\n".join(lines) + "\n"
 
 
-def _declare(declaration: Declaration) -> str:
+def _declare(declaration: c.Declaration) -> str:
     name = declaration.name
     match declaration:
-        case Function(signature=signature):
-            return f"{spell(signature, name)};"
-        case Typedef(type=ctype):
-            return f"typedef {spell(ctype, name)};"
-        case Constant(value=int(value)):
+        case c.Function(signature=signature):
+            return f"{c.spell(signature, name)};"
+        case c.Typedef(type=ctype):
+            return f"typedef {c.spell(ctype, name)};"
+        case c.Constant(value=int(value)):
             return f"#define {name} {value}"
-        case Constant(value=float()):
+        case c.Constant(value=float()):
             return f"static const double {name};"
-        case Constant():
+        case c.Constant():
             return f"static const char *const {name};"
-        case Record(kind=kind, fields=None):
+        case c.Record(kind=kind, fields=None):
             return f"{kind} {name};"
-        case Record(kind=kind, fields=tuple(fields), tagged=tagged):
-            body = [f"{spell(each.type, each.name or '')};" for each in fields]
+        case c.Record(kind=kind, fields=tuple(fields), tagged=tagged):
+            body = [f"{c.spell(each.type, each.name or '')};" for each in fields]
             return _definition(kind, name, tagged, body)
-        case Enum(members=members, tagged=tagged):
+        case c.Enum(members=members, tagged=tagged):
             return _definition("enum", name, tagged, [f"{m.name} = {m.value!r}," for m in members])
     raise TypeError(f"unknown kind of declaration: {declaration!r}")
 

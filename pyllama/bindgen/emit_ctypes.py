@@ -1,29 +1,14 @@
 """Writes a Python module that binds a prefix with the standard library alone."""
 
+import os
 from collections.abc import Iterator
 from importlib.resources import files
 from string import Template
-from textwrap import fill
+from textwrap import fill, indent
 
-from pyllama.bindgen import host
-from pyllama.bindgen.model import (
-    Alias,
-    Api,
-    Array,
-    Builtin,
-    Constant,
-    CType,
-    Declaration,
-    Enum,
-    Function,
-    Inline,
-    Pointer,
-    Record,
-    Signature,
-    Tag,
-    Typedef,
-    spell,
-)
+from pyllama._support.system import shared_libraries
+from pyllama.bindgen import model as c
+from pyllama.bindgen.ctypes_annotations import Annotations, scalar_pointer_aliases
 from pyllama.bindgen.prefix import VERSION_FUNCTIONS, Binding
 from pyllama.bindgen.python_text import (
     TypeNames,
@@ -33,46 +18,47 @@ from pyllama.bindgen.python_text import (
     identifier,
     parameter_names,
     repeats_tag,
+    simple_pointer,
 )
 from pyllama.bindgen.scalars import CTYPES_NAMES, FLOATING
 
 FOLDER_VARIABLE = "LLAMA_CPP_LIB_DIR"
 _INDENT = "    "
-_BASES = {"struct": "Structure", "union": "Union"}
+_BASES = {"struct": "_Structure", "union": "_Union"}
 _IMPORTS = {"CFUNCTYPE", "POINTER", "Structure", "Union", "c_char_p", "c_void_p"}
 # A larger record travels in memory on every ABI, so that what it holds does not matter.
 _LARGEST_IN_REGISTERS = 32
 
 
-def callable_by_ctypes(api: Api) -> Api:
+def callable_by_ctypes(api: c.Api) -> c.Api:
     """Omit what libffi would call wrongly: it has no unions, and guesses at their registers."""
-    records = {each.name: each for each in api.all(Record)}
+    records = {each.name: each for each in api.all(c.Record)}
 
-    def record_of(ctype: CType) -> Record | None:
+    def record_of(ctype: c.CType) -> c.Record | None:
         match ctype.resolved:
-            case Tag("struct" | "union", name):
+            case c.Tag("struct" | "union", name):
                 return records[name]
-            case Inline(record):
+            case c.Inline(record):
                 return record
         return None
 
-    def has_float_in_union(ctype: CType, in_union: bool = False) -> bool:
+    def has_float_in_union(ctype: c.CType, in_union: bool = False) -> bool:
         if record := record_of(ctype):
             in_union |= record.kind == "union"
             return any(has_float_in_union(each.type, in_union) for each in record.fields or ())
         match ctype.resolved:
-            case Array(item):
+            case c.Array(item):
                 return has_float_in_union(item, in_union)
-            case Builtin(name):
+            case c.Builtin(name):
                 return in_union and name in FLOATING
         return False
 
-    def by_value(signature: Signature) -> Iterator[CType]:
+    def by_value(signature: c.Signature) -> Iterator[c.CType]:
         for ctype in (signature.result, *(each.type for each in signature.parameters)):
             if (record := record_of(ctype)) and record.size <= _LARGEST_IN_REGISTERS:
                 yield ctype
 
-    unsafe = [f for f in api.all(Function) if any(map(has_float_in_union, by_value(f.signature)))]
+    unsafe = [f for f in api.all(c.Function) if any(map(has_float_in_union, by_value(f.signature)))]
     return api.without(unsafe, "ctypes cannot pass a small union of floats by value")
 
 
@@ -89,22 +75,45 @@ def emit_ctypes(binding: Binding) -> str:
         variable=FOLDER_VARIABLE,
         folder=repr(str(binding.libraries["llama"].parent)),
         imports=fill(imports, 100, initial_indent=_INDENT, subsequent_indent=_INDENT),
-        loads="\n".join(
-            f"{_handle(name)} = _load{host.library_patterns(name)}" for name in binding.libraries
-        ),
+        scalar_pointers=indent("\n".join(scalar_pointer_aliases()), _INDENT),
+        loads="\n".join(_loads(binding)),
     )
     omitted = [f"# Not bound: {each}" for each in binding.api.omissions]
     return "\n".join([preamble, *module.lines, "", *omitted]) + "\n"
+
+
+def _loads(binding: Binding) -> Iterator[str]:
+    for name in binding.libraries:
+        yield f"{_handle(name)} = _load{shared_libraries.library_patterns(name)}"
+    if binding.backend_folder:
+        folder = os.path.relpath(binding.backend_folder, binding.libraries["llama"].parent)
+        yield f"{_handle('ggml-cpu')} = _load_backends({_handle('ggml')}, {folder!r})"
 
 
 def _handle(library: str) -> str:
     return "_" + library.replace("-", "_")
 
 
-def _constant(constant: Constant) -> list[str]:
+def _constant(constant: c.Constant) -> list[str]:
     value = constant.value
     text = f"{value:#x}" if isinstance(value, int) and value > 0xFFFF else repr(value)
     return commented(f"{identifier(constant.name)} = {text}", describe(constant))
+
+
+def _wrapped(opening: str, items: list[str], closing: str) -> str:
+    """Lines of about 100 characters, broken only between items."""
+    lines = [opening]
+    for position, item in enumerate(items, start=1):
+        if len(lines[-1] + item) > 98:
+            lines[-1:] = [lines[-1].rstrip(), _INDENT * 2]
+        lines[-1] += item + ", " * (position < len(items))
+    return "\n".join(lines) + closing
+
+
+def _typed_as(for_checkers: list[str], at_run_time: list[str]) -> list[str]:
+    """A type that is made by a call is only a variable to a type checker, so it gets its own."""
+    branches = (indent("\n".join(lines), _INDENT) for lines in (for_checkers, at_run_time))
+    return ["if TYPE_CHECKING:", "\nelse:\n".join(branches)]
 
 
 class _Module:
@@ -112,61 +121,78 @@ class _Module:
         self.lines: list[str] = []
         self._exports = binding.exports
         self._name = TypeNames(binding.api)
-        self._records = {each.name: each for each in binding.api.all(Record)}
+        self._annotations = Annotations(binding.api)
+        self._records = {each.name: each for each in binding.api.all(c.Record)}
         self._c_names = {each.name for each in binding.api.declarations}
         self._classes: set[str] = set()
         self._pointers: set[str] = set()
 
-    def declare(self, declaration: Declaration) -> None:
+    def declare(self, declaration: c.Declaration) -> None:
         # Naming a type may write its class, so each case names types before it adds its own lines.
         name = declaration.name
         match declaration:
-            case Constant():
+            case c.Constant():
                 lines = _constant(declaration)
-            case Enum(members=members):
+            case c.Enum(members=members):
                 lines = [
                     "",
                     *commented(f"{self._name(declaration)} = c_int", describe(declaration)),
                 ]
                 lines += [line for member in members for line in _constant(member)] + [""]
-            case Record():
+            case c.Record():
                 lines = self._record(declaration, self._name(declaration))
-            case Function(signature=signature):
-                opening = f"_function({_handle(self._exports[name])}, "
-                lines = self._callable(declaration, opening, signature)
-            case Typedef(type=Pointer(Signature() as signature) | (Signature() as signature)):
-                lines = self._callable(declaration, "_callback(", signature)
-            case Typedef(type=ctype) if not repeats_tag(declaration):
-                lines = commented(
-                    f"{identifier(name)} = {self._type(ctype)}", describe(declaration)
-                )
+            case c.Function():
+                lines = self._function(declaration)
+            case c.Typedef(
+                type=c.Pointer(c.Signature() as signature) | (c.Signature() as signature)
+            ):
+                lines = self._callback(declaration, signature)
+            case c.Typedef(type=ctype) if not repeats_tag(declaration):
+                value = self._type(ctype)
+                lines = commented(f"{identifier(name)} = {value}", describe(declaration))
+                if not value.isidentifier():
+                    alias = f"{identifier(name)} = {self._annotations.ctypes_class(ctype)}"
+                    lines = _typed_as([alias], lines)
             case _:
                 lines = []
         self.lines += lines[1:] if lines[:1] == self.lines[-1:] == [""] else lines
 
-    def _callable(self, declaration: Declaration, opening: str, signature: Signature) -> list[str]:
+    def _prototype(self, signature: c.Signature, *flags: str) -> list[str]:
         named = zip(parameter_names(signature), signature.parameters, strict=True)
-        types = [self._type(signature.result)]
-        if signature.variadic and isinstance(declaration, Function):
-            types.append("True")
-        types += [f"{name}={self._type(each.type)}" for name, each in named]
-        doc = describe(declaration, spell(signature, declaration.name))
+        result = self._type(signature.result)
+        return [result, *flags, *(f"{name}={self._type(each.type)}" for name, each in named)]
+
+    def _function(self, function: c.Function) -> list[str]:
+        name, signature, hint = function.name, function.signature, function.deprecated
+        prototype = self._prototype(signature, *["True"] * signature.variadic)
+        parameters = self._annotations.parameters(signature)
+        result = self._annotations.given(signature.result)
         return [
             "",
-            f'{identifier(declaration.name)} = {opening}"{declaration.name}",',
-            docstring(doc, _INDENT)[0] + ",",
-            fill(", ".join(types) + ")", 100, initial_indent=_INDENT, subsequent_indent=_INDENT),
+            _wrapped("@_function(", [_handle(self._exports[name]), f'"{name}"', *prototype], ")"),
+            *([] if hint is None else [f"@_deprecated({hint!r})"]),
+            _wrapped(f"def {identifier(name)}(", parameters, f") -> {result}:"),
+            *docstring(describe(function, c.spell(signature, name)), _INDENT),
             "",
         ]
 
-    def _class(self, record: Record, name: str) -> list[str]:
+    def _callback(self, typedef: c.Declaration, signature: c.Signature) -> list[str]:
+        name, doc = identifier(typedef.name), describe(typedef, c.spell(signature, typedef.name))
+        base = self._annotations.callback_base(signature)
+        arguments = [f'"{typedef.name}"', docstring(doc)[0], *self._prototype(signature)]
+        made = _wrapped(f"{name} = _callback(", arguments, ")")
+        return ["", *_typed_as([f"class {name}({base}):", *docstring(doc, _INDENT)], [made]), ""]
+
+    def _class(self, record: c.Record, name: str) -> list[str]:
         self._classes.add(name)
         base = "_Opaque" if record.fields is None else _BASES[record.kind]
         # With no __dict__, assigning to a misspelt field raises.
         body = [*docstring(describe(record), _INDENT), f"{_INDENT}__slots__ = ()"]
+        if members := self._annotations.members(record):
+            body += [f"{_INDENT}if TYPE_CHECKING:", *(_INDENT * 2 + line for line in members)]
         return ["", f"class {name}({base}):", *body]
 
-    def _record(self, record: Record, name: str) -> list[str]:
+    def _record(self, record: c.Record, name: str) -> list[str]:
         if record.fields is None:
             return [] if name in self._classes else [*self._class(record, name), ""]
         rows, anonymous = [], []
@@ -176,14 +202,14 @@ class _Module:
             kind = self._type(field.type, inline_name=f"_{name}_{label}")
             rows.append((f'("{label}", {kind}),', field.comment))
         if name in self._classes:
-            lines, owner, indent = [""], f"{name}.", ""
+            lines, owner, margin = [""], f"{name}.", ""
         else:
-            lines, owner, indent = self._class(record, name), _INDENT, _INDENT
+            lines, owner, margin = self._class(record, name), _INDENT, _INDENT
         if anonymous:
             lines.append(f"{owner}_anonymous_ = {anonymous}")
         lines.append(f"{owner}_fields_ = [")
-        lines += [line for row in rows for line in commented(*row, indent + _INDENT)]
-        return [*lines, f"{indent}]", ""]
+        lines += [line for row in rows for line in commented(*row, margin + _INDENT)]
+        return [*lines, f"{margin}]", ""]
 
     def _pointer_to(self, name: str) -> str:
         """A record's pointer type is named once: that reads, compiles and loads faster."""
@@ -192,41 +218,38 @@ class _Module:
             return f"POINTER({name})"
         if short not in self._pointers:
             self._pointers.add(short)
-            self.lines.append(f"{short} = POINTER({name})")
+            self.lines += _typed_as([f"{short} = _Pointer[{name}]"], [f"{short} = POINTER({name})"])
         return short
 
-    def _type(self, ctype: CType, inline_name: str = "") -> str:
+    def _type(self, ctype: c.CType, inline_name: str = "") -> str:
         match ctype:
-            case Builtin(name):
+            case c.Builtin(name):
                 return CTYPES_NAMES.get(name, "None")
-            case Alias(name, Tag() as tag) if tag.name == name:
+            case c.Alias(name, c.Tag() as tag) if tag.name == name:
                 return self._type(tag)
-            case Alias(name):
+            case c.Alias(name):
                 return identifier(name)
-            case Tag("enum"):
+            case c.Tag("enum"):
                 return self._name(ctype)
-            case Tag(name=name):
+            case c.Tag(name=name):
                 if self._name(ctype) not in self._classes:
                     lines = self._class(self._records[name], self._name(ctype))
                     self.lines += [*lines, ""]
                 return self._name(ctype)
-            case Inline(record):
+            case c.Inline(record):
                 name = inline_name or f"_anonymous{len(self._classes)}"
                 lines = self._record(record, name)
                 self.lines += lines
                 return name
-            case Array(item, length):
+            case c.Array(item, length):
                 return f"{self._type(item, inline_name)} * {length}"
-            case Signature(result, parameters):
+            case c.Signature(result, parameters):
                 listed = [result, *(each.type for each in parameters)]
                 return f"CFUNCTYPE({', '.join(map(self._type, listed))})"
-            case Pointer(target):
-                match target.resolved:
-                    case Builtin("void" | "FILE"):
-                        return "c_void_p"
-                    case Builtin("char", const=True):
-                        return "c_char_p"
-                    case Signature():
-                        return self._type(target)
+            case c.Pointer(target):
+                if isinstance(target.resolved, c.Signature):
+                    return self._type(target)
+                if simple := simple_pointer(target):
+                    return simple
                 return self._pointer_to(self._type(target, inline_name))
         raise TypeError(f"unknown kind of type: {ctype!r}")

@@ -2,69 +2,61 @@
 
 from importlib.resources import files
 
-from pyllama.bindgen.model import (
-    Api,
-    Array,
-    Builtin,
-    Constant,
-    CType,
-    Enum,
-    Function,
-    Inline,
-    Pointer,
-    Record,
-    Signature,
-    Tag,
-    spell,
+from pyllama.bindgen import model as c
+from pyllama.bindgen.python_text import (
+    TypeNames,
+    describe,
+    docstring,
+    identifier,
+    parameter_names,
+    python_type,
 )
-from pyllama.bindgen.python_text import TypeNames, describe, docstring, identifier, parameter_names
-from pyllama.bindgen.scalars import FLOATING
 
 _INDENT = "    "
 
 
-def emit_pyi(api: Api) -> str:
+def emit_pyi(api: c.Api) -> str:
     stubs = _Stubs(api)
     lines = [files("pyllama.bindgen").joinpath("templates/stubs.txt").read_text("utf-8")]
-    for record in api.all(Record):
+    for record in api.all(c.Record):
         lines += stubs.record(record)
     lines.append("class Lib:")
     for declaration in api.declarations:
         match declaration:
-            case Function():
+            case c.Function():
                 lines += stubs.function(declaration)
-            case Constant():
+            case c.Constant():
                 lines += _constant(declaration)
-            case Enum():
+            case c.Enum():
                 lines += [line for member in declaration.members for line in _constant(member)]
     lines += ["", "ffi: FFI", "lib: Lib", ""]
     lines += [f"# Not bound: {each}" for each in api.omissions]
     return "\n".join(lines) + "\n"
 
 
-def _constant(constant: Constant) -> list[str]:
+def _constant(constant: c.Constant) -> list[str]:
     kind = "Pointer[bytes]" if isinstance(constant.value, bytes) else type(constant.value).__name__
     return [f"{_INDENT}{constant.name}: Final[{kind}]", *docstring(describe(constant), _INDENT)]
 
 
 class _Stubs:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: c.Api) -> None:
         self._name = TypeNames(api)
-        self._opaque = {each.name for each in api.all(Record) if each.fields is None}
+        self._opaque = {each.name for each in api.all(c.Record) if each.fields is None}
 
-    def record(self, record: Record) -> list[str]:
+    def record(self, record: c.Record) -> list[str]:
         lines = [f"class {self._name(record)}(CData):"]
         lines += docstring(describe(record), _INDENT)
         lines.append(f"{_INDENT}_c_name: Literal[{record.name!r}]")
         for field in record.members:
             # What may be stored in a pointer is more than what is read from it.
-            is_pointer = isinstance(field.type.resolved, Pointer | Array)
+            is_pointer = isinstance(field.type.resolved, c.Pointer | c.Array)
             kind = "Any" if is_pointer else self._given(field.type)
             lines.append(f"{_INDENT}{identifier(field.name or '')}: {kind}")
             lines += docstring(field.comment, _INDENT)
-        return [*lines, ""]
+        return [*lines, f"{self._name(record)}_p: TypeAlias = Pointer[{self._name(record)}]", ""]
 
-    def function(self, function: Function) -> list[str]:
+    def function(self, function: c.Function) -> list[str]:
         signature = function.signature
         named = zip(parameter_names(signature), signature.parameters, strict=True)
         listed = ["self", *(f"{name}: {self._taken(each.type)}" for name, each in named), "/"]
@@ -74,56 +66,50 @@ class _Stubs:
         return [
             *([] if hint is None else [f"{_INDENT}@deprecated({hint!r})"]),
             f"{_INDENT}def {function.name}({', '.join(listed)}) -> {result}:",
-            *docstring(describe(function, spell(signature, function.name)), _INDENT * 2),
+            *docstring(describe(function, c.spell(signature, function.name)), _INDENT * 2),
         ]
 
-    def _given(self, ctype: CType) -> str:
+    def _given(self, ctype: c.CType) -> str:
         """The type of what CFFI gives for a `ctype`."""
+        if scalar := python_type(ctype):
+            return scalar
         match ctype.resolved:
-            case Builtin("void"):
+            case c.Builtin("void"):
                 return "None"
-            case Builtin("bool"):
-                return "bool"
-            case Builtin("char"):
-                return "bytes"
-            case Builtin(name) if name in FLOATING:
-                return "float"
-            case Builtin("FILE") | Inline() | Signature():
+            case c.Builtin("FILE") | c.Inline() | c.Signature():
                 return "Any"
-            case Builtin() | Tag("enum"):
-                return "int"
-            case Tag() as tag:
+            case c.Tag() as tag:
                 return self._name(tag)
-            case Pointer(item) | Array(item):
+            case c.Pointer(item) | c.Array(item):
                 return f"Pointer[{self._item(item)}]"
         raise TypeError(f"unknown kind of type: {ctype!r}")
 
-    def _item(self, ctype: CType) -> str:
+    def _item(self, ctype: c.CType) -> str:
         return self._given(ctype).replace("None", "Any")
 
-    def _taken(self, ctype: CType) -> str:
+    def _taken(self, ctype: c.CType) -> str:
         """The type of what CFFI takes for a `ctype`."""
         match ctype.resolved:
-            case Tag("struct" | "union") as tag:
+            case c.Tag("struct" | "union") as tag:
                 return f"{self._name(tag)} | dict[str, Any]"
-            case Pointer(target):
+            case c.Pointer(target):
                 return self._taken_pointer(target.resolved)
         return self._given(ctype)
 
-    def _taken_pointer(self, target: CType) -> str:
+    def _taken_pointer(self, target: c.CType) -> str:
         pointer = f"PointerTo[{self._item(target)}]"
         match target:
-            case Signature():
+            case c.Signature():
                 return "CData"
-            case Builtin("FILE"):
+            case c.Builtin("FILE"):
                 return "CData | IO[Any]"
-            case Builtin("void"):
+            case c.Builtin("void"):
                 return "CData | bytes"
-            case Builtin("char" | "unsigned char" | "uint8_t"):
+            case c.Builtin("char" | "unsigned char" | "uint8_t"):
                 return f"{pointer} | bytes"
-            case Tag(name=name) if name in self._opaque:
+            case c.Tag(name=name) if name in self._opaque:
                 return pointer
-            case Builtin() | Tag("enum"):
+            case c.Builtin() | c.Tag("enum"):
                 return (
                     f"{pointer} | list[{self._given(target)}] | tuple[{self._given(target)}, ...]"
                 )

@@ -9,32 +9,11 @@ from typing import Any
 from pycparser import c_ast
 from pycparser.c_parser import CParser, ParseError
 
+from pyllama.bindgen import model as c
 from pyllama.bindgen import scalars
 from pyllama.bindgen.comments import comment_for
 from pyllama.bindgen.errors import BindgenError, InexpressibleError
 from pyllama.bindgen.evaluate import Integer, Value, convert, evaluate, integer
-from pyllama.bindgen.model import (
-    Alias,
-    Api,
-    Array,
-    Builtin,
-    Constant,
-    CType,
-    Declaration,
-    Enum,
-    Field,
-    Function,
-    Inline,
-    Location,
-    Omission,
-    Parameter,
-    Pointer,
-    Record,
-    Signature,
-    Tag,
-    Typedef,
-    spell,
-)
 from pyllama.bindgen.preprocess import Macro, Source, Statement, preprocess
 
 # These change neither a layout nor a calling convention.
@@ -46,7 +25,7 @@ _HARMLESS_ATTRIBUTES = re.compile(
 _SPECIFIERS = re.compile(r"(\s*(extern|restrict|_Noreturn|__attribute__\s*\(\(.*\)\)))*")
 
 
-def parse_headers(headers: Sequence[Path]) -> Api:
+def parse_headers(headers: Sequence[Path]) -> c.Api:
     """Read `headers` and those that they include, the system's excepted."""
     return _Builder(preprocess(headers)).build()
 
@@ -99,12 +78,12 @@ class _Builder:
     def __init__(self, source: Source) -> None:
         self.values: dict[str, Value] = {}
         self._source = source
-        self._statement = Statement(Location("", 0))
-        self._omissions: list[Omission] = []
+        self._statement = Statement(c.Location("", 0))
+        self._omissions: list[c.Omission] = []
         # C keeps tags apart from all other names.
-        self._declarations: dict[tuple[bool, str], Declaration] = {}
+        self._declarations: dict[tuple[bool, str], c.Declaration] = {}
 
-    def build(self) -> Api:
+    def build(self) -> c.Api:
         for node in _parse_statements(self._source.statements):
             self._statement = self._source.statements[int(node.coord.file)]
             try:
@@ -117,9 +96,9 @@ class _Builder:
             except InexpressibleError as error:
                 self._omit(macro.location, macro.name, error)
         declarations = tuple(self._declarations.values())
-        return Api(declarations, tuple(self._omissions), tuple(self._source.lines))
+        return c.Api(declarations, tuple(self._omissions), tuple(self._source.lines))
 
-    def type_of(self, node: Any, typedef: str = "") -> CType:
+    def type_of(self, node: Any, typedef: str = "") -> c.CType:
         """`typedef` is the name that an untagged struct, union or enum will go by."""
         if "_Atomic" in (getattr(node, "quals", None) or ()):
             raise InexpressibleError("it uses an atomic type")
@@ -129,9 +108,9 @@ class _Builder:
             case c_ast.TypeDecl():
                 return replace(self.type_of(node.type, typedef), const="const" in node.quals)
             case c_ast.PtrDecl():
-                return Pointer(self.type_of(node.type), const="const" in node.quals)
+                return c.Pointer(self.type_of(node.type), const="const" in node.quals)
             case c_ast.ArrayDecl() if node.dim is not None:
-                return Array(self._complete(node.type), integer(node.dim, self).value)
+                return c.Array(self._complete(node.type), integer(node.dim, self).value)
             case c_ast.ArrayDecl():
                 raise InexpressibleError("it has an array of no fixed length")
             case c_ast.FuncDecl():
@@ -142,37 +121,37 @@ class _Builder:
                 return self._enum(node, typedef)
         name = scalars.canonical_name(node.names)
         if name in scalars.CTYPES_NAMES or name in ("void", "FILE"):
-            return Builtin(name)
+            return c.Builtin(name)
         match self._declarations.get((False, name)):
-            case Typedef(type=target):
-                return Alias(name, target)
-            case Record(kind=kind):
-                return Tag(kind, name, tagged=False)
-            case Enum():
-                return Tag("enum", name, tagged=False)
+            case c.Typedef(type=target):
+                return c.Alias(name, target)
+            case c.Record(kind=kind):
+                return c.Tag(kind, name, tagged=False)
+            case c.Enum():
+                return c.Tag("enum", name, tagged=False)
         raise InexpressibleError(f"it uses the type {name}, which cannot be bound")
 
-    def size_and_alignment(self, ctype: CType) -> tuple[int, int]:
+    def size_and_alignment(self, ctype: c.CType) -> tuple[int, int]:
         match ctype.resolved:
-            case Builtin(name) if name in scalars.CTYPES_NAMES:
+            case c.Builtin(name) if name in scalars.CTYPES_NAMES:
                 return scalars.size_and_alignment(name)
-            case Tag("enum"):
+            case c.Tag("enum"):
                 return scalars.size_and_alignment("int")
-            case Pointer():
+            case c.Pointer():
                 return scalars.POINTER_SIZE, scalars.POINTER_SIZE
-            case Array(item, length):
+            case c.Array(item, length):
                 size, alignment = self.size_and_alignment(item)
                 return size * length, alignment
-            case Inline(record):
+            case c.Inline(record):
                 return record.size, record.alignment
-            case Tag(_, name, tagged):
+            case c.Tag(_, name, tagged):
                 named = self._declarations[tagged, name]
-                if isinstance(named, Record) and named.fields is not None:
+                if isinstance(named, c.Record) and named.fields is not None:
                     return named.size, named.alignment
-        raise InexpressibleError(f"it needs the size of {spell(ctype)}, which is not known")
+        raise InexpressibleError(f"it needs the size of {c.spell(ctype)}, which is not known")
 
-    def _omit(self, location: Location, name: str, error: InexpressibleError) -> None:
-        self._omissions.append(Omission(location, name, str(error)))
+    def _omit(self, location: c.Location, name: str, error: InexpressibleError) -> None:
+        self._omissions.append(c.Omission(location, name, str(error)))
 
     def _comment(self, first: int, last: int, file: str = "") -> str:
         return comment_for(self._source.lines[file or self._statement.location.file], first, last)
@@ -202,18 +181,18 @@ class _Builder:
         if isinstance(node, c_ast.Typedef):
             ctype = self.type_of(node.type, typedef=name)
             if (False, name) not in self._declarations:
-                self._declarations[False, name] = Typedef(**self._about(name), type=ctype)
+                self._declarations[False, name] = c.Typedef(**self._about(name), type=ctype)
             return
         ctype = self.type_of(node.type)
         if name is None:
             return
-        if isinstance(signature := ctype.resolved, Signature):
+        if isinstance(signature := ctype.resolved, c.Signature):
             returns = "_Noreturn" not in node.funcspec
-            function = Function(**self._about(name), signature=signature, returns=returns)
+            function = c.Function(**self._about(name), signature=signature, returns=returns)
             self._declarations.setdefault((False, name), function)
         elif node.init is not None and ctype.const:
             self.values[name] = value = convert(evaluate(node.init, self), ctype)
-            self._declarations[False, name] = Constant(**self._about(name), value=_plain(value))
+            self._declarations[False, name] = c.Constant(**self._about(name), value=_plain(value))
         else:
             raise InexpressibleError("variables are not bound")
 
@@ -226,51 +205,53 @@ class _Builder:
         typedefs = [
             word
             for word in words
-            if isinstance(self._declarations.get((False, word)), Typedef | Record | Enum)
+            if isinstance(self._declarations.get((False, word)), c.Typedef | c.Record | c.Enum)
         ]
         try:
             nodes = _parse(f"int x = ({macro.expansion});", [*scalars.STANDARD_TYPEDEFS, *typedefs])
         except ParseError:
             raise InexpressibleError("a macro that is not an expression") from None
         where = macro.location
-        self._declarations[False, macro.name] = Constant(
+        self._declarations[False, macro.name] = c.Constant(
             name=macro.name,
             location=where,
             comment=self._comment(where.line, where.line, where.file),
             value=_plain(evaluate(nodes[0].init, self)),
         )
 
-    def _complete(self, node: Any) -> CType:
+    def _complete(self, node: Any) -> c.CType:
         """A type that is held or passed by value, so that its size must be known."""
         ctype = self.type_of(node)
-        if ctype.resolved != Builtin("void"):
+        if ctype.resolved != c.Builtin("void"):
             self.size_and_alignment(ctype)
         return ctype
 
-    def _signature(self, node: Any) -> Signature:
+    def _signature(self, node: Any) -> c.Signature:
         if node.args is None:
             raise InexpressibleError("it has no prototype: its parameters are not declared")
         listed = [each for each in node.args.params if not isinstance(each, c_ast.EllipsisParam)]
-        parameters = tuple(Parameter(each.name, self._parameter(each)) for each in listed)
-        if parameters == (Parameter(None, Builtin("void")),):
+        parameters = tuple(c.Parameter(each.name, self._parameter(each)) for each in listed)
+        if parameters == (c.Parameter(None, c.Builtin("void")),):
             parameters = ()
-        return Signature(self._complete(node.type), parameters, len(listed) < len(node.args.params))
+        return c.Signature(
+            self._complete(node.type), parameters, len(listed) < len(node.args.params)
+        )
 
-    def _parameter(self, node: Any) -> CType:
+    def _parameter(self, node: Any) -> c.CType:
         if isinstance(node, c_ast.ID):
             raise InexpressibleError(f"it uses the type {node.name}, which cannot be bound")
         if isinstance(node.type, c_ast.ArrayDecl):
-            return Pointer(self.type_of(node.type.type))
+            return c.Pointer(self.type_of(node.type.type))
         match (ctype := self.type_of(node)).resolved:
-            case Array(item):
-                return Pointer(item)
-            case Signature():
-                return Pointer(ctype)
+            case c.Array(item):
+                return c.Pointer(item)
+            case c.Signature():
+                return c.Pointer(ctype)
         return self._complete(node)
 
-    def _record(self, node: Any, typedef: str) -> CType:
+    def _record(self, node: Any, typedef: str) -> c.CType:
         name, tagged = node.name or typedef, node.name is not None
-        record = Record(
+        record = c.Record(
             **self._about(name, has_body=True),
             kind="union" if isinstance(node, c_ast.Union) else "struct",
             tagged=tagged,
@@ -285,13 +266,13 @@ class _Builder:
         if node.decls is not None:
             record = self._lay_out(record, node.decls)
             if not name:
-                return Inline(record)
+                return c.Inline(record)
             # A definition must come after the types that its fields use.
             self._declarations.pop((tagged, name), None)
             self._declarations[tagged, name] = record
-        return Tag(record.kind, name, tagged)
+        return c.Tag(record.kind, name, tagged)
 
-    def _lay_out(self, record: Record, nodes: list[Any]) -> Record:
+    def _lay_out(self, record: c.Record, nodes: list[Any]) -> c.Record:
         fields, end, alignment = [], 0, 1
         for node in nodes:
             line = node.coord.line
@@ -301,17 +282,17 @@ class _Builder:
             ctype = self.type_of(node)
             size, align = self.size_and_alignment(ctype)
             offset = 0 if record.kind == "union" else end + -end % align
-            fields.append(Field(node.name, ctype, offset, self._comment(line, line)))
+            fields.append(c.Field(node.name, ctype, offset, self._comment(line, line)))
             end, alignment = max(end, offset + size), max(alignment, align)
         size = end + -end % alignment
         return replace(record, fields=tuple(fields), size=size, alignment=alignment)
 
-    def _enum(self, node: Any, typedef: str) -> CType:
+    def _enum(self, node: Any, typedef: str) -> c.CType:
         name, tagged = node.name or typedef, node.name is not None
         if node.values is None:
             if (True, name) not in self._declarations:
                 raise InexpressibleError(f"it uses enum {name}, which cannot be bound")
-            return Tag("enum", name)
+            return c.Tag("enum", name)
         members, value = [], -1
         for each in node.values.enumerators:
             value = value + 1 if each.value is None else integer(each.value, self).value
@@ -320,10 +301,10 @@ class _Builder:
             self.values[each.name] = Integer(value)
             line = each.coord.line
             where, comment = replace(self._statement.location, line=line), self._comment(line, line)
-            members.append(Constant(name=each.name, location=where, comment=comment, value=value))
+            members.append(c.Constant(name=each.name, location=where, comment=comment, value=value))
         if not name:
             self._declarations.update({(False, each.name): each for each in members})
-            return Builtin("int")
+            return c.Builtin("int")
         about = self._about(name, has_body=True)
-        self._declarations[tagged, name] = Enum(**about, members=tuple(members), tagged=tagged)
-        return Tag("enum", name, tagged)
+        self._declarations[tagged, name] = c.Enum(**about, members=tuple(members), tagged=tagged)
+        return c.Tag("enum", name, tagged)

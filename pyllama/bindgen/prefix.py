@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pyllama.bindgen import host
+from pyllama._support.system import shared_libraries
 from pyllama.bindgen.errors import BindgenError
 from pyllama.bindgen.model import Api, Function
 from pyllama.bindgen.parse import parse_headers
@@ -40,7 +40,9 @@ class Binding:
     versions: dict[str, str]
     """What the libraries' version functions answer."""
     cpu_features: tuple[str, ...]
-    """What ggml says that it was compiled to use."""
+    """What ggml says that it was compiled to use, unless it chooses at run time."""
+    backend_folder: Path | None = None
+    """Where the back ends are, if they are modules that ggml loads and not among `libraries`."""
 
     @property
     def version(self) -> str:
@@ -58,19 +60,30 @@ def find_headers(prefix: StrPath) -> list[Path]:
 
 
 def find_library(folder: Path, name: str) -> Path | None:
-    found = (path for glob in host.library_patterns(name) for path in sorted(folder.glob(glob)))
+    found = (
+        path
+        for glob in shared_libraries.library_patterns(name)
+        for path in sorted(folder.glob(glob))
+    )
     return next((path for path in found if path.is_file()), None)
 
 
 def find_libraries(prefix: StrPath) -> dict[str, Path]:
-    folders = [Path(prefix).absolute() / name for name in host.LIBRARY_FOLDERS]
+    folders = [Path(prefix).absolute() / name for name in shared_libraries.LIBRARY_FOLDERS]
     folder = next((each for each in folders if find_library(each, "llama")), folders[0])
     found = {name: path for name in _LIBRARIES if (path := find_library(folder, name))}
     missing = [name for name in _LIBRARIES if name not in (*found, *_OPTIONAL_LIBRARIES)]
     if missing:
-        names = ", ".join(host.library_patterns(name)[0] for name in missing)
+        names = ", ".join(shared_libraries.library_patterns(name)[0] for name in missing)
         raise BindgenError(f"Found no {names} in {folder}. {_HOW_TO_MAKE_ONE}")
     return found
+
+
+def _find_backend_folder(library_folder: Path) -> Path | None:
+    """CMake puts modules in bin/, and packagers elsewhere."""
+    places = (".", "ggml", "ggml/*", "../bin", "../libexec")
+    found = (path for place in places for path in library_folder.glob(f"{place}/libggml-cpu*.so"))
+    return next((Path(os.path.normpath(path.parent)) for path in found), None)
 
 
 def read_headers(prefix: StrPath) -> Api:
@@ -86,14 +99,20 @@ def read_prefix(prefix: StrPath, own_headers: Sequence[Path] = ()) -> Binding:
     headers, libraries = find_headers(prefix), find_libraries(prefix)
     api = parse_headers([*headers, *own_headers])
     theirs = [f for f in api.all(Function) if (headers[0].parent / f.location.file).is_file()]
-    answer = json.loads(_probe(libraries, theirs))
+    backend_folder = _find_backend_folder(libraries["llama"].parent)
+    answer = json.loads(_probe(libraries, backend_folder, theirs))
     absent = [each for each in theirs if each.name not in answer["exports"]]
     _check_match(prefix, [each for each in absent if each.location.file == "llama.h"])
     if not {"ggml_version", "ggml_commit"} <= answer["versions"].keys():
         raise BindgenError(f"The llama.cpp in {prefix} is too old to tell its version; update it.")
     api = api.without(absent, "no library exports it")
     features = tuple(flag.removeprefix(_CPU_FLAG) for flag in answer["flags"])
-    return Binding(api, libraries, answer["exports"], answer["versions"], features)
+    if not (backend_folder and answer["modules"]):
+        return Binding(api, libraries, answer["exports"], answer["versions"], features)
+    libraries.pop("ggml-cpu", None)
+    if any(backend_folder.glob("libggml-cpu-*.so")):
+        features = ()
+    return Binding(api, libraries, answer["exports"], answer["versions"], features, backend_folder)
 
 
 def _check_match(prefix: StrPath, absent: list[Function]) -> None:
@@ -106,15 +125,18 @@ def _check_match(prefix: StrPath, absent: list[Function]) -> None:
         )
 
 
-def _probe(libraries: dict[str, Path], functions: list[Function]) -> str:
+def _probe(
+    libraries: dict[str, Path], backend_folder: Path | None, functions: list[Function]
+) -> str:
     getters = [each.name for each in functions if not each.signature.parameters]
     question = {
         "libraries": {name: str(path) for name, path in libraries.items()},
+        "backend_folder": backend_folder and str(backend_folder),
         "functions": [each.name for each in functions],
         "versions": VERSION_FUNCTIONS,
         "flags": [name for name in getters if name.startswith(_CPU_FLAG)],
     }
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_probe.py"))]
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("probe.py"))]
     done = subprocess.run(command, input=json.dumps(question), capture_output=True, text=True)
     if done.returncode == 0:
         return done.stdout

@@ -1,7 +1,6 @@
 """Headers in, top-level statements and macros out. pcpp does it, so no compiler is needed."""
 
 import platform
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -10,6 +9,7 @@ from typing import Any, TextIO
 
 from pcpp import Action, OutputDirective, Preprocessor
 
+from pyllama._support.system.machine import OS_MACRO
 from pyllama.bindgen.errors import BindgenError
 from pyllama.bindgen.model import Location
 from pyllama.bindgen.scalars import POINTER_SIZE
@@ -26,7 +26,7 @@ _PREDEFINED = (
     "false 0",
     "__restrict restrict",
     "__restrict__ restrict",
-    "__APPLE__ 1" if sys.platform == "darwin" else f"__{sys.platform}__ 1",
+    f"{OS_MACRO} 1",
     f"__{platform.machine().replace('arm64', 'aarch64')}__ 1",
 )
 

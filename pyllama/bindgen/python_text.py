@@ -3,7 +3,18 @@
 import keyword
 import textwrap
 
-from pyllama.bindgen.model import Api, Declaration, Enum, Record, Signature, Tag, Typedef
+from pyllama.bindgen.model import (
+    Api,
+    Builtin,
+    CType,
+    Declaration,
+    Enum,
+    Record,
+    Signature,
+    Tag,
+    Typedef,
+)
+from pyllama.bindgen.scalars import FLOATING
 
 
 def identifier(name: str) -> str:
@@ -12,6 +23,30 @@ def identifier(name: str) -> str:
 
 def parameter_names(signature: Signature) -> list[str]:
     return [identifier(each.name or f"arg{i}") for i, each in enumerate(signature.parameters)]
+
+
+def simple_pointer(target: CType) -> str | None:
+    """The simple ctypes type that stands for a pointer to `target`, if there is one."""
+    match target.resolved:
+        case Builtin("void" | "FILE"):
+            return "c_void_p"
+        case Builtin("char", const=True):
+            return "c_char_p"
+    return None
+
+
+def python_type(ctype: CType) -> str | None:
+    """The built-in type that a C number or character becomes, or `None` for any other `ctype`."""
+    match ctype.resolved:
+        case Builtin("void" | "FILE"):
+            return None
+        case Builtin(name) if name in FLOATING:
+            return "float"
+        case Builtin(name):
+            return {"bool": "bool", "char": "bytes"}.get(name, "int")
+        case Tag("enum"):
+            return "int"
+    return None
 
 
 class TypeNames:

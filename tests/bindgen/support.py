@@ -8,7 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from pyllama.bindgen import host
+from pyllama._support.system import shared_libraries
 from pyllama.bindgen.model import Constant, Enum, Record
 from pyllama.bindgen.prefix import find_headers
 from tests.components import missing, require_program
@@ -38,7 +38,13 @@ def make_prefix(folder, header, source=None, version="0.1"):
         const char * ggml_commit(void) {{ return "abc"; }}
     """
     for name, code in {"ggml-base": versions, "ggml": "", "llama": versions + source}.items():
-        compile_c(folder, code, folder / "lib" / host.library_patterns(name)[0], "-shared", "-fPIC")
+        compile_c(
+            folder,
+            code,
+            folder / "lib" / shared_libraries.library_patterns(name)[0],
+            "-shared",
+            "-fPIC",
+        )
     return folder
 
 

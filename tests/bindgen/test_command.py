@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from pyllama import bindgen as generator
-from pyllama.bindgen import host
-from pyllama.cli.bindgen import bindgen
+from pyllama._support.system import shared_libraries
+from pyllama.cli.program import program
 from tests.bindgen.support import make_prefix
 
 HEADER = "int present(void);\nint absent(void);\n"
@@ -17,7 +17,9 @@ SOURCE = "int present(void) { return 1; }"
 
 
 def invoke(*arguments):
-    return CliRunner().invoke(bindgen, list(map(str, arguments)), catch_exceptions=False)
+    return CliRunner().invoke(
+        program, ["bindgen", *list(map(str, arguments))], catch_exceptions=False
+    )
 
 
 @pytest.mark.parametrize("backend", ["ctypes", "cffi", "pyi"])
@@ -40,12 +42,12 @@ def test_needs_neither_the_native_module_nor_a_compiler(tmp_path):
     )
     command = [sys.executable, "-c", script, "--prefix", make_prefix(tmp_path, HEADER, SOURCE)]
     done = subprocess.run(command, env={"PATH": ""}, capture_output=True, text=True)
-    assert "present = _function" in done.stdout, done.stderr
+    assert "def present(" in done.stdout, done.stderr
 
 
 def _not_a_library(folder):
     make_prefix(folder, HEADER, SOURCE)
-    (folder / "lib" / host.library_patterns("llama")[0]).write_text("text")
+    (folder / "lib" / shared_libraries.library_patterns("llama")[0]).write_text("text")
 
 
 @pytest.mark.parametrize(

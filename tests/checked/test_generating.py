@@ -1,0 +1,43 @@
+"""`pyllama bindgen --checked`, and what `bindgen diff` says of new handle types."""
+
+import json
+import subprocess
+import sys
+
+from click.testing import CliRunner
+
+from pyllama.cli.bindgen import bindgen
+from tests.bindgen.support import make_prefix
+
+ALONE = """
+import sys, llama
+tops = {name.partition(".")[0] for name in sys.modules} - set(sys.stdlib_module_names)
+parts = {name.split(".")[1] for name in sys.modules if name.startswith("pyllama.")}
+print(*sorted(tops & {"numpy", "cffi", "_cffi_backend", "_pyllama_native"}), *sorted(parts))
+"""
+
+
+def test_the_module_needs_only_the_ownership_package(tmp_path):
+    result = CliRunner().invoke(bindgen, ["--checked", "-o", tmp_path / "llama.py"])
+    assert "not checked: ggml" in result.stderr
+    done = subprocess.run(
+        [sys.executable, "-c", ALONE], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout.split() == ["_support", "errors", "ownership"], done.stderr
+
+
+def test_only_ctypes_is_generated_checked():
+    result = CliRunner().invoke(bindgen, ["--checked", "--backend", "cffi"])
+    assert (result.exit_code, "pyllama.checked" in result.stderr) == (2, True)
+
+
+def test_the_diff_names_a_new_type_that_has_no_rules(tmp_path):
+    old = "struct llama_old; void llama_use(struct llama_old * it);"
+    new = old + "struct llama_novel; void llama_try(struct llama_novel * it);"
+    for name, header in ("old", old), ("new", new):
+        (tmp_path / name).mkdir()
+        make_prefix(tmp_path / name, header, "")
+    arguments = ["diff", "--json", str(tmp_path / "old"), str(tmp_path / "new")]
+    result = CliRunner().invoke(bindgen, arguments)
+    assert [each["name"] for each in json.loads(result.stdout)["not_checked"]] == ["llama_novel"]
+    assert "llama_novel: no ownership rules" in result.stderr
