@@ -17,7 +17,7 @@ def saying(data):
     return Sampling(custom=lambda candidates, so_far: tokens[len(so_far)])
 
 
-class Gate:
+class SamplingPause:
     """Greedy sampling that stops before its token number `at`, until it is opened."""
 
     def __init__(self, at=0):

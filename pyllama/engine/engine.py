@@ -4,31 +4,45 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from pyllama._checks import Prompt, instance, integer, number
-from pyllama._threads import Workers
-from pyllama.core.context import Context
-from pyllama.core.model import Model
-from pyllama.core.params import MAX_SEQUENCES
-from pyllama.core.sampling import Sampling
+from pyllama._support.block import holding
+from pyllama._support.checks import Prompt, instance, integer, number
+from pyllama._support.no_effect import warn_no_effect
+from pyllama._support.threads import Workers
+from pyllama.core.context.native import check_micro_batch
+from pyllama.core.context.shared_cache import SharedCache, SharedContext
+from pyllama.core.model.adapter import Adapters, AdapterSet
+from pyllama.core.model.media import chunk_around
+from pyllama.core.model.model import Model
+from pyllama.core.params import ComputeParams, with_checkpoints
+from pyllama.core.sampling.sampling import Sampling
 from pyllama.core.system import release_threads
-from pyllama.engine.archive import Archive
-from pyllama.engine.job import Cancelled, Job, Submitted
+from pyllama.engine.cache import CacheManager
+from pyllama.engine.job import Job
+from pyllama.engine.layout import choose_layout
 from pyllama.engine.runner import Runner
+from pyllama.engine.scheduler import Scheduler
 from pyllama.engine.stats import EngineStats
+from pyllama.engine.store_io import StoreIO, store_key
 from pyllama.errors import ClosedError, ContextFullError, OverloadedError
 from pyllama.generation.completion import Completion
 from pyllama.generation.generation import Generation
-from pyllama.generation.speculation import Drafter, speculation_for
+from pyllama.generation.request import Messages, Request, ResponseFormat, ToolChoice, Tools
+from pyllama.generation.speculation import Speculate, Speculator
+from pyllama.generation.stream import Stream
 from pyllama.ownership import Unique
 from pyllama.stores import Store
 
-DEFAULT_SEQUENCES = 64
-DEFAULT_RECURRENT_SEQUENCES = 8  # each has a whole state of its own, used or not
 _LAYOUT = ("n_seq_max", "kv_unified", "swa_full")
+
+
+class EngineParams(ComputeParams, total=False):
+    adapters: Adapters
+    parallel_gpu: bool
 
 
 class Engine(Unique):
@@ -46,17 +60,14 @@ class Engine(Unique):
         max_queued: int = 4096,
         n_threads: int | None = None,
         *,
-        speculate: bool | Drafter = False,
+        speculate: Speculate = False,
         max_parked_bytes: int = 1 << 30,
         store_timeout: float = 5.0,
-        **context_params: Any,
+        **context_params: Unpack[EngineParams],
     ) -> None:
-        recurrent = instance("model", model, Model).is_recurrent
-        if max_sequences is None:
-            max_sequences = DEFAULT_RECURRENT_SEQUENCES if recurrent else DEFAULT_SEQUENCES
-        seats = integer("max_sequences", max_sequences, 1, MAX_SEQUENCES)
-        self._max_open = seats + integer("max_queued", max_queued)
-        self._speculation = speculation_for(speculate, model)
+        layout = choose_layout(instance("model", model, Model), n_ctx, max_sequences)
+        self._max_open = layout.max_running + integer("max_queued", max_queued)
+        self._speculator = Speculator(speculate, model)
         max_parked_bytes = integer("max_parked_bytes", max_parked_bytes, 0, sys.maxsize)
         store_timeout = number("store_timeout", store_timeout, 0, 3600)
         if store is not None and not isinstance(store, Store):
@@ -64,27 +75,35 @@ class Engine(Unique):
         if fixed := [name for name in _LAYOUT if name in context_params]:
             raise TypeError(f"an Engine chooses {fixed[0]} itself; set max_sequences and n_ctx")
 
-        # Spare sequences keep finished and parked conversations resident, and cost no cells.
-        sequences = seats if recurrent else min(2 * seats, MAX_SEQUENCES)
-        layout: dict[str, Any] = {"kv_unified": True, "swa_full": True}
-        with Context(model, n_ctx, sequences, n_threads, **layout, **context_params) as context:
+        params = with_checkpoints(context_params)
+        params.update(kv_unified=True, swa_full=layout.swa_full)
+        with SharedContext(model, n_ctx, layout.sequences, n_threads, **params) as context:
             if not context.can_generate:
                 raise ValueError(
-                    "an Engine needs a model that generates text, and embeddings=False"
+                    "an Engine needs a model that generates text with no encoder; use a Session "
+                    "for T5, and a Context with embeddings=True to embed or rank"
                 )
             self._n_ctx = min(n_ctx or context.n_ctx, context.n_ctx)
             self._max_length = min(self._n_ctx, context.max_length)
+            self._speculator.attach(context, layout.max_running, params | {"n_threads": n_threads})
             self._model = context.model
-            self._archive = None if store is None else Archive(store, context.fingerprint)
-            runner = Runner(
-                context, self._n_ctx, seats, max_parked_bytes, self._archive, store_timeout
+            self._adapters = AdapterSet(self._model, context.adapters)
+            self._n_ubatch = context.n_ubatch
+            self._store_io = None if store is None else StoreIO(store)
+            cache = CacheManager(
+                SharedCache(context),
+                self._n_ctx,
+                layout.sequences,
+                max_parked_bytes,
+                self._store_io,
             )
+            scheduler = Scheduler(cache, layout.max_running)
+            runner = Runner(context, self._model, scheduler, self._store_io, store_timeout)
         self._runner = runner
         release_threads()  # from here on it is the engine's thread that computes
-        self._closed = False
         self._lock = threading.RLock()  # so that two requests cannot both take the last place
         self._thread = threading.Thread(target=runner.run, name="pyllama-engine", daemon=True)
-        weakref.finalize(self, runner.inbox.put, None).atexit = False
+        weakref.finalize(self, runner.stop).atexit = False
         self._thread.start()
 
     @property
@@ -92,8 +111,14 @@ class Engine(Unique):
         return self._n_ctx
 
     @property
+    def model(self) -> Model:
+        """A new handle on the model, which works even if the one that was given is closed."""
+        self._check_open()
+        return self._model.share()
+
+    @property
     def closed(self) -> bool:
-        return self._closed
+        return self._runner.stopping
 
     def submit(
         self,
@@ -103,48 +128,88 @@ class Engine(Unique):
         stop: str | Iterable[str] | None = (),
         conversation: str | None = None,
         max_input_tokens: int | None = None,
+        *,
+        adapters: Adapters | None = None,
     ) -> Completion:
         """Queue a request, without waiting for the model. `sampling=None` is greedy.
 
         The prompt is the whole conversation; `conversation` only names its entry in the store.
-        Of a prompt longer than `max_input_tokens`, the end and any BOS are kept.
+        Of a prompt longer than `max_input_tokens`, the end and any BOS are kept. `adapters`
+        take the place of the engine's own, for this request.
         """
-        submitted, runner = time.monotonic(), self._runner
+        now = time.monotonic()
         self._check_has_room()
-        key = None
-        if conversation is not None:
-            instance("conversation", conversation, str)
-            key = self._archive.key(conversation) if self._archive else None
         try:
             tokens = self._prompt_tokens(prompt, max_input_tokens)
-            generation = Generation(
-                self._model,
-                runner.producer,
-                tokens,
-                self._max_length,
-                max_tokens,
-                sampling,
-                stop,
-                self._speculation,
+            return self._start(
+                Request.of(tokens, max_tokens, sampling, stop, conversation), adapters, now
             )
         except ClosedError:
             self._check_open()  # to name the engine, and not its handle on the model
             raise
-        job = Job(
-            tokens,
-            generation.max_length,
-            ready=key is None,
-            generation=generation,
-            submitted=submitted,
-            key=key,
-        )
-        completion = Completion(generation.stream, self)
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+        response_format: ResponseFormat | None = None,
+        max_tokens: int | None = None,
+        sampling: Sampling | None = None,
+        stop: str | Iterable[str] | None = (),
+        conversation: str | None = None,
+        continue_final_message: bool = False,
+        template_variables: Mapping[str, Any] | None = None,
+        drop_oldest: bool = False,
+        adapters: Adapters | None = None,
+    ) -> Completion:
+        """Queue a request for the assistant's next message (docs/chat.md).
+
+        With `drop_oldest`, a chat that is too long loses its oldest turns, and is not refused.
+        """
+        now = time.monotonic()
+        self._check_has_room()
         try:
-            with self._lock:
+            request = Request.of((), max_tokens, sampling, stop, conversation).for_chat(
+                self._model,
+                self._max_length,
+                messages,
+                drop_oldest,
+                tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                response_format=response_format,
+                continue_final_message=continue_final_message,
+                template_variables=template_variables,
+            )
+            return self._start(request, adapters, now)
+        except ClosedError:
+            self._check_open()
+            raise
+
+    def _start(self, request: Request, adapters: Adapters | None, submitted: float) -> Completion:
+        runner, key = self._runner, None
+        applied = self._adapters if adapters is None else AdapterSet(self._model, adapters)
+        request = replace(request, adapters=applied)
+        if request.conversation is not None and self._store_io:
+            key = store_key(applied.fingerprint, request.conversation)
+        elif request.conversation is not None:
+            warn_no_effect("conversation", "on an Engine with no store")
+        stream = Stream(runner.producer)
+        speculation = partial(self._speculator.for_completion, runner.abort)
+        generation = Generation(self._model, request, stream, self._max_length, speculation)
+        check_micro_batch(generation.media, self._n_ubatch)
+        job = Job(generation, generation.tokens, generation.max_length, submitted, key, key is None)
+        job.weights, job.unscored = applied.fingerprint, generation.unscored
+        completion = Completion(stream, self)
+        try:
+            with holding(self._lock):
                 self._check_has_room()
                 runner.open.add(job)
-            generation.stream.on_cancel = partial(runner.inbox.put, Cancelled(job))
-            runner.inbox.put(Submitted(job))
+            stream.on_cancel = partial(runner.inbox.put, partial(runner.cancel, job))
+            runner.inbox.put(partial(runner.add, job))
             self._check_open()  # or the order to stop may be ahead of it, and no one would end it
         except BaseException:  # a Ctrl-C too
             runner.open.discard(job)
@@ -154,38 +219,32 @@ class Engine(Unique):
 
     def stats(self) -> EngineStats:
         self._runner.producer.check_process("Engine")
-        runner, archive = self._runner, self._archive
-        scheduler, counters, lookups = runner.scheduler, runner.counters, runner.lookups
-        running, parked = len(scheduler.running), scheduler.parked
-        return EngineStats(
+        runner = self._runner
+        scheduler = runner.scheduler
+        running, parked = len(scheduler.running), scheduler.preempted
+        return runner.counters.stats(
             queued=max(len(runner.open) - running - parked, 0),
             running=running,
             parked=parked,
-            cells_used=scheduler.used,
-            parked_bytes=runner.parked_bytes,
-            finished=counters.finished,
-            failed=counters.failed,
-            times_parked=scheduler.times_parked,
-            prompt_tokens=counters.prompt_tokens,
-            cached_tokens=counters.cached_tokens,
-            cache_hits=counters.cache_hits,
-            generated_tokens=counters.generated_tokens,
-            tokens_per_second=counters.rate(),
-            time_to_first_token=counters.first_token_wait(0.5),
-            time_to_first_token_p99=counters.first_token_wait(0.99),
-            store_hits=lookups.hits if lookups else 0,
-            store_misses=lookups.misses if lookups else 0,
-            store_writes=archive.writes if archive else 0,
-            store_errors=archive.errors if archive else 0,
+            parked_bytes=scheduler.cache.swapped_bytes,
+            times_parked=scheduler.preemptions,
+            drafted_tokens=self._speculator.counts.drafted,
+            accepted_tokens=self._speculator.counts.accepted,
+            store_hits=runner.lookups.hits if runner.lookups else 0,
+            store_misses=runner.lookups.misses if runner.lookups else 0,
+            store_writes=self._store_io.writes if self._store_io else 0,
+            store_errors=self._store_io.errors if self._store_io else 0,
         )
 
     def close(self) -> None:
         """End every open completion as cancelled, finish writing to the store, and free all."""
         if self._stop():
             self._thread.join()
+            self._adapters.close()
             self._model.close()
 
     async def aclose(self) -> None:
+        """`close`, off the event loop."""
         if self._stop():  # before the first await, where the task may be cancelled
             await Workers("pyllama-close").run(self.close)
 
@@ -208,9 +267,7 @@ class Engine(Unique):
         if not runner.producer.can_be_waited_for():
             return False
         runner.producer.check_not_self("close its Engine")
-        self._closed = True
-        runner.inbox.put(None)
-        runner.abort.set()
+        runner.stop()
         return True
 
     def _prompt_tokens(self, prompt: Prompt, max_input_tokens: int | None) -> list[int]:
@@ -220,19 +277,19 @@ class Engine(Unique):
             most = integer("max_input_tokens", max_input_tokens, 1)
             tokens, bos = self._model.prompt_tokens(prompt), self._model.prompt_tokens("")
             start = len(bos) if tokens[:1] == bos else 0
-            del tokens[start : max(len(tokens) - most + start, 0)]
+            del tokens[start : chunk_around(tokens, max(len(tokens) - most + start, 0))[1]]
         if not tokens:
             raise ValueError("the prompt is empty, so there is nothing to continue")
         if len(tokens) >= self._max_length:
             raise ContextFullError(
                 f"the prompt has {len(tokens)} tokens, and it and its answer must fit in "
-                f"{self._max_length}; shorten it, pass max_input_tokens, or raise n_ctx"
+                f"{self._max_length}; shorten it, or pass a smaller max_input_tokens"
             )
         return tokens
 
     def _check_open(self) -> None:
         self._runner.producer.check_process("Engine")
-        if self._closed:
+        if self._runner.stopping:
             raise ClosedError("this Engine is closed; make a new one")
 
     def _check_has_room(self) -> None:

@@ -1,37 +1,50 @@
-"""A submitted request, and what the engine's thread is told about it."""
+"""A request inside the engine."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from pyllama.core.state import State
-from pyllama.engine.slots import Request
+from pyllama.core.context.state import State
+from pyllama.core.model.media import chunk_around
 from pyllama.generation.generation import Generation
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
-class Job(Request):
+class SavedCache(NamedTuple):
+    """A job's cache outside the context: swapped out, or read from the store."""
+
+    state: State
+    length: int
+    useful: int
+    """How many of its `length` tokens are the start of the job's."""
+
+
+@dataclass(eq=False, slots=True)
+class Job:
     generation: Generation
-    submitted: float
-    key: str | None
+    tokens: list[int]
+    """The generation's own list: the prompt, and then what is generated."""
+    max_length: int
+    submitted: float = 0.0
+    key: str | None = None
     """Its conversation's name in the store."""
-    state: State | None = None
-    """From the store, or from parking."""
-    parked_bytes: int = 0
-    counted: bool = False  # in the statistics, on its first admission
+    ready: bool = True
+    """False while it waits for the store."""
+    weights: bytes = b""
+    """The fingerprint of the model under its adapters. Only equal ones share a batch or a cache."""
+    encoding: bool = False
+    """True until its pictures have their embeddings."""
+    looked_up: bool = False
+    saved: SavedCache | None = None
+    seq: int | None = None
+    """Where it runs; or, once preempted, where its tokens still are."""
+    started: bool = False
+    counted: bool = False  # in the statistics, on its first batch
+    fed: bool = False
+    """Whether it has been in a batch since it was last admitted."""
+    streaming_since: float | None = None
+    unscored: int = 0
+    """How many of its last tokens but one must be decoded for their logits, whatever is cached."""
 
-
-class Submitted(NamedTuple):
-    job: Job
-
-
-class Cancelled(NamedTuple):
-    job: Job
-
-
-class LookedUp(NamedTuple):
-    job: Job
-    state: State | None
-
-
-Message: TypeAlias = Submitted | Cancelled | LookedUp | None
-"""None asks the engine to stop."""
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may come from a cache. The last is decoded for its logits."""
+        return chunk_around(self.tokens, len(self.tokens) - 1 - self.unscored)[0]

@@ -1,70 +1,86 @@
 """Holding requests back, for a bounded time, while their conversations are read from the store."""
 
+import math
 from collections.abc import Callable, Iterable
+from functools import partial
 
-from pyllama.core.state import State
-from pyllama.engine.archive import READERS, Archive
-from pyllama.engine.job import Job, LookedUp, Message
-from pyllama.generation.prefix import common_prefix
+from pyllama._support.prefix import common_prefix
+from pyllama.core.context.state import State
+from pyllama.engine.job import Job, SavedCache
+from pyllama.engine.store_io import READERS, StoreIO
 
 
 class Lookups:
     """Used by the engine's thread alone."""
 
     def __init__(
-        self, archive: Archive, post: Callable[[Message], object], timeout: float, cells: int
+        self,
+        store_io: StoreIO,
+        post: Callable[[Callable[[], None]], object],
+        timeout: float,
+        cells: int,
     ) -> None:
-        self.archive = archive
+        self.store_io = store_io
         self.hits = self.misses = 0
+        self.next_deadline: float | None = None
         self._post, self._timeout, self._cells = post, timeout, cells
-        self._deadlines: dict[Job, float] = {}  # earliest first
+        self._reading: set[Job] = set()
         self._overdue: set[Job] = set()
+        # Since when the store has owed an answer. A request's patience runs from then, and not
+        # from its own read, or each one in a queue would wait all of it again.
+        self._behind_since = math.inf
 
-    def next_deadline(self) -> float | None:
-        return next(iter(self._deadlines.values()), None)
-
-    def begin(self, upcoming: Iterable[Job], now: float) -> None:
-        """Read ahead only as far as the cache could soon take, so a long queue costs no memory."""
-        tokens = 0
+    def update(self, upcoming: Iterable[Job], resident: set[str | None], now: float) -> None:
+        """Start reads for the head of the queue, and mark who need not wait for one."""
+        tokens, deadlines = 0, []
         for job in upcoming:
-            if tokens > 2 * self._cells:
+            if tokens > 2 * self._cells:  # so that a long queue costs no memory
                 break
             tokens += len(job.tokens)
-            if job.ready or job in self._deadlines:
+            if job.key is None or job.started:
                 continue
-            if len(self._overdue) >= READERS:  # they are all stuck, and so would this be
-                job.ready = True
-                self.misses += 1
-            else:
-                self._read(job, now)
+            if not job.looked_up:
+                job.ready = job.key in resident  # asked again until it starts: it may be evicted
+                if not job.ready:
+                    self._read(job, job.key, now)
+            if not job.ready:
+                deadline = max(job.submitted, self._behind_since) + self._timeout
+                if deadline > now:
+                    deadlines.append(deadline)
+                else:
+                    self._overdue.add(job)
+                    self._miss(job)
+                    self.store_io.warn("is slow", f"no answer in {self._timeout:g} seconds")
+        self.next_deadline = min(deadlines, default=None)
 
-    def _read(self, job: Job, now: float) -> None:
-        assert job.key
-        self._deadlines[job] = now + self._timeout
-        post = self._post
-        self.archive.read(job.key, lambda: not job.ready, lambda state: post(LookedUp(job, state)))
-
-    def expire(self, now: float) -> None:
-        while (deadline := self.next_deadline()) is not None and deadline <= now:
-            job = next(iter(self._deadlines))
-            self.abandon(job)
-            self._overdue.add(job)
-            self.misses += 1
-            self.archive.complain("is slow", f"no answer to a read in {self._timeout:g} seconds")
-
-    def abandon(self, job: Job) -> None:
-        self._deadlines.pop(job, None)
-        job.ready = True
-
-    def arrived(self, job: Job, state: State | None) -> None:
+    def arrived(self, job: Job, state: State | None, failed: bool) -> None:
+        self._reading.discard(job)
         self._overdue.discard(job)
+        if not failed and not self._reading:
+            self._behind_since = math.inf
         if job.ready:
             return
-        self.abandon(job)
         saved = state.tokens if state else []
-        useful = min(common_prefix(saved, job.tokens), len(job.tokens) - 1)
-        if useful and len(saved) <= self._cells:
-            job.state, job.saved_useful, job.saved_length = state, useful, len(saved)
+        useful = min(common_prefix(saved, job.tokens), job.reusable)
+        if state and useful and len(saved) <= self._cells:
+            job.saved = SavedCache(state, len(saved), useful)
+            job.ready = True
             self.hits += 1
         else:
-            self.misses += 1
+            self._miss(job)
+
+    def _read(self, job: Job, key: str, now: float) -> None:
+        job.looked_up = True
+        if len(self._overdue) >= READERS:  # they are all stuck, and so would this be
+            return self._miss(job)
+        self._behind_since = min(self._behind_since, now)
+        self._reading.add(job)
+        self.store_io.read(
+            key,
+            lambda: not job.ready,
+            lambda *found: self._post(partial(self.arrived, job, *found)),
+        )
+
+    def _miss(self, job: Job) -> None:
+        job.ready = True
+        self.misses += 1

@@ -3,21 +3,22 @@
 import queue
 import threading
 import time
-from typing import cast
+from collections.abc import Callable
 
-from pyllama._logging import logger
-from pyllama.core.abort import Abort
-from pyllama.core.context import Context
-from pyllama.core.step import Feed
+from pyllama._support.failures import copy_error
+from pyllama._support.logs import logger
+from pyllama.core.context.abort import Abort
+from pyllama.core.context.shared_cache import SharedContext
+from pyllama.core.context.step import Feed
+from pyllama.core.model.model import Model
 from pyllama.core.system import release_threads
-from pyllama.engine.archive import Archive
-from pyllama.engine.job import Cancelled, Job, LookedUp, Message, Submitted
+from pyllama.engine.encoder import PictureEncoder
+from pyllama.engine.job import Job
 from pyllama.engine.lookups import Lookups
 from pyllama.engine.pacing import Pacer
-from pyllama.engine.scheduler import Copy, Restore, Save, Scheduler, Share
+from pyllama.engine.scheduler import Scheduled, Scheduler
 from pyllama.engine.stats import Counters
-from pyllama.errors import ContextFullError, Error, NativeError
-from pyllama.generation.failure import twin_of
+from pyllama.engine.store_io import StoreIO
 from pyllama.generation.stream import Producer
 
 # Woken from idle, the engine pauses for a tenth of a step at a time while a burst comes in.
@@ -30,56 +31,70 @@ _log = logger.getChild("engine")
 class Runner:
     def __init__(
         self,
-        context: Context,
-        n_ctx: int,
-        seats: int,
-        max_parked_bytes: int,
-        archive: Archive | None,
+        context: SharedContext,
+        model: Model,
+        scheduler: Scheduler,
+        store_io: StoreIO | None,
         store_timeout: float,
     ) -> None:
-        self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()  # a finalizer may put
+        self.inbox = queue.SimpleQueue[Callable[[], object]]()  # a finalizer may put
         self.open: set[Job] = set()
         self.abort = Abort()
         self.producer = Producer()
         self.counters = Counters()
-        self.parked_bytes = 0
-        self.lookups = archive and Lookups(archive, self.inbox.put, store_timeout, n_ctx)
-        self._memory = context.memory
-        with context.model as model:
-            can_cut = self._memory.can_truncate if model.sliding_window else None
-            self.scheduler = Scheduler(n_ctx, seats, context.n_seq_max, can_cut, model.is_recurrent)
-        self._max_parked_bytes = max_parked_bytes
+        self.scheduler, self._cache, self._memory = (
+            scheduler,
+            scheduler.cache,
+            scheduler.cache.memory,
+        )
+        cells = scheduler.cache.cells
+        self.lookups = store_io and Lookups(store_io, self.inbox.put, store_timeout, cells)
+        self._encoder = PictureEncoder(model, self.inbox.put, self._encoded)
+        self._weights = bytes.fromhex(context.fingerprint)  # of the adapters that are applied
         self._pacer = Pacer(context.n_ubatch)
         self._gather = LONGEST_PAUSE
-        self._stopping = False
+        self.stopping = False
         self._context = context
         self._parcel = context.send()
 
     def run(self) -> None:
         self.producer.thread = threading.current_thread()
-        with self._parcel.receive():
-            idle = True
-            while not self._stopping:
-                try:
-                    if idle:
-                        self._wait_for_work()
-                    self._read_inbox()
-                    idle = not self._turn()
-                except BaseException as error:
-                    _log.exception("the engine failed, and ends the requests that it had")
-                    self._end_all(error)
-                self.producer.wake()
-            self._end_all(None)
+        error = None
+        try:
+            with self._parcel.receive():
+                self._serve()
+        except BaseException as fatal:
+            error = fatal
+            _log.exception("the engine cannot go on, and closes")
+        finally:
+            # Set before `open` is read: a submit either is in there, or sees this and raises.
+            self.stopping = True
+            for job in self.open.copy():
+                self._end(job, error)
             self.producer.wake()
         if self.lookups:
-            self.lookups.archive.flush()
+            self.lookups.store_io.flush()
+
+    def _serve(self) -> None:
+        idle = True
+        while not self.stopping:
+            try:
+                if idle:
+                    self._wait_for_work()
+                self._read_inbox()
+                idle = not self._step()
+            except BaseException as error:
+                _log.exception("the engine failed, and ends the requests that it had")
+                self._end_all(error)
+            self.producer.wake()
+        self._end_all(None)
 
     def _wait_for_work(self) -> None:
         # Never `get(timeout=...)`: SimpleQueue can let a short one pass, and wait for ever.
         release_threads()
-        deadline = self.lookups.next_deadline() if self.lookups else None
+        deadline = self.lookups.next_deadline if self.lookups and self.scheduler.waiting else None
         if deadline is None:
-            self._handle(self.inbox.get())
+            self.inbox.get()()
         while deadline is not None and self.inbox.empty() and time.monotonic() < deadline:
             time.sleep(LONGEST_PAUSE)
         for _ in range(GATHER_ROUNDS):
@@ -90,179 +105,157 @@ class Runner:
 
     def _read_inbox(self) -> None:
         for _ in range(self.inbox.qsize()):  # not until it is empty, which a flood could prevent
-            self._handle(self.inbox.get_nowait())
+            self.inbox.get_nowait()()
 
-    def _handle(self, message: Message) -> None:
-        match message:
-            case None:
-                self._stopping = True
-            case Submitted(job):
-                job.generation.start()
-                self.scheduler.add(job)
-                if job.generation.ending:
-                    self._finish(job)
-            case Cancelled(job) if job in self.scheduler.waiting or job in self.scheduler.running:
-                self._finish(job)
-            case LookedUp(job, state) if self.lookups:
-                self.lookups.arrived(job, state)
+    def add(self, job: Job) -> None:
+        self.scheduler.add(job)  # first, so that it is ended should the rest fail
+        job.ready = job.ready or job.key in self._cache.resident()
+        job.generation.start()
+        self._encoder.add(job)
+        if job.generation.ended:
+            self._finish(job)
 
-    def _turn(self) -> bool:
-        """Do one step's work, and say whether there was any."""
+    def _encoded(self, job: Job, error: BaseException | None) -> None:
+        if error is not None:
+            self._finish(job, error)
+
+    def cancel(self, job: Job) -> None:
+        if job in self.scheduler.waiting or job in self.scheduler.running:
+            self._finish(job)
+
+    def stop(self) -> None:
+        """The one method for any thread, and for a finalizer. Others go through the inbox."""
+        self.stopping = True
+        self.abort.set()
+        self.inbox.put(self.abort.set)  # anything that wakes it
+
+    def _step(self) -> bool:
+        """Schedule a batch and run it, and say whether there was any work."""
         scheduler = self.scheduler
-        if self._stopping or not (scheduler.running or scheduler.waiting):
+        if self.stopping or not (scheduler.running or scheduler.waiting):
             return False
         started = time.monotonic()
-        if self.lookups:
-            self.lookups.expire(started)
-            self.lookups.begin(cast("list[Job]", scheduler.upcoming()), started)
+        if self.lookups and scheduler.waiting:
+            upcoming = scheduler.head(
+                job for job in scheduler.waiting if not job.encoding or not job.ready
+            )
+            self.lookups.update(upcoming, self._cache.resident(), started)
+        self._encoder.update()
         streams = sum(job.streaming_since is not None for job in scheduler.running)
-        budget = self._pacer.budget(streams, len(scheduler.running) + len(scheduler.waiting))
-        edits, admitted = scheduler.arrange(started, budget)
-        for edit in edits:
-            self._edit(edit)
-        for job in admitted:
-            self._settle(cast("Job", job))
-        shares = scheduler.batch(budget)
-        if shares:
-            self._step(shares, started)
-        return bool(shares or scheduler.running)
+        prompts = len(scheduler.running) + len(scheduler.waiting)
+        budget = self._pacer.budget(streams, prompts, scheduler.backlog())
+        if batch := scheduler.schedule(started, budget):
+            self._run(batch, started)
+        return bool(batch or scheduler.running)
 
-    def _edit(self, edit: Copy | Save | Restore) -> None:
-        memory = self._memory
-        if isinstance(edit, Copy):
-            memory.copy(*edit)
-            return
-        job = cast("Job", edit.request)
-        if isinstance(edit, Save):
-            room = self._max_parked_bytes - self.parked_bytes
-            # The first size spares the copy, and the second counts the tokens too.
-            if memory.size(edit.seq) <= room and (state := memory.save(edit.seq)).size <= room:
-                job.state, job.parked_bytes = state, state.size
-                self.parked_bytes += state.size
-            else:  # it will be replayed
-                job.saved_useful = job.saved_length = 0
-        elif job.state:
-            try:
-                memory.restore(job.state, edit.seq)
-                memory.remove(edit.seq, edit.length)
-            except Error as error:
-                assert self.lookups  # only a store's state can be refused
-                self.lookups.archive.complain("holds a state that cannot be used", error)
-
-    def _settle(self, job: Job) -> None:
-        slot = self.scheduler.running[job]
-        cached = self._memory.cached(slot.seq)
-        if cached != len(slot.tokens) or job.state:
-            self._memory.remove(slot.seq, cached)
-            self.scheduler.settle(slot, job.tokens[:cached])
-        self._drop_state(job)
-        counters = self.counters
+    def _held(self, job: Job) -> int:
+        """How many of a job's tokens its sequence has."""
+        assert job.seq is not None
+        cached = self._memory.cached(job.seq)
+        if cached < self._memory.length(job.seq):  # or the context would replay it all at once
+            self._memory.remove(job.seq, cached)
         if not job.counted:
-            job.counted = True
-            job.generation.cached = cached
-            counters.prompt_tokens += len(job.tokens)
-            counters.cached_tokens += cached
-            counters.cache_hits += cached > 0
+            job.counted, job.generation.cached = True, cached
+            self.counters.admitted(len(job.tokens), cached)
+        return cached
 
-    def _drop_state(self, job: Job) -> None:
-        self.parked_bytes -= job.parked_bytes
-        job.state, job.parked_bytes = None, 0
-
-    def _step(self, shares: list[Share], started: float) -> None:
-        scheduler, counters = self.scheduler, self.counters
-        draft_room = max(SPECULATIVE_BATCH // len(shares) - 1, 0)
-        jobs = cast("list[Job]", [share.request for share in shares])
-        feeds, streams, prompt_tokens = [], 0, 0
-        for job, (_, size, limit) in zip(jobs, shares, strict=True):
-            slot = scheduler.running[job]
-            held = len(slot.tokens)
-            if size == 1:
-                streams += 1
-            else:
-                prompt_tokens += size
-            if limit:
-                feeds.append(job.generation.feed(slot.seq, held, limit, draft_room))
-            else:
-                feeds.append(Feed(job.tokens[held : held + size], slot.seq))
+    def _score(self, scheduled: Scheduled) -> None:
+        """Decode a part of a prompt alone, as logits for every token take much room."""
+        job, size, _ = scheduled
+        assert job.seq is not None
         try:
-            results = iter(self._context.generate(feeds, self.abort))
+            job.generation.score(self._context, job.seq, self._held(job), size, self.abort)
         except Exception as error:
-            self._recover(jobs, error)
+            if not self.abort.is_set():
+                self._finish(job, error)
             return
-
-        now, generated, ended = time.monotonic(), 0, []
-        for job, feed in zip(jobs, feeds, strict=True):
-            if feed.sampler is None:
-                scheduler.decoded(job, list(feed.tokens), False, now)
-                continue
-            drawn, generation = next(results), job.generation
-            if len(job.tokens) == generation.prompt_length:
-                counters.first_token_waits.append(now - job.submitted)
-            scheduler.decoded(job, [*feed.tokens, *drawn.tokens[:-1]], True, now)
-            generated -= len(job.tokens)
-            generation.take(drawn)
-            generated += len(job.tokens)
-            if generation.ending:
-                ended.append(job)
-        counters.generated_tokens += generated
-        counters.stepped(generated, now - started)
-        self._pacer.measured(streams, prompt_tokens, now - started)
-        self._gather = min((now - started) / 10, LONGEST_PAUSE)
-        if not ended:
-            return
-        spoiled = any(isinstance(job.generation.ending, NativeError) for job in ended)
-        for job in ended:
+        job.unscored = job.generation.unscored
+        if job.generation.ended:
             self._finish(job)
-        # After NaN logits the context drops every cache, and would replay each sequence into cells
-        # of its own, while the scheduler went on counting them as shared.
-        if spoiled:
-            self._empty_cache()
 
-    def _finish(self, job: Job) -> None:
-        failed = isinstance(job.generation.ending, BaseException)
-        slot = self.scheduler.running.get(job)
-        self.scheduler.remove(job)
-        self._drop_state(job)
-        if self.lookups:
-            self.lookups.abandon(job)
+    def _feed(self, scheduled: Scheduled, draft_room: int) -> Feed:
+        job, size, limit = scheduled
+        assert job.seq is not None
+        cached = self._held(job)
+        if limit:
+            return job.generation.feed(job.seq, cached, limit, draft_room)
+        return Feed(job.tokens[cached : cached + size], job.seq)
+
+    def _run(self, batch: list[Scheduled], started: float) -> None:
+        first = batch[0].job
+        if first.weights != self._weights and (adapters := first.generation.request.adapters):
+            self._weights = b""  # unknown, should this fail
+            self._context.switch_adapters(adapters)
+            self._weights = first.weights
+        scoring = [each for each in batch if each.job.unscored]
+        batch = [each for each in batch if not each.job.unscored]
+        for each in scoring:
+            self._score(each)
+        if batch:
+            self._generate(batch, time.monotonic() if scoring else started)
+
+    def _generate(self, batch: list[Scheduled], started: float) -> None:
+        draft_room, counters = max(SPECULATIVE_BATCH // len(batch) - 1, 0), self.counters
+        feeds = [self._feed(each, draft_room) for each in batch]
+        try:
+            results = self._context.generate(feeds, self.abort)
+        except Exception as error:
+            if not self.abort.is_set():
+                _log.error("a step failed, and ends the %d requests in it: %r", len(batch), error)
+                for each in batch:
+                    self._finish(each.job, error)
+            return
+
+        now, generated = time.monotonic(), 0
+        sampled = [each.job for each in batch if each.limit]
+        for job, drawn in zip(sampled, results, strict=True):
+            if len(job.tokens) == job.generation.prompt_length:
+                counters.first_token_waits.append(now - job.submitted)
+            generated -= len(job.tokens)
+            job.generation.take(drawn)
+            generated += len(job.tokens)
+        counters.stepped(generated, now - started)
+        counters.cells_used = self._cache.used()
+        prompts = [each.size for each in batch if each.size > 1]
+        self._pacer.measured(len(batch) - len(prompts), sum(prompts), now - started)
+        self._gather = min((now - started) / 10, LONGEST_PAUSE)
+        for job in sampled:
+            if job.generation.ended:
+                self._finish(job)
+
+    def _end(self, job: Job, error: BaseException | None = None) -> None:
+        """Tell the reader. It touches neither scheduler nor cache, which may be what failed."""
+        if job not in self.open:
+            return
+        if error is not None:
+            job.generation.error = copy_error(error)
+        self._encoder.remove(job)
+        job.ready = True  # so that its conversation is not read any more
         self.counters.finished += 1
-        self.counters.failed += failed
+        self.counters.failed += job.generation.error is not None
         self.open.discard(job)  # before the reader hears of it, and perhaps submits again
         job.generation.finish()
-        if slot and failed:
-            self._memory.remove(slot.seq)
-            self.scheduler.settle(slot, [])
-        elif slot and slot.tokens and job.key and self.lookups and not self._stopping:
-            self.producer.wake()
-            try:
-                self.lookups.archive.write(job.key, self._memory.save(slot.seq))
-            except Exception as error:  # out of memory or of threads, which must cost no answer
-                self.lookups.archive.complain("cannot be given a conversation", error)
 
-    def _recover(self, jobs: list[Job], error: Exception) -> None:
-        caches_lost = False
-        for slot in self.scheduler.slots:
-            cached = self._memory.cached(slot.seq)
-            caches_lost |= cached < len(slot.tokens)
-            self._memory.remove(slot.seq, cached)
-            self.scheduler.settle(slot, slot.tokens[:cached])
-        # A sequence that lost its cache, as a sliding window can to a wrong guess, may find no room
-        # to be replayed if it had shared its cells. The next plan allows for that.
-        if self.abort.is_set() or (caches_lost and isinstance(error, ContextFullError)):
+    def _finish(self, job: Job, error: BaseException | None = None) -> None:
+        failed = error is not None or job.generation.error is not None
+        seq = None if job in self.scheduler.waiting else job.seq
+        self.scheduler.remove(job)
+        if seq is not None and failed:
+            self._memory.remove(seq)
+            self.counters.cells_used = self._cache.used()
+        self._end(job, error)
+        if seq is None or not job.key or self.stopping or not self._memory.cached(seq):
             return
-        _log.error("a step failed, and ends the %d requests in it: %r", len(jobs), error)
-        for job in jobs:
-            job.generation.ending = twin_of(error)
-            self._finish(job)
+        assert self.lookups
+        self.producer.wake()
+        try:
+            self.lookups.store_io.write(job.key, self._memory.save_under(job.weights, seq))
+        except Exception as error:  # out of memory or of threads, which must cost no answer
+            self.lookups.store_io.warn("cannot be given a conversation", error)
 
     def _end_all(self, error: BaseException | None) -> None:
         """End every request that the scheduler has, and start again from an empty cache."""
-        for job in cast("list[Job]", [*self.scheduler.running, *self.scheduler.waiting]):
-            job.generation.ending = error and twin_of(error)
-            self._finish(job)
-        self._empty_cache()
-
-    def _empty_cache(self) -> None:
+        for job in [*self.scheduler.running, *self.scheduler.waiting]:
+            self._finish(job, error)
         self._memory.clear()
-        for slot in self.scheduler.slots:
-            self.scheduler.settle(slot, [])
+        self.counters.cells_used = 0

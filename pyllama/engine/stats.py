@@ -10,6 +10,8 @@ _RECENT_REQUESTS = 1000
 
 @dataclass(frozen=True)
 class EngineStats:
+    """What an engine holds now, and its totals since it was made."""
+
     queued: int
     """Requests that have not started."""
     running: int
@@ -19,6 +21,7 @@ class EngineStats:
     """Of `n_ctx`, finished conversations that are still resident included."""
     parked_bytes: int
     finished: int
+    """The failed and the cancelled count too."""
     failed: int
     times_parked: int
     prompt_tokens: int
@@ -33,28 +36,41 @@ class EngineStats:
     """The median in seconds, over the last thousand requests."""
     time_to_first_token_p99: float | None
     store_hits: int
+    """Entries that started as the prompt did, whether or not their cache was needed or usable."""
     store_misses: int
     store_writes: int
     store_errors: int
+    drafted_tokens: int = 0
+    """Guesses that `speculate` sent to the model to be checked."""
+    accepted_tokens: int = 0
+    """Those of `drafted_tokens` that were right."""
 
 
 class Counters:
     """Written by the engine's thread, and read by any."""
 
     def __init__(self) -> None:
-        self.finished = self.failed = 0
+        self.finished = self.failed = self.cells_used = 0
         self.prompt_tokens = self.cached_tokens = self.cache_hits = self.generated_tokens = 0
         self.first_token_waits: deque[float] = deque(maxlen=_RECENT_REQUESTS)
         self.recent = (0.0, 0.0)  # tokens and seconds, fading
 
+    def admitted(self, tokens: int, cached: int) -> None:
+        self.prompt_tokens += tokens
+        self.cached_tokens += cached
+        self.cache_hits += cached > 0
+
     def stepped(self, tokens: int, seconds: float) -> None:
+        self.generated_tokens += tokens
         fade = math.exp(-seconds / _RATE_MEMORY)
         self.recent = (self.recent[0] * fade + tokens, self.recent[1] * fade + seconds)
 
-    def rate(self) -> float:
-        tokens, seconds = self.recent
-        return tokens / seconds if seconds else 0.0
-
-    def first_token_wait(self, quantile: float) -> float | None:
-        waits = sorted(self.first_token_waits.copy())
-        return waits[int(quantile * len(waits))] if waits else None
+    def stats(self, **others: int) -> EngineStats:
+        (tokens, seconds), waits = self.recent, sorted(self.first_token_waits.copy())
+        return EngineStats(
+            tokens_per_second=tokens / seconds if seconds else 0.0,
+            time_to_first_token=waits[len(waits) // 2] if waits else None,
+            time_to_first_token_p99=waits[len(waits) * 99 // 100] if waits else None,
+            **{name: count for name, count in vars(self).items() if isinstance(count, int)},
+            **others,
+        )

@@ -1,15 +1,21 @@
 """The reader's handle on text being generated."""
 
+from __future__ import annotations
+
+import dataclasses
 import math
 from collections.abc import Generator
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from pyllama._threads import deadline_after
-from pyllama.core.logprobs import Token
-from pyllama.generation.failure import twin_of
+from pyllama._support.failures import copy_error
+from pyllama._support.threads import deadline_after
+from pyllama.core.sampling.logprobs import Token
 from pyllama.generation.result import Result
 from pyllama.generation.stream import Stream
 from pyllama.ownership import Unique
+
+if TYPE_CHECKING:
+    from pyllama.chat.parser import Delta
 
 Item = TypeVar("Item")
 
@@ -30,14 +36,23 @@ class _Reader(Unique, Generic[Item]):
         """The next item, or IndexError."""
         raise NotImplementedError
 
+    def _follow(self, completion: _Reader[Any]) -> None:
+        self._stream = completion._stream
+        self._completion = completion  # dropping it would cancel
+
     def _result(self) -> Result:
         stream = self._stream
         stream.open = False
+        answer = stream.unparsed  # read first: another reader clears it after it sets the outcome
         if isinstance(stream.outcome, Result):
+            if answer is not None:  # here, so that a user's validators never hold up an engine
+                parsed = answer.parse(stream.outcome.text)
+                stream.outcome = dataclasses.replace(stream.outcome, parsed=parsed)
+                stream.unparsed = None
             return stream.outcome
         error = stream.outcome
         assert error is not None
-        stream.outcome = twin_of(error)  # the one that is raised will hold the reader's frames
+        stream.outcome = copy_error(error)  # the one that is raised will hold the reader's frames
         try:
             raise error
         finally:
@@ -101,15 +116,24 @@ class Completion(_Reader[str]):
         yield from self._stream.wait_async(self._stream.awaiting_end, _never).__await__()
         return self._result()
 
-    def stream_tokens(self) -> "TokenStream":
+    def stream_tokens(self) -> TokenStream:
         """The sampled tokens from the first on, for `for` or `async for`."""
         return TokenStream(self)
+
+    def stream_deltas(self) -> DeltaStream:
+        """A chat's content, reasoning and tool calls from the first on, for `for` or `async for`.
+
+        The text of a completion that is no chat comes as content.
+        """
+        return DeltaStream(self)
 
     def cancel(self) -> None:
         """Stop generating. What was generated can still be read."""
         self._stream.cancel()
 
-    __del__ = cancel
+    def __del__(self) -> None:
+        if hasattr(self, "_stream"):  # or a Ctrl-C cut __init__ short
+            self.cancel()
 
     def __enter__(self) -> Self:
         return self
@@ -124,17 +148,53 @@ class Completion(_Reader[str]):
         self.cancel()
 
 
-class TokenStream(_Reader[Token]):
+class _Cursor(_Reader[Item]):
+    """Reads from the start, and takes nothing from other readers."""
+
     def __init__(self, completion: Completion) -> None:
-        self._completion = completion  # dropping it would cancel
-        self._stream = completion._stream
+        self._follow(completion)
         self._position = 0
 
-    def _ready(self) -> bool:
-        return self._position < len(self._stream.tokens)
+    def _at(self, position: int) -> Item:
+        """The item there, or IndexError."""
+        raise NotImplementedError
 
-    def _take(self) -> Token:
-        position, logprobs = self._position, self._stream.logprobs
-        token = self._stream.tokens[position]
+    def _ready(self) -> bool:
+        try:
+            self._at(self._position)
+        except IndexError:
+            return False
+        return True
+
+    def _take(self) -> Item:
+        item = self._at(position := self._position)
         self._position = position + 1
+        return item
+
+
+class TokenStream(_Cursor[Token]):
+    def _at(self, position: int) -> Token:
+        token, logprobs = self._stream.tokens[position], self._stream.logprobs
         return Token(token) if logprobs is None else logprobs[position]
+
+
+class DeltaStream(_Cursor["Delta"]):
+    def _at(self, position: int) -> Delta:
+        stream = self._stream
+        if stream.deltas is not None:
+            delta = stream.deltas[position]
+        else:
+            from pyllama.chat import Delta  # with Jinja, which is slow to import
+
+            delta = Delta(stream.text[position])
+        if stream.logprobs is None:
+            return delta
+        start, stop = stream.logprob_counts[position : position + 2]
+        return dataclasses.replace(delta, logprobs=tuple(stream.logprobs[start:stop]))
+
+
+class TextStream(_Cursor[str]):
+    """The text as the model wrote it, which for a chat includes its reasoning and calls."""
+
+    def _at(self, position: int) -> str:
+        return self._stream.text[position]

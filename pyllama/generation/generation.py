@@ -1,116 +1,211 @@
 """One completion, as the thread that generates it sees it."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from typing import TYPE_CHECKING
 
-from pyllama._checks import integer
-from pyllama.core.model import Model
-from pyllama.core.sampler import Sampler
-from pyllama.core.sampling import Sampling
-from pyllama.core.step import Drawn, Feed
-from pyllama.generation.failure import for_reader
+from pyllama._support.exit import exit_waits_for
+from pyllama._support.failures import for_reader
+from pyllama.core.context.abort import Abort
+from pyllama.core.context.context import Context
+from pyllama.core.context.step import Drawn, Feed
+from pyllama.core.model.media import chunk_around, chunks_in
+from pyllama.core.model.model import Model
+from pyllama.core.sampling.logprobs import Token
+from pyllama.core.sampling.sampler import Sampler, forced_draft, latest_logprobs
+from pyllama.errors import MovedError
+from pyllama.generation.reply import Reply
+from pyllama.generation.request import Request
 from pyllama.generation.result import FinishReason, Result
-from pyllama.generation.speculation import Speculation
-from pyllama.generation.stream import Producer, Stream
-from pyllama.generation.text import TextFilter, stop_strings
+from pyllama.generation.scoring import extend, scored
+from pyllama.generation.speculation import SpeculationFactory
+from pyllama.generation.stream import Stream
+from pyllama.generation.text import Detokenizer
+
+if TYPE_CHECKING:
+    from pyllama.chat.parser import Delta
 
 
 class Generation:
     """Made on the caller's thread, where bad arguments raise, and then run on the producer's."""
 
-    sampler: Sampler
-
     def __init__(
         self,
         model: Model,
-        producer: Producer,
-        prompt: list[int],
+        request: Request,
+        stream: Stream,
         room: int,
-        max_tokens: int | None,
-        sampling: Sampling | None,
-        stop: str | Iterable[str] | None,
-        speculation: Callable[[], Speculation] | None,
+        speculate: SpeculationFactory,
     ) -> None:
-        self.tokens = prompt
+        self.request, self.stream = request, stream
+        self.tokens = list(request.prompt)
         """The prompt, and then what is generated."""
-        self.prompt_length = len(prompt)
+        self.prompt_length = len(request.prompt)
         self.cached = 0
-        self.max_length = room
-        self._at_limit: FinishReason = "context_full"
-        if max_tokens is not None:
-            wanted = len(prompt) + integer("max_tokens", max_tokens, 0, 2**63)
-            if wanted <= room:
-                self.max_length, self._at_limit = wanted, "length"
-        self.ending: FinishReason | BaseException | None = None
-        """Why it is over; None while it goes on."""
-        if len(prompt) >= self.max_length:
-            self.ending = self._at_limit
+        self.media = chunks_in(request.prompt)
+        if request.sampling.prompt_logprobs is not None and (self.media or request.encoder_input):
+            raise ValueError(
+                "prompt_logprobs needs a prompt that the model could have written, unlike a "
+                "picture or an encoder's input; use Session.score for the text that follows"
+            )
+        wanted = room + 1 if request.max_tokens is None else self.prompt_length + request.max_tokens
+        self.max_length = min(wanted, room)
+        self._at_limit: FinishReason = "length" if wanted <= room else "context_full"
+        self._scores: list[Token] = []  # of the prompt's tokens, from the second on
+        self._end_token: Token | None = None
+        self.ending: FinishReason | None = None
+        self._end_if_full()
+        self.error: BaseException | None = None  # test it by identity: an error can be falsy
 
-        self.stream = Stream(producer)
-        self._filter = TextFilter(stop_strings(stop))
-        self._text: list[str] = []
+        self._detokenizer = Detokenizer(
+            model, request.stop, starts_text=bool(request.encoder_input)
+        )
         self._pieces = model.pieces
+        self._reply = request.chat and Reply(request.chat.parser(), self._detokenizer.filter)
+        if self._reply:
+            stream.deltas = []
         self._endings = model.special_tokens.endings
-        self._speculation = speculation() if speculation else None
-        sampler = Sampler(model, sampling, prompt)
-        if sampler.sampling.logprobs is not None:
-            self.stream.logprobs = []
-        self._parcel = sampler.send()
+        self._speculation = speculate(request.sampling)
+        if request.sampling.logprobs is not None:
+            stream.logprobs = []
+        sampling = request.sampling
+        constrained = any((request.lark, sampling.grammar, sampling.json_schema))
+        # A recurrent model cannot take a wrong guess back.
+        self._drafts_forced = constrained and sampling.custom is None and not model.is_recurrent
+        self.sampler = Sampler(
+            model, sampling, request.prompt, _lark=request.lark, _in_completion=True
+        )
+        self._parcel = self.sampler.send()
+
+    @property
+    def ended(self) -> bool:
+        return self.ending is not None or self.error is not None
+
+    @property
+    def unscored(self) -> int:
+        """How many prompt tokens have yet to be decoded for their logits. `feed` takes the last."""
+        if self.request.sampling.prompt_logprobs is None:
+            return 0
+        return self.prompt_length - 1 - len(self._scores)
+
+    @property
+    def reusable(self) -> int:
+        """How many of the tokens may come from a cache, which has no logits."""
+        return chunk_around(self.tokens, len(self.tokens) - 1 - self.unscored)[0]
 
     def start(self) -> None:
-        self.sampler = self._parcel.receive()
+        self._parcel.receive()
+
+    def score(self, context: Context, seq: int, held: int, size: int, abort: Abort | None) -> None:
+        """Decode up to `size` more of the prompt, after the `held` tokens that the sequence has.
+
+        It takes several decodes, so a failure may leave the sequence with some of them.
+        """
+        stop = min(held + size, self.prompt_length - 1)
+        start = min(self.reusable, stop)
+        extend(context, seq, self.tokens[held:start], abort)
+        top = self.request.sampling.prompt_logprobs or 0
+        for token in scored(context, seq, self.tokens[start : stop + 1], top, abort):
+            self._scores.append(token)
+        self._end_if_full()
+
+    def _end_if_full(self) -> None:
+        if len(self.tokens) >= self.max_length and not self.unscored:
+            self.ending = self._at_limit
 
     def feed(self, seq: int, held: int, limit: int, draft_room: int) -> Feed:
         """What continues a sequence that has the first `held` tokens, by up to `limit` more."""
         tokens = self.tokens
         # The first token goes out at once.
         limit = min(limit, self.max_length - len(tokens)) if len(tokens) > self.prompt_length else 1
-        draft: list[int] = []
-        if self._speculation and draft_room:
+        room = min(draft_room, limit - 1)
+        draft = forced_draft(self.sampler, room) if self._drafts_forced else []
+        if self._speculation and draft_room and not draft:
             try:
-                draft = self._speculation.draft(tokens, min(draft_room, limit - 1))
+                draft = exit_waits_for(self._speculation.draft, tokens, room)
             except BaseException as error:  # the user's drafter: it ends this completion alone
-                self.ending = error
-        return Feed(tokens[held:], seq, self.sampler, limit, draft, self._filter.last_bytes)
+                self.error = error
+        return Feed(
+            tokens[held:], seq, self.sampler, limit, draft, self._detokenizer.filter.last_bytes
+        )
 
     def take(self, drawn: Drawn) -> None:
         """Publish what was sampled, and see whether it is the end."""
         stream = self.stream
-        for token in drawn.tokens:
-            if self.ending:
+        details = [] if stream.logprobs is None else latest_logprobs(self.sampler)
+        for index, token in enumerate(drawn.tokens):
+            if self.ended:
                 break
-            if token in self._endings:
-                self.ending = "eos"
-                break
-            if stream.logprobs is not None and (details := self.sampler.logprobs):
-                stream.logprobs.append(details)
-            stream.tokens.append(token)
-            self.tokens.append(token)
-            self._publish(self._filter.push(self._pieces[token]))
-            if self._filter.stopped:
+            if token not in self._endings:
+                if stream.logprobs is not None:
+                    stream.logprobs.append(details[index])
+                stream.tokens.append(token)
+                self.tokens.append(token)
+            else:
+                self._end_token = Token(token) if stream.logprobs is None else details[index]
+            self._read(token)
+            if self._detokenizer.filter.stopped:
                 self.ending = "stop"
-            elif len(self.tokens) >= self.max_length:
-                self.ending = self._at_limit
-        if drawn.error and not self.ending:
-            self.ending = drawn.error
+            elif token in self._endings:
+                self.ending = "eos"
+            else:
+                self._end_if_full()
+        if not self.ended:
+            self.error = drawn.error
         if self._speculation:
             self._speculation.observe(drawn.tokens)
         if stream.readers:
             stream.producer.will_wake(stream.readers)
 
-    def _publish(self, text: str) -> None:
+    def _read(self, token: int) -> None:
+        text, reply = self._detokenizer.push(token), self._reply
+        # The parser reads what `Result.tokens` holds, and so no end-of-generation token.
+        control = None if self._pieces[token] or token in self._endings else token
+        self._publish(text, reply.push(text, control) if reply else [])
+
+    def _publish(self, text: str, deltas: "list[Delta]") -> None:
+        stream = self.stream
+        if stream.logprobs is not None:  # before the deltas, which a reader may take at once
+            count = bool(text) if stream.deltas is None else len(deltas)
+            stream.logprob_counts += [len(stream.logprobs)] * count
         if text:
-            self._text.append(text)
-            self.stream.pieces.append(text)
+            stream.text.append(text)
+        if stream.deltas is not None:
+            stream.deltas += deltas
+            stream.pieces += [delta.content for delta in deltas if delta.content]
+        elif text:
+            stream.pieces.append(text)
 
     def finish(self) -> None:
-        """End the stream, as cancelled unless `ending` says otherwise."""
-        stream, ending = self.stream, self.ending or "cancelled"
-        self.sampler.close()
-        if isinstance(ending, BaseException):
-            self.ending = None  # once raised, it holds the reader's frames
-            stream.end(for_reader(ending))
-            return
-        self._publish(self._filter.push(b"", final=True))
-        logprobs = None if stream.logprobs is None else stream.logprobs.copy()
-        text, tokens = "".join(self._text), stream.tokens.copy()
-        stream.end(Result(text, tokens, ending, self.prompt_length, self.cached, logprobs))
+        """End the stream whatever fails; as cancelled, unless it has ended otherwise."""
+        try:
+            with contextlib.suppress(MovedError):  # never started: it goes with its parcel
+                self.sampler.close()
+            outcome = self._result() if self.error is None else for_reader(self.error)
+        except BaseException as error:
+            outcome = error.with_traceback(None)
+        self.error = None  # once raised, it holds the reader's frames
+        self.stream.end(outcome)
+
+    def _result(self) -> Result:
+        stream, request, reply = self.stream, self.request, self._reply
+        rest = self._detokenizer.filter.push(b"", final=True)
+        self._publish(rest, reply.finish(rest) if reply else [])
+        text, message, reason = "".join(stream.text), None, self.ending or "cancelled"
+        if reply and request.chat:
+            text, message = "".join(each.content for each in stream.deltas or ()), reply.message()
+            if message.get("tool_calls") and reason in ("eos", "stop"):
+                reason = "tool_calls"
+            if reason == "eos":
+                stream.unparsed = request.chat.answer
+        return Result(
+            text,
+            stream.tokens.copy(),
+            reason,
+            len(request.encoder_input) or self.prompt_length,
+            self.cached,
+            None if stream.logprobs is None else stream.logprobs.copy(),
+            message,
+            dropped_messages=request.dropped_messages,
+            prompt_logprobs=None if request.sampling.prompt_logprobs is None else self._scores,
+            end_token=self._end_token,
+        )

@@ -1,17 +1,21 @@
 """A finished completion."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from pyllama.core.logprobs import Token
+from pyllama.core.sampling.logprobs import Token
 
-FinishReason: TypeAlias = Literal["eos", "stop", "length", "context_full", "cancelled"]
+FinishReason: TypeAlias = Literal[
+    "eos", "stop", "length", "context_full", "cancelled", "tool_calls"
+]
 
 
 @dataclass(frozen=True)
 class Result:
+    """A completion that has ended."""
+
     text: str
-    """Ends before any stop string."""
+    """Ends before any stop string. Of a chat, it is the content."""
     tokens: list[int]
     """All that was sampled, less an end-of-generation token."""
     finish_reason: FinishReason
@@ -20,3 +24,13 @@ class Result:
     """How many of the prompt's tokens did not have to be decoded."""
     logprobs: list[Token] | None = None
     """One for each of `tokens`, if `Sampling(logprobs=...)` was given."""
+    message: dict[str, Any] | None = None
+    """A chat's reply, ready to append to its messages."""
+    parsed: Any = None
+    """The value that `response_format` asked for, unless the reply was cut off or calls a tool."""
+    dropped_messages: int = 0
+    """How many of a chat's messages `drop_oldest` left out."""
+    prompt_logprobs: list[Token] | None = None
+    """One for each prompt token after the first, if `Sampling(prompt_logprobs=...)` was given."""
+    end_token: Token | None = None
+    """The end-of-generation token, if the model ended with one."""

@@ -13,13 +13,16 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
-from pyllama.core.logprobs import Token
+from pyllama.core.sampling.logprobs import Token
 from pyllama.errors import BusyError, ClosedError
 from pyllama.generation.result import Result
 from pyllama.ownership.owner import fork_error
 
 if TYPE_CHECKING:
     import asyncio
+
+    from pyllama.chat.answer import AnswerFormat
+    from pyllama.chat.parser import Delta
 
 Waiter: TypeAlias = "threading.Lock | asyncio.Future[None]"
 
@@ -80,8 +83,12 @@ class Stream:
     def __init__(self, producer: Producer) -> None:
         self.producer = producer
         self.pieces: deque[str] = deque()  # not yet read
+        self.text: list[str] = []  # all of it, with a chat's reasoning and calls
+        self.deltas: list[Delta] | None = None  # of a chat
+        self.unparsed: AnswerFormat | None = None  # what the reader has yet to parse the text as
         self.tokens: list[int] = []
         self.logprobs: list[Token] | None = None
+        self.logprob_counts = [0]  # how many of them there were at the start, and at each delta
         self.outcome: Result | BaseException | None = None
         self.open = True  # until it is read to its end, cancelled or dropped
         self.cancelled = False

@@ -1,63 +1,25 @@
-"""From the bytes of tokens to text that is safe to show."""
+"""Reading generated tokens as text."""
 
-import codecs
-from collections.abc import Iterable
-
-MAX_STOPS = 1024
-MAX_STOP_LENGTH = 4096
-
-_Decoder = codecs.getincrementaldecoder("utf-8")
+from pyllama.core.model.model import Model
+from pyllama.generation.stops import StopFilter
 
 
-def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:
-    if isinstance(stop, str):
-        stop = [stop]
-    if stop is not None and not isinstance(stop, list | tuple | set | frozenset):
-        raise TypeError(f"stop must be a string or a list of strings, not {stop!r:.80}")
-    stops = tuple(stop or ())
-    if len(stops) > MAX_STOPS:
-        raise ValueError(f"{len(stops)} stop strings are past the limit of {MAX_STOPS}")
-    for each in stops:
-        if not isinstance(each, str):
-            raise TypeError(f"each stop must be a string, not {each!r:.80}")
-        if not 1 <= len(each) <= MAX_STOP_LENGTH:
-            raise ValueError(
-                f"a stop string has 1 to {MAX_STOP_LENGTH} characters, not {len(each)}"
-            )
-    return stops
+class Detokenizer:
+    """Turns tokens into whole characters, up to the first stop string."""
 
+    def __init__(self, model: Model, stops: tuple[str, ...], starts_text: bool = False) -> None:
+        self.filter = StopFilter(stops)
+        self._model, self._pieces = model, model.pieces
+        self._starts_text = starts_text  # and so the space that begins its first word is not shown
+        self._endings = model.special_tokens.endings
 
-class TextFilter:
-    """Holds back part of a character, and text that may yet turn out to start a stop string."""
-
-    def __init__(self, stops: tuple[str, ...]) -> None:
-        self.stopped = False
-        self.last_bytes = bytes({stop.encode()[-1] for stop in stops})
-        """Only a token with one of these can complete a stop string."""
-        self._stops = stops
-        self._initials = {stop[0] for stop in stops}
-        self._decode = _Decoder("replace").decode
-        self._held = ""
-
-    def push(self, data: bytes, final: bool = False) -> str:
-        """The text that can now be released."""
-        if self.stopped:
-            return ""
-        text = self._decode(data, final)
-        if not self._stops:
-            return text
-        text = self._held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
-        safe = len(text) if final else self._possible_start(text)
-        self._held = text[safe:]
-        return text[:safe]
-
-    def _possible_start(self, text: str) -> int:
-        for at, character in enumerate(text):
-            if character in self._initials:
-                tail = text[at:]
-                if any(stop.startswith(tail) for stop in self._stops):
-                    return at
-        return len(text)
+    def push(self, token: int) -> str:
+        """The text that can now be shown. A control token adds none, but a stop may spell it."""
+        ends_text = token in self._endings
+        if not ends_text and (piece := self._pieces[token]):
+            if self._starts_text:
+                piece, self._starts_text = piece.removeprefix(b" "), False
+            return self.filter.push(piece)
+        if self.filter.last_bytes and (spelling := self._model.detokenize([token], special=True)):
+            return self.filter.push_control(spelling, ends_text)
+        return ""

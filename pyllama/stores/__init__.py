@@ -1,8 +1,8 @@
 """Where an engine keeps conversations between their turns."""
 
-from pyllama.stores._directory import DirectoryStore
-from pyllama.stores._memory import MemoryStore
-from pyllama.stores._protocol import Store
-from pyllama.stores._redis import RedisStore
+from pyllama.stores.directory import DirectoryStore
+from pyllama.stores.memory import MemoryStore
+from pyllama.stores.protocol import Store
+from pyllama.stores.redis import RedisStore
 
 __all__ = ["DirectoryStore", "MemoryStore", "RedisStore", "Store"]

@@ -1,12 +1,16 @@
 """Named conversations, which move between engines through a store."""
 
 import logging
+import queue
 import threading
 
 import pytest
 
 from pyllama import Engine, Model, Session
-from pyllama.engine import archive
+from pyllama._support.threads import Workers
+from pyllama.engine import store_io
+from pyllama.engine.job import Job
+from pyllama.engine.lookups import Lookups
 from pyllama.stores import DirectoryStore, MemoryStore, RedisStore
 from tests.generating import PATIENCE, assert_greedy, random_tokens
 from tests.models import write_model
@@ -60,7 +64,7 @@ def test_any_text_is_a_name_of_its_own(tiny, tmp_path):
 
 
 def test_the_key_format_is_kept():
-    key = archive.Archive(Fake(), "00ff").key("ada")
+    key = store_io.store_key(b"\x00\xff", "ada")
     assert key == "00ff-fdee430d40bd57deeac186cd9790033d0f06f909a8806e7ce6e717ab7c7d5029"
 
 
@@ -92,24 +96,24 @@ def test_a_bad_store_costs_a_warning_and_no_answer(tiny, tmp_path, caplog, troub
 def test_a_store_that_never_answers_costs_only_its_timeout(tiny):
     release = threading.Event()
     store = Fake(lambda key: release.wait(PATIENCE) and None)
-    with Engine(tiny, store=store, store_timeout=0.02, n_threads=1) as engine:
+    with Engine(tiny, store=store, store_timeout=0.2, n_threads=1) as engine:
         for user in range(8):
             assert engine.submit([user], 1, conversation=str(user)).result(PATIENCE).tokens
-        assert engine.stats().store_errors == archive.READERS  # later ones did not wait at all
+        assert engine.stats().store_errors == store_io.READERS  # later ones did not wait at all
         release.set()
 
 
 def test_pending_writes_are_bounded_and_close_finishes_them(tiny, monkeypatch):
-    monkeypatch.setattr(archive, "MAX_PENDING_BYTES", 100_000)
+    monkeypatch.setattr(store_io, "MAX_PENDING_BYTES", 100_000)
     release, written = threading.Event(), []
     store = Fake(put=lambda key, data: release.wait(PATIENCE) and written.append(key))
     with Engine(tiny, store=store, n_threads=1) as engine:
         for user in range(20):
             engine.submit(random_tokens(user, 40), 1, conversation=str(user)).result()
-            assert engine._archive._pending_bytes <= 100_000
+            assert engine._store_io._pending_bytes <= 100_000
         release.set()
     assert 1 < len(written) < 20
-    assert written[-1] == engine._archive.key("19")
+    assert written[-1].endswith(store_io.store_key(b"", "19"))
 
 
 def test_redis_killed_in_mid_run(tiny, redis_server):
@@ -131,7 +135,7 @@ def test_redis_killed_in_mid_run(tiny, redis_server):
 
 
 def test_closing_gives_up_on_a_store_whose_writes_only_time_out(tiny, monkeypatch):
-    monkeypatch.setattr(archive, "CLOSE_PATIENCE", 0.2)
+    monkeypatch.setattr(store_io, "CLOSE_PATIENCE", 0.2)
     closed, attempts = threading.Event(), []
 
     def time_out(key, data):
@@ -141,9 +145,50 @@ def test_closing_gives_up_on_a_store_whose_writes_only_time_out(tiny, monkeypatc
 
     with Session(tiny, n_threads=1) as session:
         state = session.save()
-    pending = archive.Archive(Fake(put=time_out), "")
+    pending = store_io.StoreIO(Fake(put=time_out))
     for key in range(200):
         pending.write(str(key), state)
     pending.flush()
     closed.set()
     assert len(attempts) < 200
+
+
+def test_a_stuck_store_delays_neither_unnamed_nor_resident_conversations(tiny):
+    stuck, release = threading.Event(), threading.Event()
+    store = Fake(lambda key: (stuck.is_set() and release.wait(PATIENCE) and None) or None)
+    with Engine(tiny, 512, 2, store, n_threads=1, store_timeout=3600) as engine:
+        history = HISTORY + engine.submit(HISTORY, 5, conversation="ada").result(PATIENCE).tokens
+        stuck.set()
+        waiting = [engine.submit([user], 1, conversation=str(user)) for user in range(64)]
+        assert engine.submit([1], 1).result(PATIENCE / 2).tokens
+        resident = engine.submit([*history, 1], 1, conversation="ada")
+        assert resident.result(PATIENCE / 2).cached_tokens == 44
+        assert not any(each.done for each in waiting)
+        release.set()
+        assert all(each.result(PATIENCE).tokens for each in waiting)
+
+
+def test_a_queue_waits_for_a_failing_store_once_and_not_once_each():
+    answers = queue.SimpleQueue()
+    lookups = Lookups(store_io.StoreIO(Fake(_fail)), answers.put, timeout=5, cells=100)
+    first, second = (Job(None, [1, 2], 9, 0, "key", ready=False) for _ in range(2))
+    lookups.update([first], set(), now=0)
+    answers.get(timeout=PATIENCE)()
+    lookups.update([second], set(), now=4)
+    assert lookups.next_deadline == 5
+
+
+def test_a_refused_store_thread_costs_a_warning_and_no_answer(tiny, monkeypatch, caplog):
+    def refuse(*args):
+        raise RuntimeError("can't start new thread")
+
+    with Engine(tiny, store=MemoryStore(2**24), n_threads=1) as engine:
+        monkeypatch.setattr(Workers, "start", refuse)
+        completions = [engine.submit([1], 50), engine.submit([2], 5, conversation="ada")]
+        assert [len(each.result(PATIENCE).tokens) for each in completions] == [50, 5]
+    assert "no thread to read with" in caplog.text
+
+
+def test_a_name_with_no_store_is_not_silently_ignored(tiny):
+    with Engine(tiny, n_threads=1) as engine, pytest.warns(UserWarning, match="no store"):
+        assert engine.submit([1], 1, conversation="ada").result().tokens

@@ -6,7 +6,7 @@ from pyllama.engine.pacing import Pacer
 def chunks(fixed, per_token, steps=60):
     pacer, chosen = Pacer(512), []
     for _ in range(steps):
-        chosen.append(pacer.budget(streams=1, prompts=5))
+        chosen.append(pacer.budget(streams=1, prompts=5, backlog=0))
         pacer.measured(1, chosen[-1], fixed + per_token * chosen[-1])
     return chosen
 
@@ -26,5 +26,9 @@ def test_a_slow_model_is_never_tried_on_a_huge_chunk():
 
 def test_prompts_are_decoded_together_only_when_no_one_is_streaming():
     pacer = Pacer(512)
-    budgets = [pacer.budget(streams, prompts) for streams, prompts in [(1, 9), (0, 1), (0, 99)]]
-    assert budgets == [64, 64, 1024]
+    budgets = [pacer.budget(streams, prompts, 0) for streams, prompts in [(1, 9), (0, 1), (0, 99)]]
+    assert budgets == [64, 256, 1024]
+
+
+def test_a_backlog_stretches_the_step_within_a_bound():
+    assert [Pacer(512).budget(1, 9, backlog) for backlog in (250, 500, 10**6)] == [64, 128, 256]

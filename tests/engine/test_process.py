@@ -1,9 +1,12 @@
 """Sessions and engines at exit and across fork()."""
 
+import re
 import subprocess
 import sys
 
 import pytest
+
+from tests.core.support import run_python
 
 PRELUDE = """
 import atexit, os, sys, pyllama
@@ -29,6 +32,18 @@ class Application:
 application = Application()
 running = engine.submit([2]), session.complete()
 """
+INSIDE_LLGUIDANCE = """
+import threading
+schema = pyllama.Sampling(json_schema={"type": "string", "minLength": 3000})
+running = [engine.submit([token], None, schema) for token in range(8)]
+compiling = threading.Event()
+def compile_for_ever():
+    while True:
+        pyllama.Sampler(model, schema).clone().allowed()
+        compiling.set()
+threading.Thread(target=compile_for_ever, daemon=True).start()
+compiling.wait(), next(running[0].stream_tokens())
+"""
 FORKED = """
 import threading, warnings
 warnings.simplefilter("ignore", DeprecationWarning)
@@ -50,10 +65,45 @@ assert os.waitpid(child, 0)[1] == 0 and held.result().tokens
 
 @pytest.mark.parametrize(
     "script",
-    [LEFT_RUNNING, USED_AT_EXIT, CLOSED_BY_A_FINALIZER, FORKED],
-    ids=["left running", "used at exit", "closed by a finalizer", "forked"],
+    [LEFT_RUNNING, USED_AT_EXIT, CLOSED_BY_A_FINALIZER, INSIDE_LLGUIDANCE, FORKED],
+    ids=["left running", "used at exit", "closed by a finalizer", "inside llguidance", "forked"],
 )
 def test_the_process_ends_quietly(tiny_paths, script):
     command = [sys.executable, "-c", PRELUDE + script, tiny_paths["plain"]]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+@pytest.mark.parametrize("callback", ["custom", "drafter", "store"])
+def test_exit_lets_a_callback_finish(tiny_paths, callback):
+    """Cut off inside a Rust or C++ extension, it would crash the process."""
+    script = """
+        import os, sys, threading, types, pyllama
+        from pyllama._support import exit as _exit
+        entered = threading.Event()
+
+        def linger(*args):
+            if not entered.is_set():
+                entered.set()
+                while not _exit._exiting_thread:
+                    os.sched_yield()
+                for _ in range(10_000):  # each lets the GIL go, as an extension would
+                    os.sched_yield()
+                os.write(1, b"finished")
+
+        store = types.SimpleNamespace(get=linger, put=linger, delete=linger)
+        params = {"drafter": {"speculate": lambda *_: linger() or []}, "store": {"store": store}}
+        engine = pyllama.Engine(pyllama.Model(sys.argv[1]), **params.get(sys.argv[2], {}))
+        sampling = pyllama.Sampling(custom=linger) if sys.argv[2] == "custom" else None
+        name = "ada" if sys.argv[2] == "store" else None
+        completion = engine.submit([1], 9, sampling, conversation=name)
+        entered.wait()
+    """
+    assert run_python(script, tiny_paths["plain"], callback) == (0, "finished", "")
+
+
+def test_what_threads_still_hold_is_freed_at_exit(tiny_paths):
+    script = PRELUDE + LEFT_RUNNING + "pyllama.raw.lib.llama_log_set(*[pyllama.raw.ffi.NULL] * 2)"
+    status, _, log = run_python(script, tiny_paths["plain"])
+    # Each context writes a line for each back end, and only the CPU's buffer is not empty.
+    assert (status, len(re.findall(r"~llama_context.* is +[1-9]", log))) == (0, 2)

@@ -1,81 +1,110 @@
 """The scheduler against a simulated cache that counts its own cells. No model is involved."""
 
 import itertools
+from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyllama.engine.scheduler import TURN_BEFORE_NEWCOMER, Copy, Save, Scheduler
-from pyllama.engine.slots import Request
+from pyllama._support.prefix import common_prefix
+from pyllama.engine.cache import CacheManager
+from pyllama.engine.job import Job
+from pyllama.engine.scheduler import SLICE_BEFORE_NEW, Scheduler
+
+
+class SimulatedCache:
+    """Answers as a context's memory does, and refuses to hold more than its cells."""
+
+    def __init__(self, capacity, sequences, recurrent):
+        self.capacity, self.recurrent = capacity, recurrent
+        self.held = [[] for _ in range(sequences)]  # of (token, cell)
+        self._new_cell = itertools.count()
+
+    def put(self, seq, tokens):
+        self.held[seq] += [(token, next(self._new_cell)) for token in tokens]
+        assert self.cells(range(len(self.held))) <= self.capacity
+
+    def tokens(self, seq):
+        return [token for token, _ in self.held[seq]]
+
+    def cached(self, seq):
+        return len(self.held[seq])
+
+    size = cached
+
+    def all_cached(self):
+        return [len(each) for each in self.held]
+
+    def cells(self, seqs, prefix=(0, 0)):
+        parts = [*(self.held[seq] for seq in seqs), self.held[prefix[0]][: prefix[1]]]
+        return len({cell for part in parts for _, cell in part})
+
+    def prefixes(self, tokens):
+        common = [common_prefix(self.tokens(seq), tokens) for seq in range(len(self.held))]
+        return [n * (not self.recurrent or n == self.cached(seq)) for seq, n in enumerate(common)]
+
+    def copy(self, source, target, length):
+        whole = self.cached(source)
+        assert length in ((0, whole) if self.recurrent else range(whole + 1))
+        self.held[target] = self.held[source][:length]
+
+    def remove(self, seq, start=0):
+        self.copy(seq, seq, start)
+
+    def save_under(self, weights, seq):
+        return SimpleNamespace(tokens=self.tokens(seq), size=self.cached(seq), weights=weights)
+
+    def restore_under(self, weights, state, seq):
+        assert not self.held[seq]
+        assert weights == state.weights
+        self.put(seq, state.tokens)
 
 
 class Simulation:
     """Does what the engine's thread does, and checks the budgets at every step."""
 
-    def __init__(self, cells, seats, spare=0, chunk=8, recurrent=False, saves=True, burst=1):
-        self.scheduler = Scheduler(cells, seats, seats + spare, None, recurrent)
-        self.chunk, self.recurrent, self.saves, self.burst = chunk, recurrent, saves, burst
-        self.cache = [[] for _ in range(seats + spare)]  # of (token, cell)
-        self.new_cell = itertools.count()
-        self.saved, self.finished = {}, []
-        self.now, self.decoded = 0.0, 0
+    def __init__(self, cells, max_running, spare=0, chunk=8, recurrent=False, saves=True, burst=1):
+        self.memory = SimulatedCache(cells, max_running + spare, recurrent)
+        self.cache = CacheManager(self.memory, cells, max_running + spare, 10**6 * saves)
+        self.scheduler = Scheduler(self.cache, max_running)
+        self.chunk, self.burst = chunk, burst
+        self.finished, self.now, self.decoded = [], 0.0, 0
 
     def submit(self, prompt, count):
-        request = Request(list(prompt), min(len(prompt) + count, self.scheduler.cells))
-        self.scheduler.add(request)
-        return request
+        job = Job(None, list(prompt), min(len(prompt) + count, self.cache.cells))
+        self.scheduler.add(job)
+        return job
 
-    def cells_used(self):
-        return len({cell for sequence in self.cache for _, cell in sequence})
-
-    def put(self, seq, tokens):
-        self.cache[seq] += [(token, next(self.new_cell)) for token in tokens]
-        assert self.cells_used() <= self.scheduler.cells
-
-    def edit(self, edit):
-        if isinstance(edit, Copy):
-            source = self.cache[edit.source]
-            assert edit.length in ((0, len(source)) if self.recurrent else range(len(source) + 1))
-            self.cache[edit.target] = source[: edit.length]
-        elif isinstance(edit, Save):
-            if self.saves:
-                self.saved[edit.request] = [token for token, _ in self.cache[edit.seq]]
-        else:
-            assert not self.cache[edit.seq]
-            self.put(edit.seq, self.saved.pop(edit.request, [])[: edit.length])
+    def lose_cache(self):
+        """As after NaN logits: running requests go on, and are prompts again."""
+        self.memory.held = [[] for _ in self.memory.held]
 
     def step(self, seconds=0.1):
         scheduler = self.scheduler
         self.now += seconds
-        edits, admitted = scheduler.arrange(self.now, self.chunk)
-        for edit in edits:
-            self.edit(edit)
-        for request in admitted:
-            slot = scheduler.running[request]
-            scheduler.settle(slot, request.tokens[: len(self.cache[slot.seq])])
-        assert len(scheduler.running) <= scheduler.seats
-
-        streams = [request for request in scheduler.running if request.pending == 1]
-        shares = scheduler.batch(self.chunk)
-        assert [share.request for share in shares[: len(streams)]] == streams
-        assert sum(share.size for share in shares[len(streams) :]) <= self.chunk
-        for request, size, limit in shares:
-            seq = scheduler.running[request].seq
-            held = [token for token, _ in self.cache[seq]]
-            assert held == request.tokens[: len(held)]
-            assert bool(limit) == (len(held) + size == len(request.tokens))
-            drawn = [len(request.tokens) % 3] * min(limit, self.burst, request.room)
-            added = request.tokens[len(held) : len(held) + size] + drawn[:-1]
-            self.put(seq, added)
+        batch = scheduler.schedule(self.now, self.chunk)
+        assert len(scheduler.running) <= scheduler.max_running
+        assert len({job.seq for job in scheduler.running}) == len(scheduler.running)
+        streams = [job for job, n in self.cache.pending(scheduler.running).items() if n == 1]
+        assert [each.job for each in batch[: len(streams)]] == streams
+        assert sum(each.size for each in batch[len(streams) :]) <= self.chunk
+        for job, size, limit in batch:
+            held = self.memory.tokens(job.seq)
+            assert held == job.tokens[: len(held)]
+            assert bool(limit) == (len(held) + size == len(job.tokens))
+            drawn = [len(job.tokens) % 3] * min(limit, self.burst, job.max_length - len(job.tokens))
+            added = job.tokens[len(held) : len(held) + size] + drawn[:-1]
+            self.memory.put(job.seq, added)
             self.decoded += len(added)
-            scheduler.decoded(request, added, bool(drawn), self.now)
-            request.tokens += drawn
-            if not request.room:
-                scheduler.remove(request)
-                self.finished.append(request)
-        assert scheduler.used == self.cells_used()
-        assert scheduler.parked == sum(request.started for request in scheduler.waiting)
-        return shares
+            job.tokens += drawn
+            if len(job.tokens) == job.max_length:
+                scheduler.remove(job)
+                self.finished.append(job)
+        assert self.cache.used() == self.memory.cells(range(len(self.memory.held)))
+        assert scheduler.preempted == sum(job.started for job in scheduler.waiting)
+        swapped = [job.saved.state.size for job in scheduler.waiting if job.saved]
+        assert self.cache.swapped_bytes == sum(swapped)
+        return batch
 
     def drain(self):
         while self.scheduler.running or self.scheduler.waiting:
@@ -91,14 +120,15 @@ PROMPTS = st.builds(
 EVENTS = st.one_of(
     st.tuples(st.just("submit"), PROMPTS, st.integers(1, 150)),
     st.tuples(st.just("step"), st.sampled_from([0.01, 0.4, 5.0, 40.0]), st.integers(1, 9)),
+    st.tuples(st.just("lose cache"), st.none(), st.none()),
     st.tuples(st.just("cancel"), st.integers(0, 30), st.none()),
 )
 SIMULATIONS = st.builds(
     Simulation,
     cells=st.integers(40, 260),
-    seats=st.integers(1, 5),
+    max_running=st.integers(1, 5),
     spare=st.integers(0, 4),
-    chunk=st.integers(1, 40),
+    chunk=st.integers(1, 40) | st.just(130),
     recurrent=st.booleans(),
     saves=st.booleans(),
     burst=st.integers(1, 20),
@@ -115,6 +145,8 @@ def test_budgets_hold_and_every_request_ends(simulation, events):
         elif kind == "step":
             for _ in range(second):
                 simulation.step(first)
+        elif kind == "lose cache":
+            simulation.lose_cache()
         elif first < len(expected) and expected[first] not in simulation.finished:
             simulation.scheduler.remove(expected.pop(first))
     simulation.now = 0
@@ -129,7 +161,7 @@ def test_budgets_hold_and_every_request_ends(simulation, events):
 def test_no_one_starves_in_an_endless_flood(simulation, flood):
     for prompt in flood:
         simulation.submit(prompt, 5)
-    large = simulation.submit([2] * (simulation.scheduler.cells - 10), 10)
+    large = simulation.submit([2] * (simulation.cache.cells - 10), 10)
     for prompt in itertools.islice(itertools.cycle(flood), 2000):
         if large in simulation.finished:
             return
@@ -139,7 +171,7 @@ def test_no_one_starves_in_an_endless_flood(simulation, flood):
 
 
 def test_a_shared_prefix_is_computed_once():
-    simulation = Simulation(cells=600, seats=8, chunk=66)
+    simulation = Simulation(cells=600, max_running=8, chunk=66)
     for user in range(8):
         simulation.submit([1] * 400 + [10 + user] * 5, 1)
     simulation.drain()
@@ -147,7 +179,7 @@ def test_a_shared_prefix_is_computed_once():
 
 
 def test_a_short_prompt_passes_a_long_one():
-    simulation = Simulation(cells=1000, seats=2, chunk=32)
+    simulation = Simulation(cells=1000, max_running=2, chunk=32)
     simulation.submit([1] * 800, 1)
     simulation.step()
     short = simulation.submit([2] * 10, 1)
@@ -155,29 +187,50 @@ def test_a_short_prompt_passes_a_long_one():
     assert simulation.finished == [short]
 
 
-def test_a_newcomer_starts_after_one_turn():
-    simulation = Simulation(cells=5000, seats=2)
+def test_a_newcomer_starts_after_one_time_slice():
+    simulation = Simulation(cells=5000, max_running=2)
     for token in (1, 2):
         simulation.submit([token], 2000)
     simulation.step()
     newcomer = simulation.submit([3], 1)
-    simulation.step(TURN_BEFORE_NEWCOMER / 2)
+    simulation.step(SLICE_BEFORE_NEW / 2)
     assert not simulation.finished
-    simulation.step(TURN_BEFORE_NEWCOMER)
+    simulation.step(SLICE_BEFORE_NEW)
     assert simulation.finished == [newcomer]
 
 
 def test_the_least_recently_used_conversation_goes_first():
-    simulation = Simulation(cells=100, seats=1, spare=5)
+    simulation = Simulation(cells=100, max_running=1, spare=5)
     for token in (3, 4, 3, 5):
         simulation.submit([token] * 40, 1)
         simulation.drain()
-    assert {sequence[0][0] for sequence in simulation.cache if sequence} == {3, 5}
+    assert {sequence[0][0] for sequence in simulation.memory.held if sequence} == {3, 5}
 
 
 def test_a_request_waiting_for_the_store_holds_up_no_one():
-    simulation = Simulation(cells=100, seats=1)
+    simulation = Simulation(cells=100, max_running=1)
     simulation.submit([1], 1).ready = False
     other = simulation.submit([2], 1)
     simulation.step()
     assert simulation.finished == [other]
+
+
+def test_requests_waiting_for_the_store_hide_no_one_behind_them():
+    simulation = Simulation(cells=100, max_running=1)
+    for _ in range(100):
+        simulation.submit([1], 1).ready = False
+    other = simulation.submit([2], 1)
+    simulation.step()
+    assert simulation.finished == [other]
+
+
+def test_a_stream_that_lost_its_cache_can_make_way_for_a_burst():
+    simulation = Simulation(cells=1000, max_running=2, chunk=64, recurrent=True)
+    simulation.submit([1, 2, 3], 20)
+    simulation.step()
+    simulation.lose_cache()
+    for token in range(3):
+        simulation.submit([token, 5], 4)
+    simulation.step(60)
+    simulation.drain()
+    assert len(simulation.finished) == 4

@@ -13,13 +13,14 @@ from pyllama import (
     ContextFullError,
     Engine,
     GrammarError,
+    Memory,
     Model,
     NativeError,
     OverloadedError,
     Sampling,
 )
-from pyllama._threads import Workers
-from tests.generating import PATIENCE, Gate, alone, assert_greedy, random_tokens, saying
+from pyllama._support.threads import Workers
+from tests.generating import PATIENCE, SamplingPause, alone, assert_greedy, random_tokens, saying
 from tests.models import write_model
 from tests.session.collector import no_collector
 
@@ -32,10 +33,10 @@ def engine(tiny):
 
 def hold(engine, max_tokens=1):
     """Stop the engine's thread in a step, so that what is submitted next arrives together."""
-    gate = Gate()
-    gate.completion = engine.submit([250], max_tokens, gate.sampling)
-    gate.wait()
-    return gate
+    pause = SamplingPause()
+    pause.completion = engine.submit([250], max_tokens, pause.sampling)
+    pause.wait()
+    return pause
 
 
 @pytest.mark.slow
@@ -83,13 +84,13 @@ def test_requests_from_many_threads_on_every_kind_of_model(any_tiny):
 
 
 def test_each_request_has_its_own_settings(tiny, engine):
-    gate = hold(engine)
+    pause = hold(engine)
     seeded = [Sampling(seed=seed, top_k=3, ignore_eos=True) for seed in (1, 2)]
     sampled = [engine.submit([1, 2], 12, sampling) for sampling in seeded]
     constrained = engine.submit([1, 2], sampling=Sampling(grammar='root ::= "yes"'))
     stopped = engine.submit([1, 2], sampling=saying(b"a END b"), stop="END")
     nothing = engine.submit([1, 2], 0)
-    gate.open()
+    pause.open()
     for sampling, completion in zip(seeded, sampled, strict=True):
         assert completion.result().tokens == alone(tiny, [1, 2], 12, sampling)
     endings = [
@@ -137,22 +138,22 @@ def test_a_bad_request_is_refused_by_submit(engine, arguments, error):
 
 def test_overload(tiny):
     with Engine(tiny, max_sequences=1, max_queued=2, n_threads=1) as engine:
-        gate = hold(engine)
+        pause = hold(engine)
         queued = [engine.submit([1], 1) for _ in range(2)]
         with pytest.raises(OverloadedError, match="max_queued"):
             engine.submit([1], 1)
         assert (engine.stats().running, engine.stats().queued) == (1, 2)
-        gate.open()
+        pause.open()
         assert all(each.result().tokens for each in queued)
         assert engine.submit([1], 1).result().tokens
 
 
 def test_a_request_cancelled_or_dropped_while_queued_is_never_decoded(engine):
-    gate = hold(engine)
+    pause = hold(engine)
     cancelled = engine.submit([1] * 100)
     cancelled.cancel()
     engine.submit([2] * 100)
-    gate.open()
+    pause.open()
     assert (cancelled.result().finish_reason, cancelled.result().tokens) == ("cancelled", [])
     engine.submit([3], 1).result()
     assert engine.stats().prompt_tokens == engine.stats().cells_used == 2
@@ -160,12 +161,12 @@ def test_a_request_cancelled_or_dropped_while_queued_is_never_decoded(engine):
 
 def test_a_cancelled_request_frees_its_place_within_a_step(tiny):
     with Engine(tiny, max_sequences=1, n_threads=1) as engine:
-        gate = hold(engine, max_tokens=None)
+        pause = hold(engine, max_tokens=None)
         next_in_line = engine.submit([1], 1)
-        gate.completion.cancel()
-        gate.open()
+        pause.completion.cancel()
+        pause.open()
         assert next_in_line.result().tokens
-        assert len(gate.completion.result().tokens) == 1
+        assert len(pause.completion.result().tokens) == 1
         assert engine.stats().times_parked == 0
 
 
@@ -178,22 +179,22 @@ def test_a_slow_reader_holds_up_no_one_and_loses_nothing(tiny, engine):
 
 def test_a_long_prompt_does_not_freeze_a_stream(tiny):
     with Engine(tiny, n_threads=1, n_ubatch=128) as engine:
-        gate = hold(engine, max_tokens=10)
+        pause = hold(engine, max_tokens=10)
         seen = []
-        look = Sampling(custom=lambda *_: seen.append(gate.completion.done))
+        look = Sampling(custom=lambda *_: seen.append(pause.completion.done))
         long = engine.submit(random_tokens(0, 2000), 1, look)
-        gate.open()
+        pause.open()
         long.result()
         assert seen == [True]
 
 
 def test_a_fault_in_one_sampler_ends_that_request_alone(tiny, engine):
-    gate = hold(engine)
+    pause = hold(engine)
     sound = engine.submit([1], 20)
     raising = engine.submit([1], 20, Sampling(custom=lambda _, so_far: [5, 5][len(so_far)]))
     stuck = engine.submit([1], 20, Sampling(grammar='root ::= "a"', ignore_eos=True))
     closing = engine.submit([1], 20, Sampling(custom=lambda *_: engine.close()))
-    gate.open()
+    pause.open()
     for completion, error in [(raising, IndexError), (stuck, GrammarError), (closing, BusyError)]:
         with pytest.raises(error):
             list(completion)
@@ -208,12 +209,10 @@ def test_it_goes_on_serving_after_a_failure(tiny, engine, monkeypatch, method):
         raise NativeError("out of memory")
 
     engine.submit([1, 2, 3], 1).result()
-    gate = hold(engine)
+    pause = hold(engine)
     doomed = [engine.submit([1, 2, token], 5) for token in (4, 5)]
-    monkeypatch.setattr(
-        Context if method == "generate" else type(engine._runner._memory), method, fail
-    )
-    gate.open()
+    monkeypatch.setattr(Context if method == "generate" else Memory, method, fail)
+    pause.open()
     for completion in doomed:
         with pytest.raises(NativeError, match="out of memory"):
             completion.result(PATIENCE)
@@ -224,9 +223,9 @@ def test_a_sampler_that_raises_keyboard_interrupt_ends_its_request_alone(engine)
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    gate = hold(engine)
+    pause = hold(engine)
     sound, raising = engine.submit([1], 5), engine.submit([1], 5, Sampling(custom=interrupt))
-    gate.open()
+    pause.open()
     with pytest.raises(RuntimeError, match="KeyboardInterrupt"):
         raising.result()
     assert len(sound.result().tokens) == 5
@@ -244,12 +243,12 @@ def test_nan_in_one_request_spares_those_that_share_a_full_cache(tmp_path):
     model, system = Model(write_model(tmp_path / "nan.gguf", nan=7)), [1] * 200
     clear_of_nan = Sampling(temperature=0, logit_bias={7: float("-inf")})
     with Engine(model, 256, n_threads=1) as engine:
-        gate = Gate(at=1)
+        pause = SamplingPause(at=1)
         sound = [engine.submit([*system, user], 6, clear_of_nan) for user in (2, 3)]
-        holding = engine.submit([*system, 4], 2, gate.sampling)
-        gate.wait()
+        holding = engine.submit([*system, 4], 2, pause.sampling)
+        pause.wait()
         spoiled = engine.submit([7], 1)
-        gate.open()
+        pause.open()
         with pytest.raises(NativeError, match="NaN"):
             spoiled.result()
         for user, completion in zip((2, 3), sound, strict=True):
@@ -267,12 +266,12 @@ def test_nan_in_one_request_spares_those_that_outgrow_the_cache_later(tmp_path):
             spoiled.append(engine.submit([7], 1))
 
     with Engine(model, 256, n_threads=1) as engine:
-        gate = Gate()
+        pause = SamplingPause()
         prompts = [[*system, 2], [*system, 3]]
-        first = engine.submit(prompts[0], 40, replace(clear_of_nan, custom=gate.sampling.custom))
-        gate.wait()
+        first = engine.submit(prompts[0], 40, replace(clear_of_nan, custom=pause.sampling.custom))
+        pause.wait()
         second = engine.submit(prompts[1], 40, replace(clear_of_nan, custom=spoil))
-        gate.open()
+        pause.open()
         for prompt, completion in zip(prompts, (first, second), strict=True):
             assert completion.result().tokens == alone(model, prompt, 40, clear_of_nan)
         with pytest.raises(NativeError, match="NaN"):
@@ -281,7 +280,7 @@ def test_nan_in_one_request_spares_those_that_outgrow_the_cache_later(tmp_path):
 
 def test_an_idle_engine_takes_no_turns(engine, monkeypatch):
     asleep, turns, runner = threading.Event(), [], engine._runner
-    turn = runner._turn
+    turn = runner._step
 
     def counted():
         turns.append(turn())
@@ -289,7 +288,7 @@ def test_an_idle_engine_takes_no_turns(engine, monkeypatch):
             asleep.set()
         return turns[-1]
 
-    monkeypatch.setattr(runner, "_turn", counted)
+    monkeypatch.setattr(runner, "_step", counted)
     engine.submit([1], 3).result()
     assert asleep.wait(PATIENCE)
     engine.close()
@@ -332,13 +331,13 @@ def test_a_failed_step_keeps_no_dropped_engine_alive(tiny, monkeypatch):
 
     def read_one_of_two():
         engine = Engine(tiny, n_threads=1)
-        gate = hold(engine)
+        pause = hold(engine)
         read, _unread = engine.submit([1]), engine.submit([2])
         monkeypatch.setattr(Context, "generate", fail)
-        gate.open()
+        pause.open()
         with pytest.raises(NativeError):
             read.result()
-        del gate.completion  # a gate is a cycle of its own
+        del pause.completion  # a pause is a cycle of its own
         weakref.finalize(engine, freed.set)
 
     freed = threading.Event()
@@ -396,10 +395,10 @@ def test_parked_bytes_stay_within_their_cap(tiny, monkeypatch):
     look = Sampling(ignore_eos=True, custom=lambda *_: seen.append(engine.stats().parked_bytes))
     with Engine(tiny, 256, n_threads=1, max_parked_bytes=100) as engine:
         # As if the cache alone just fitted, and the rest of the state did not.
-        monkeypatch.setattr(type(engine._runner._memory), "size", lambda *_: 100)
-        gate = hold(engine)
+        monkeypatch.setattr(Memory, "size", lambda *_: 100)
+        pause = hold(engine)
         completions = [engine.submit([token], 200, look) for token in (1, 2)]
-        gate.open()
+        pause.open()
         assert all(len(each.result().tokens) == 200 for each in completions)
         assert engine.stats().times_parked
     assert max(seen) == 0

@@ -1,1 +1,1 @@
-from tests.model_fixtures import any_tiny, f16, tiny  # noqa: F401
+from tests.model_fixtures import f16, tiny  # noqa: F401

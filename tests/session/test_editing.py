@@ -76,7 +76,7 @@ def test_too_long_an_input_names_both_sizes_and_changes_nothing(session):
         session.advance([2] * 50)
     with pytest.raises(ContextFullError, match=r"101.*100"):
         session.set_context([2] * 101)
-    with pytest.raises(ContextFullError, match="at least"):
+    with pytest.raises(ContextFullError, match="characters"):
         session.advance("word " * 10**6)
     assert session.tokens == [1] * 60
     assert (session.logits() == before).all()
@@ -124,10 +124,10 @@ def test_memory_size_follows_the_tokens(session):
 
 def test_a_copy_is_independent(session):
     session.advance([1, 2, 3])
-    with session.deep_copy() as twin:
-        twin.advance([4])
+    with session.deep_copy() as clone:
+        clone.advance([4])
         session.truncate(1)
-        assert (session.tokens, twin.tokens, twin.n_ctx) == ([1], [1, 2, 3, 4], 100)
+        assert (session.tokens, clone.tokens, clone.n_ctx) == ([1], [1, 2, 3, 4], 100)
 
 
 def test_a_session_outlives_the_handle_on_its_model(tiny_paths):
@@ -144,7 +144,6 @@ def test_a_closed_session_says_so(session):
         session.advance([1])
 
 
-@pytest.mark.parametrize("kind", ["encoder", "t5"])
-def test_a_model_that_cannot_continue_text_is_refused(tiny_paths, kind):
-    with Model(tiny_paths[kind]) as model, pytest.raises(ValueError, match="generates"):
+def test_a_model_that_cannot_continue_text_is_refused(tiny_paths):
+    with Model(tiny_paths["encoder"]) as model, pytest.raises(ValueError, match="generates"):
         Session(model)

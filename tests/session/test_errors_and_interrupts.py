@@ -5,10 +5,10 @@ import weakref
 
 import pytest
 
-from pyllama import ContextFullError, Sampling, Session
-from pyllama._threads import Workers
+from pyllama import BusyError, ClosedError, ContextFullError, Sampling, Session
+from pyllama._support.threads import Workers
 from pyllama.generation.stream import Stream
-from tests.generating import PATIENCE, Gate
+from tests.generating import PATIENCE, SamplingPause
 from tests.session.collector import no_collector
 
 
@@ -72,14 +72,14 @@ def test_an_error_can_be_read_again(tiny, error):
 
 @pytest.mark.parametrize("read", [list, lambda completion: completion.result()])
 def test_ctrl_c_while_waiting_frees_the_session(tiny, monkeypatch, read):
-    gate = Gate(at=0)
+    pause = SamplingPause(at=0)
     monkeypatch.setattr(Stream, "_check_can_wait", lambda _: signal.raise_signal(signal.SIGINT))
     with Session(tiny, 50, n_threads=1) as session:
         session.advance([1])
         # The traceback holds the completion, as a REPL's would, and no one can cancel it.
         with pytest.raises(KeyboardInterrupt) as _traceback:
-            read(session.complete(None, gate.sampling))
-        gate.open()
+            read(session.complete(None, pause.sampling))
+        pause.open()
         assert len(session.tokens) <= 2
 
 
@@ -100,3 +100,12 @@ def test_ctrl_c_while_a_worker_starts_adds_no_worker(monkeypatch):
     workers.start(lambda: None)
     release.set()
     assert len(threads) == 1
+
+
+def test_ownership_errors_name_the_session(tiny):
+    with Session(tiny, 32, n_threads=1) as session:
+        held = pytest.raises(BusyError, match="already holds this Session's lock")
+        with session._mutex.lock() as sequence, held:  # as for a signal handler inside a call
+            session.truncate(0)
+    with pytest.raises(ClosedError, match="this Session is closed"):
+        sequence.tokens()  # as for a call that waited for the lock behind close()

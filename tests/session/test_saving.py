@@ -88,8 +88,8 @@ def test_a_refused_state_leaves_the_session_as_it_was(tiny, tmp_path):
 def test_a_copy_keeps_adapters_that_the_caller_has_closed(tiny, tmp_path):
     with Adapter(tiny, write_lora(tmp_path / "lora.gguf", tiny.path)) as adapter:
         session = Session(tiny, n_threads=1, adapters={adapter: 0.5})
-    twin = session.deep_copy()
-    for each in (session, twin):
+    clone = session.deep_copy()
+    for each in (session, clone):
         each.advance([1, 2, 3])
-    assert (session.logits() == twin.logits()).all()
-    assert abs(twin.logits() - fresh_logits(tiny, [1, 2, 3])).max() > TOLERANCE
+    assert (session.logits() == clone.logits()).all()
+    assert abs(clone.logits() - fresh_logits(tiny, [1, 2, 3])).max() > TOLERANCE

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pyllama import Context, Session
-from tests.generating import PATIENCE, TOLERANCE, Gate, fresh_logits, random_tokens
+from tests.generating import PATIENCE, TOLERANCE, SamplingPause, fresh_logits, random_tokens
 
 
 def test_calls_from_many_threads_take_turns(tiny):
@@ -63,16 +63,16 @@ def test_cancelling_the_task_that_reads_cancels_the_completion(tiny, iterating):
 
     async def main():
         task = asyncio.create_task(read())
-        await asyncio.to_thread(gate.wait)
+        await asyncio.to_thread(pause.wait)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
 
     with Session(tiny, n_threads=1) as session:
         session.advance([1])
-        gate = Gate(at=2)
-        completion = session.complete(None, gate.sampling)
+        pause = SamplingPause(at=2)
+        completion = session.complete(None, pause.sampling)
         asyncio.run(main())
-        gate.open()
+        pause.open()
         assert completion.result().finish_reason == "cancelled"
         assert len(session.tokens) == 4

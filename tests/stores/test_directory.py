@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
-from pyllama.stores import DirectoryStore, _ledger
+from pyllama._support.system.file_lock import locked_file
+from pyllama.stores import DirectoryStore
+from pyllama.stores import directory as _directory
 from tests.stores.layout import STORED_NAMES
 
 
@@ -110,8 +112,8 @@ except OSError:
 def test_a_stuck_writer_fails_other_writers_and_holds_up_no_reader(tmp_path, monkeypatch):
     store = DirectoryStore(tmp_path)
     store.put("key", b"old")
-    monkeypatch.setattr(_ledger, "_PATIENCE", 0.0)
-    with _ledger.locked_ledger(tmp_path / ".pyllama-lock"):
+    monkeypatch.setattr(_directory, "_PATIENCE", 0.0)
+    with locked_file(tmp_path / ".pyllama-lock", 0):
         with pytest.raises(TimeoutError, match="other writers"):
             store.put("key", b"new")
         assert store.get("key") == b"old"
@@ -128,11 +130,11 @@ def test_a_full_store_is_rarely_scanned(tmp_path, monkeypatch):
     assert 1800 <= stored_bytes(tmp_path) <= 2000
 
 
-@pytest.mark.parametrize("ledger", [b"", b"12", b"rubbish" * 9])
-def test_a_damaged_count_is_made_again(tmp_path, ledger):
+@pytest.mark.parametrize("usage", [b"", b"12", b"rubbish" * 9])
+def test_a_damaged_count_is_made_again(tmp_path, usage):
     store = DirectoryStore(tmp_path, 100)
     store.put("a", bytes(80))
-    (tmp_path / ".pyllama-lock").write_bytes(ledger)
+    (tmp_path / ".pyllama-lock").write_bytes(usage)
     store.put("b", bytes(80))
     assert stored_bytes(tmp_path) == 80
 

@@ -1,14 +1,16 @@
-"""A store in Redis, which machines may share. docs/stores.md gives the layout."""
+"""A store in Redis, which machines may share. docs/architecture.md gives the layout."""
 
 import contextlib
 import math
 import secrets
 import urllib.parse
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from pyllama._extras import needs_extra
-from pyllama.stores._entries import check_data, entry_name
+from pyllama._support.extras import needs_extra
+from pyllama._support.system.fork import PerProcess
+from pyllama.stores.entries import check_data, entry_name
 
 # Under 1 MB, the lowest that a server's limit on one value can be set.
 _PIECE_BYTES = 512 * 1024
@@ -40,25 +42,28 @@ class RedisStore:
             _check_seconds("expiry", expiry)
         self._expiry_ms = None if expiry is None else math.ceil(expiry * 1000)
         self._prefix = prefix
-        self._client = _client(url, timeout)
-        self._password: str | None = self._client.get_connection_kwargs().get("password")
+        self._new_client = partial(_make_client, url, timeout)
+        self._idle: PerProcess[list[Any]] = PerProcess(list)
+        client = self._new_client()
+        self._idle.get().append(client)
+        self._password: str | None = client.get_connection_kwargs().get("password")
         parts = urllib.parse.urlsplit(url)
         self._address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
     def get(self, key: str) -> bytes | None:
         name = self._name(key)
-        with self._errors():
-            pieces = self._client.lrange(name, 0, -1)
+        with self._client() as client:
+            pieces = client.lrange(name, 0, -1)
         return b"".join(pieces) if pieces else None
 
     def put(self, key: str, data: bytes) -> None:
         name = self._name(key)
         check_data(data)
         # Built under a name of its own and renamed, so that no reader or writer meets half of it.
-        partial = f"{self._prefix}partial:{secrets.token_hex(16)}"
-        with self._errors():
-            self._upload(partial, data)
-            transaction = self._client.pipeline().rename(partial, name)
+        unfinished = f"{self._prefix}partial:{secrets.token_hex(16)}"
+        with self._client() as client:
+            self._upload(client, unfinished, data)
+            transaction = client.pipeline().rename(unfinished, name)
             if self._expiry_ms is None:
                 transaction.persist(name)
             else:
@@ -67,12 +72,15 @@ class RedisStore:
 
     def delete(self, key: str) -> None:
         name = self._name(key)
-        with self._errors():
-            self._client.unlink(name)
+        with self._client() as client:
+            client.unlink(name)
 
     def close(self) -> None:
         """Close the connections that are idle. A later call connects again."""
-        self._client.connection_pool.disconnect(inuse_connections=False)
+        idle = self._idle.get()
+        with contextlib.suppress(IndexError):  # another thread may take the last
+            while True:
+                idle.pop().connection_pool.disconnect()
 
     def __repr__(self) -> str:
         return f"RedisStore({self._address!r}, prefix={self._prefix!r})"
@@ -80,7 +88,7 @@ class RedisStore:
     def _name(self, key: str) -> str:
         return self._prefix + entry_name(key)
 
-    def _upload(self, name: str, data: bytes) -> None:
+    def _upload(self, client: Any, name: str, data: bytes) -> None:
         import redis
 
         sent = 0
@@ -88,22 +96,33 @@ class RedisStore:
             pieces = _cut(batch, _PIECE_BYTES)
             sent += len(pieces)
             # One transaction, or a writer that died in between would leave the key for ever.
-            transaction = self._client.pipeline().rpush(name, *pieces)
+            transaction = client.pipeline().rpush(name, *pieces)
             try:
                 held, _ = transaction.expire(name, _PARTIAL_EXPIRY_SECONDS).execute()
                 if held != sent:
                     raise redis.ResponseError("it evicted an entry that was still being written")
             except redis.ResponseError:
-                self._client.unlink(name)  # a full server should not stay full of our half
+                client.unlink(name)  # a full server should not stay full of our half
                 raise
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _client(self) -> Iterator[Any]:
+        """A client for this call alone, which is used again only if the call ends well.
+
+        After a Ctrl-C it might hold a lock, or give the next call the answer to this one.
+        """
         import redis
 
+        idle = self._idle.get()
         try:
-            yield
+            client = idle.pop()
+        except IndexError:
+            client = self._new_client()
+        try:
+            yield client
+            idle.append(client)
         except redis.RedisError as error:
+            client.connection_pool.disconnect()
             # redis-py quotes a failed command, data and all, and a server may quote a password.
             reason = str(error).rpartition("caused error: ")[2]
             if self._password:
@@ -116,7 +135,7 @@ class RedisStore:
             raise OSError(message) from None
 
 
-def _client(url: str, timeout: float) -> Any:  # redis-py's types mix its sync and async clients
+def _make_client(url: str, timeout: float) -> Any:  # redis-py's types mix sync and async clients
     with needs_extra("redis", "RedisStore"):
         import redis
         from redis.backoff import NoBackoff
@@ -131,7 +150,6 @@ def _client(url: str, timeout: float) -> Any:  # redis-py's types mix its sync a
             socket_timeout=timeout,
             socket_connect_timeout=timeout,
             retry=Retry(NoBackoff(), 0),
-            max_connections=2**31,  # one for each thread that is in a call
             protocol=2,
         )
     except ValueError:

@@ -1,18 +1,21 @@
-"""A store in a folder, which processes may share. docs/stores.md gives the layout."""
+"""A store in a folder, which processes may share. docs/architecture.md gives the layout."""
 
 import contextlib
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
-from pyllama.stores._entries import charge, check_data, check_max_bytes, entry_name
-from pyllama.stores._ledger import Ledger, locked_ledger
+from pyllama._support.block import block
+from pyllama._support.system.file_lock import locked_file
+from pyllama.stores.entries import check_data, check_max_bytes, counted_size, entry_name
+from pyllama.stores.usage import UsageFile
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.pyllama")
-_LEDGER = ".pyllama-lock"
+_LOCK_FILE = ".pyllama-lock"
 _PARTIAL = ".pyllama-partial"
+_PATIENCE = 30.0
 
 
 class DirectoryStore:
@@ -39,9 +42,9 @@ class DirectoryStore:
     def put(self, key: str, data: bytes) -> None:
         path = self._path(key)
         check_data(data, self._max_bytes)
-        size = charge(len(data))
-        with self._writing() as ledger:
-            others = _total_without(path, ledger)
+        size = counted_size(len(data))
+        with self._writing() as usage:
+            others = _total_without(path, usage)
             if others is None or others + size > self._max_bytes:
                 others = self._make_room(size, replacing=path)
             partial = self._folder / _PARTIAL
@@ -51,14 +54,14 @@ class DirectoryStore:
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
-            ledger.write(others + size)
+            usage.write(others + size)
 
     def delete(self, key: str) -> None:
         path = self._path(key)
-        with self._writing() as ledger:
-            others = _total_without(path, ledger)
+        with self._writing() as usage:
+            others = _total_without(path, usage)
             path.unlink(missing_ok=True)
-            ledger.write(others)
+            usage.write(others)
 
     def __repr__(self) -> str:
         return f"DirectoryStore({str(self._folder)!r}, max_bytes={self._max_bytes})"
@@ -69,13 +72,13 @@ class DirectoryStore:
     def _make_folder(self) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # conversations are private
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[Ledger]:
+    @block
+    def _writing(self) -> Generator[UsageFile, None, None]:
         self._make_folder()  # someone may have emptied the cache by deleting it
-        with locked_ledger(self._folder / _LEDGER) as ledger:
+        with locked_file(self._folder / _LOCK_FILE, _PATIENCE) as descriptor:
             # Only the lock's holder writes this file, so one that is here is a dead writer's.
             (self._folder / _PARTIAL).unlink(missing_ok=True)
-            yield ledger
+            yield UsageFile(descriptor)
 
     def _make_room(self, size: int, replacing: Path) -> int:
         """Count the other entries, evict until `size` fits, and return what they then take."""
@@ -102,18 +105,18 @@ class DirectoryStore:
                         status = file.stat()
                     except FileNotFoundError:  # deleted by hand meanwhile
                         continue
-                    yield status.st_mtime_ns, charge(status.st_size), file.name
+                    yield status.st_mtime_ns, counted_size(status.st_size), file.name
 
 
-def _total_without(path: Path, ledger: Ledger) -> int | None:
-    """What the other entries take, if known. The ledger is void until it is next written."""
-    used = ledger.read()
-    # If we fail or die before the folder and the ledger agree again, the next writer counts.
-    ledger.write(None)
+def _total_without(path: Path, usage: UsageFile) -> int | None:
+    """What the other entries take, if known. The count is void until it is next written."""
+    used = usage.read()
+    # If we fail or die before the folder and the count agree again, the next writer counts.
+    usage.write(None)
     if used is None:
         return None
     with contextlib.suppress(FileNotFoundError):
-        used -= charge(path.stat().st_size)
+        used -= counted_size(path.stat().st_size)
     return used if used >= 0 else None
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from pyllama import BusyError, GrammarError, Sampling, Session
-from pyllama.core.logprobs import log_softmax
-from tests.generating import PATIENCE, Gate, alone, fresh_logits, saying
+from pyllama.core.sampling.logprobs import log_softmax
+from tests.generating import PATIENCE, SamplingPause, alone, fresh_logits, saying
 
 PROMPT = [1, 2, 3]
 
@@ -109,11 +109,11 @@ def test_a_session_is_busy_until_its_completion_is_read(session):
 
 @pytest.mark.parametrize("how", ["cancel", "with", "drop"])
 def test_ending_a_completion_early_frees_the_session(session, how):
-    gate = Gate(at=5)
+    pause = SamplingPause(at=5)
     gc.disable()
     try:
-        completion = session.complete(None, gate.sampling)
-        gate.wait()
+        completion = session.complete(None, pause.sampling)
+        pause.wait()
         if how == "cancel":
             completion.cancel()
         elif how == "with":
@@ -121,7 +121,7 @@ def test_ending_a_completion_early_frees_the_session(session, how):
                 pass
         else:
             del completion
-        gate.open()
+        pause.open()
         assert len(session.tokens) == 3 + 6
     finally:
         gc.enable()
@@ -139,12 +139,12 @@ def test_an_iterator_keeps_its_completion_and_that_its_session(tiny):
 
 
 def test_a_timeout_cancels_nothing(session):
-    gate = Gate()
-    completion = session.complete(3, gate.sampling)
+    pause = SamplingPause()
+    completion = session.complete(3, pause.sampling)
     with pytest.raises(TimeoutError):
         completion.result(timeout=0.01)
     assert not completion.done
-    gate.open()
+    pause.open()
     assert completion.result().finish_reason == "length"
 
 
@@ -191,13 +191,13 @@ def test_a_callback_cannot_wait_for_itself(session, call):
 
 
 def test_closing_ends_an_open_completion(session):
-    gate = Gate(at=1)
-    completion = session.complete(None, gate.sampling)
-    gate.wait()
+    pause = SamplingPause(at=1)
+    completion = session.complete(None, pause.sampling)
+    pause.wait()
     closer = threading.Thread(target=session.close)
     closer.start()
     while completion._stream.open:
         closer.join(0.001)
-    gate.open()
+    pause.open()
     closer.join()
     assert completion.result().finish_reason == "cancelled"

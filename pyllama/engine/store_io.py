@@ -4,9 +4,10 @@ import hashlib
 import threading
 from collections.abc import Callable
 
-from pyllama._logging import logger
-from pyllama._threads import Workers
-from pyllama.core.state import State
+from pyllama._support.exit import exit_waits_for
+from pyllama._support.logs import logger
+from pyllama._support.threads import Workers
+from pyllama.core.context.state import State
 from pyllama.stores import Store
 
 READERS = 4
@@ -16,11 +17,17 @@ CLOSE_PATIENCE = 30.0  # seconds that closing waits for a write to succeed
 _log = logger.getChild("engine")
 
 
-class Archive:
-    def __init__(self, store: Store, fingerprint: str) -> None:
+def store_key(weights: bytes, conversation: str) -> str:
+    """Part of the stored format. The name is hashed so that no store has to escape it."""
+    name = hashlib.sha256(conversation.encode(errors="surrogatepass")).hexdigest()
+    return f"{weights.hex()}-{name}"
+
+
+class StoreIO:
+    def __init__(self, store: Store) -> None:
         self.writes = 0
         self.errors = 0
-        self._store, self._fingerprint = store, fingerprint
+        self._store = store
         self._readers = Workers("pyllama-store-read", READERS)
         self._writer = Workers("pyllama-store-write")
         self._changed = threading.Condition()
@@ -28,27 +35,28 @@ class Archive:
         self._pending_bytes = 0
         self._writing = False
 
-    def key(self, conversation: str) -> str:
-        """Part of the stored format. The name is hashed so that no store has to escape it."""
-        name = hashlib.sha256(conversation.encode(errors="surrogatepass")).hexdigest()
-        return f"{self._fingerprint}-{name}"
-
     def read(
-        self, key: str, still_wanted: Callable[[], bool], done: Callable[[State | None], object]
+        self, key: str, wanted: Callable[[], bool], done: Callable[[State | None, bool], object]
     ) -> None:
-        """Call `done`, on another thread, with what is stored. Any failure counts as nothing."""
+        """Call `done` with what is stored, and whether the read failed or was not made."""
 
         def job() -> None:
             with self._changed:
                 state = self._pending.get(key)
+            failed = state is None
             try:
-                if state is None and still_wanted() and (data := self._store.get(key)) is not None:
-                    state = State.from_bytes(data)
+                if state is None and wanted():
+                    data = exit_waits_for(self._store.get, key)
+                    state, failed = None if data is None else State.from_bytes(data), False
             except BaseException as error:
-                self.complain("cannot read a conversation, so it is decoded again", error)
-            done(state)
+                self.warn("cannot read a conversation, so it is decoded again", error)
+            done(state, failed)
 
-        self._readers.start(job)
+        try:
+            self._readers.start(job)
+        except RuntimeError as error:
+            self.warn("has no thread to read with", error)
+            done(None, True)
 
     def write(self, key: str, state: State) -> None:
         dropped = 0
@@ -63,7 +71,7 @@ class Archive:
                 self._writer.start(self._write_all)
                 self._writing = True
         if dropped:
-            self.complain("is behind with its writes", f"{dropped} dropped")
+            self.warn("is behind with its writes", f"{dropped} dropped")
 
     def flush(self) -> None:
         with self._changed:
@@ -74,12 +82,14 @@ class Archive:
             lost = len(self._pending)
             self._pending.clear()
         if lost:
-            self.complain("does not answer", f"{lost} conversations were not written")
+            self.warn("does not answer", f"{lost} conversations were not written")
 
-    def complain(self, trouble: str, cause: object) -> None:
+    def warn(self, trouble: str, cause: object) -> None:
         with self._changed:
             self.errors += 1
-        _log.warning("the store %s: %s", trouble, cause if isinstance(cause, str) else repr(cause))
+        # Formatted by `logging`, which survives an error whose `repr` fails.
+        form = "the store %s: %s" if isinstance(cause, str) else "the store %s: %r"
+        _log.warning(form, trouble, cause)
 
     def _forget(self, key: str) -> None:
         if state := self._pending.pop(key, None):
@@ -94,10 +104,10 @@ class Archive:
                     return
                 key, state = next(iter(self._pending.items()))
             try:
-                self._store.put(key, state.to_bytes())
+                exit_waits_for(self._store.put, key, state.to_bytes())
                 self.writes += 1
             except BaseException as error:
-                self.complain("cannot write a conversation", error)
+                self.warn("cannot write a conversation", error)
             with self._changed:
                 # Kept until now, so that a read in the meantime finds it.
                 if self._pending.get(key) is state:

@@ -1,7 +1,9 @@
+import random
+
 import pytest
 
-from pyllama import Context, Engine, Sampling, Session
-from pyllama.generation.speculation import Lookup, Speculation
+from pyllama import Context, Engine, Model, Sampling, Session
+from pyllama.generation.speculation import Guesses, Lookup
 from tests.generating import alone, assert_greedy
 
 PROMPT = [1, 2, 3]
@@ -45,12 +47,29 @@ def test_lookup_continues_the_latest_match():
     assert Lookup()([1, 2, 3], 3) == ()
 
 
-def test_lookup_ignores_a_match_that_straddles_tokens():
-    assert Lookup()([256, 256, 0, 9, 1, 1], 2) == ()
+def test_lookup_keeps_up_with_a_growing_text():
+    rng, lookup, tokens = random.Random(0), Lookup(), []
+    while len(tokens) < 300:
+        tokens += rng.choices(range(3), k=rng.randint(0, 3))
+        matches = (
+            tokens[end : end + 5]
+            for length in (8, 4, 2)
+            for end in range(len(tokens) - 1, length - 1, -1)
+            if tokens[end - length : end] == tokens[-length:]
+        )
+        assert lookup(tokens, 5) == next(matches, ())
+
+
+def test_speculation_that_cannot_work_warns_at_the_caller(tiny, tiny_paths, complete):
+    with Model(tiny_paths["recurrent"]) as recurrent:
+        for model, sampling in (recurrent, None), (tiny, Sampling(custom=lambda *_: None)):
+            with pytest.warns(UserWarning, match="speculate has no effect") as caught:
+                complete(model, True, 3, sampling)
+            assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_drafts_back_off_after_a_miss_and_grow_with_hits():
-    speculation = Speculation(lambda tokens, count: [7] * count, 10)
+    speculation = Guesses(lambda tokens, count: [7] * count, 10)
     assert speculation.draft([1], 15) == [7] * 3
     speculation.observe([7, 7, 7, 7])
     assert speculation.draft([1], 15) == [7] * 7
@@ -58,6 +77,7 @@ def test_drafts_back_off_after_a_miss_and_grow_with_hits():
     assert speculation.draft([1], 15) == []
 
 
+@pytest.mark.filterwarnings("ignore:speculate has no effect on a recurrent")
 def test_greedy_text_stays_the_same(any_tiny, complete):
     drafter = knowing(alone(any_tiny, PROMPT, 60), wrong_at=(9, 30, 31))
     for speculate in (True, drafter):
@@ -90,3 +110,13 @@ def test_a_draft_runs_past_no_stop_grammar_or_limit(tiny, complete, drafts):
 def test_a_faulty_drafter_is_reported(tiny, complete, drafter, error):
     with pytest.raises(error):
         complete(tiny, drafter, 20)
+
+
+def test_drafts_leave_logprobs_the_same(tiny, complete, drafts):
+    sampling = Sampling(temperature=0, logprobs=2)
+    plain = complete(tiny, False, 30, sampling)
+    drafted = complete(tiny, knowing(plain.tokens, wrong_at=(12,)), 30, sampling)
+    assert [each.id for each in drafted.logprobs] == plain.tokens
+    expected = [each.logprob for each in plain.logprobs]
+    assert [each.logprob for each in drafted.logprobs] == pytest.approx(expected, abs=0.02)
+    assert drafts

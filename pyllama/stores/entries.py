@@ -10,7 +10,7 @@ def entry_name(key: str) -> str:
     return hashlib.sha256(key.encode("utf-8", "surrogatepass")).hexdigest()
 
 
-def charge(size: int) -> int:
+def counted_size(size: int) -> int:
     """What an entry counts towards `max_bytes`: never 0, or empty ones could pile up for ever."""
     return max(size, 1)
 

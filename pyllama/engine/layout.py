@@ -1,0 +1,37 @@
+"""How an engine's cache is laid out. The scheduler's policy knows nothing of this.
+
+The cache is always unified, because only there can sequences share the cells of a prefix and one
+budget of tokens.
+"""
+
+from typing import NamedTuple
+
+from pyllama._support.checks import integer
+from pyllama.core.context.settings import context_size
+from pyllama.core.model.model import Model
+from pyllama.core.params import MAX_SEQUENCES
+
+DEFAULT_SEQUENCES = 64
+FEWEST_DEFAULT_SEQUENCES = 8
+
+
+class Layout(NamedTuple):
+    max_running: int
+    sequences: int
+    """Those beyond `max_running` keep finished and preempted conversations resident."""
+    swa_full: bool
+
+
+def choose_layout(model: Model, n_ctx: int | None, max_sequences: int | None) -> Layout:
+    """A sequence costs nothing but its tokens, unless it has a recurrent state or a window."""
+    cells, window = context_size(n_ctx, model.n_ctx_train), model.sliding_window
+    affordable = MAX_SEQUENCES
+    if model.is_recurrent:
+        affordable = FEWEST_DEFAULT_SEQUENCES
+    elif window and window * FEWEST_DEFAULT_SEQUENCES < cells:
+        affordable = max(cells // (4 * window), FEWEST_DEFAULT_SEQUENCES)
+    if max_sequences is None:
+        max_sequences = min(affordable, DEFAULT_SEQUENCES)
+    max_running = integer("max_sequences", max_sequences, 1, MAX_SEQUENCES)
+    sequences = max(min(2 * max_running, affordable, MAX_SEQUENCES), max_running)
+    return Layout(max_running, sequences, swa_full=not 0 < window * sequences < cells)

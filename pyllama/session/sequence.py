@@ -1,0 +1,226 @@
+"""One sequence of tokens over one context: what a `Session` guards with its lock."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from pyllama._support.checks import Logits, Prompt, integer
+from pyllama._support.prefix import common_prefix
+from pyllama.core.context.abort import Abort
+from pyllama.core.context.batch import Batch
+from pyllama.core.context.context import Context
+from pyllama.core.context.state import State
+from pyllama.core.context.step import Drawn
+from pyllama.core.model.adapter import Adapter
+from pyllama.core.model.media import chunk_around, chunks_in, refuse_cut
+from pyllama.core.model.model import Model
+from pyllama.core.params import with_checkpoints
+from pyllama.core.sampling.logprobs import log_softmax
+from pyllama.errors import ContextFullError
+from pyllama.generation.generation import Generation
+from pyllama.generation.request import Request
+from pyllama.generation.scoring import scored
+from pyllama.generation.speculation import MAX_DRAFT, Speculator
+from pyllama.ownership import ThreadBound
+
+
+class Current(NamedTuple):
+    tokens: list[int]
+    logits: npt.NDArray[np.float32] | None = None  # after the last token, if known
+
+
+class Sequence(ThreadBound):
+    """The tokens are the truth, and they change by one assignment, which nothing can interrupt.
+
+    Whatever needs the context first compares it with them and brings it up to date. So it does not
+    matter where a failure, a Ctrl-C or an edit has left the context.
+    """
+
+    def __init__(
+        self, model: Model, n_ctx: int | None, params: Mapping[str, Any], speculator: Speculator
+    ) -> None:
+        super().__init__()
+        self.__ownership__.name = "Session"  # in errors: a user never sees this class
+        self._context = self.adopt(Context(model, n_ctx, **with_checkpoints(params)))
+        try:
+            if not self._generates(params):
+                raise ValueError(
+                    "a Session needs a model that generates text, and embeddings=False"
+                )
+            speculator.attach(self._context, 1, params)
+        except BaseException:
+            self._context.close()
+            raise
+        self.model = self._context.model
+        self.n_ctx = min(n_ctx or self._context.max_length, self._context.max_length)
+        self._current = Current([])
+
+    def _generates(self, params: Mapping[str, Any]) -> bool:
+        return self._context.can_generate
+
+    def close(self) -> None:
+        super().close()
+        self.model.close()
+
+    def adapters(self) -> dict[Adapter, float]:
+        return self._context.adapters
+
+    def tokens(self) -> list[int]:
+        return self._current.tokens.copy()
+
+    def advance(self, prompt: Prompt, abort: Abort | None = None) -> None:
+        tokens = self._current.tokens
+        more = self.model.prompt_tokens(prompt, first=not tokens, limit=self.n_ctx)
+        if len(tokens) + len(more) > self.n_ctx:
+            raise ContextFullError(
+                f"the session's {len(tokens)} tokens and {len(more)} more make "
+                f"{len(tokens) + len(more)}, and n_ctx is {self.n_ctx}; "
+                "truncate or remove some, or raise n_ctx as far as the model allows"
+            )
+        if more:
+            self._set_tokens(tokens + more, abort)
+
+    def set_context(self, prompt: Prompt, abort: Abort | None = None) -> int:
+        tokens = self.model.prompt_tokens(prompt, limit=self.n_ctx)
+        kept = common_prefix(self._current.tokens, tokens)
+        if tokens != self._current.tokens:
+            self._set_tokens(tokens, abort)
+        return kept
+
+    def assign(self, tokens: list[int]) -> None:
+        """Replace the tokens, and leave decoding them to whatever next needs the context."""
+        if tokens != self._current.tokens:
+            self._current = Current(tokens)
+
+    def logits(self, abort: Abort | None = None) -> npt.NDArray[np.float32]:
+        if self._current.logits is None:
+            self._set_tokens(self._current.tokens, abort)
+        if self._current.logits is None:
+            raise ValueError("the session is empty, and has no logits; advance() it first")
+        return self._current.logits.copy()
+
+    def truncate(self, length: int) -> None:
+        self.remove(integer("n", length, 0, len(self._current.tokens)), None)
+
+    def remove(self, start: int, stop: int | None) -> None:
+        tokens = self._current.tokens
+        start = integer("start", start, 0, len(tokens))
+        stop = len(tokens) if stop is None else integer("stop", stop, start, len(tokens))
+        if start < stop:
+            refuse_cut(tokens, start)
+            refuse_cut(tokens, stop)
+            self._trim(tokens, len(tokens))
+            self._current = Current(tokens[:start] + tokens[stop:])
+            self._context.memory.remove(0, start, stop, approximate=True)
+
+    def memory_size(self) -> int:
+        self._sync_cache(None)
+        return self._context.memory.size(0)
+
+    def save(self, abort: Abort | None = None) -> State:
+        self._sync_cache(abort)
+        return self._context.memory.save(0, self._current.logits)
+
+    def restore(self, state: State, abort: Abort | None = None) -> None:
+        if isinstance(state, State) and len(state.tokens) > self.n_ctx:
+            raise ContextFullError(
+                f"the state has {len(state.tokens)} tokens, and n_ctx is {self.n_ctx}; "
+                "restore it into a larger session"
+            )
+        memory = self._context.memory
+        memory.restore(state, 0)
+        tokens = state.tokens
+        if memory.cached(0) == len(tokens):
+            self._current = Current(tokens, state.logits)
+        else:  # it was saved by another llama.cpp, or with another cache layout
+            self._set_tokens(tokens, abort)
+
+    def score(self, continuations: Iterable[Prompt], abort: Abort | None = None) -> list[float]:
+        tokens = self._current.tokens
+        if not tokens:
+            raise ValueError("the session is empty, so nothing can follow it; advance() it first")
+        checked = self._continuations(continuations, self.n_ctx - len(tokens) + 1, first=False)
+        first = log_softmax(self.logits(abort))
+        return self._score_each(tokens, first, checked, abort)
+
+    def _continuations(self, given: Iterable[Prompt], room: int, first: bool) -> list[list[int]]:
+        if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+            raise TypeError("score takes a list of continuations; put a single one in a list")
+        checked = [self.model.prompt_tokens(each, first=first, limit=room) for each in given]
+        if any(map(chunks_in, checked)):
+            raise ValueError("a picture has no probability; advance() past it, and score the text")
+        return checked
+
+    def _score_each(
+        self, start: list[int], first: Logits, continuations: list[list[int]], abort: Abort | None
+    ) -> list[float]:
+        """`first` has the log-probabilities that follow `start`."""
+        scores = []
+        for each in continuations:
+            logprobs = [float(first[token]) for token in each[:1]]
+            if len(each) > 1:
+                held = self._trim(start, len(start))
+                if held < len(start):  # with its logits, so that a checkpoint is taken near its end
+                    self._decode(start[held:], abort)
+                logprobs += [
+                    token.logprob or 0 for token in scored(self._context, 0, each, 0, abort)
+                ]
+            scores.append(math.fsum(logprobs))
+        return scores
+
+    def request(self, request: Request) -> Request:
+        """The request as the model's decoder is to see it."""
+        return request
+
+    def generate(self, generation: Generation, abort: Abort) -> None:
+        """Run a completion that was made from the present tokens, until it ends or is aborted."""
+        tokens, logits = generation.tokens, self._current.logits
+        self._current = Current(tokens)  # the very list that the generation appends to
+        if logits is None or generation.unscored:
+            generation.cached = held = self._trim(tokens, generation.reusable)
+            if generation.unscored:
+                generation.score(self._context, 0, held, len(tokens), abort)
+        else:
+            generation.cached = len(tokens)
+            generation.take(Drawn([generation.sampler.sample_logits(logits)]))
+        self._generate_on(generation, abort)
+
+    def _generate_on(self, generation: Generation, abort: Abort) -> None:
+        tokens = generation.tokens
+        held = self._trim(tokens, len(tokens) - 1)
+        while not generation.ended:
+            generation.stream.producer.wake()
+            feed = generation.feed(0, held, self.n_ctx, MAX_DRAFT)
+            generation.take(self._context.generate([feed], abort)[0])
+            held = len(tokens) - 1
+
+    def _trim(self, tokens: list[int], at_most: int) -> int:
+        """Cut the context back to what it has cached of `tokens`, and say how much that is."""
+        memory = self._context.memory
+        memory.remove(
+            0, chunk_around(tokens, min(common_prefix(memory.tokens(0), tokens), at_most))[0]
+        )
+        cached = memory.cached(0)
+        memory.remove(0, cached)
+        return cached
+
+    def _set_tokens(self, tokens: list[int], abort: Abort | None) -> None:
+        held = self._trim(tokens, max(len(tokens) - 1, 0))  # the last one is decoded for its logits
+        logits = None
+        if tokens:
+            self._decode(tokens[held:], abort)
+            logits = self._context.logits(-1)
+        self._current = Current(tokens, logits)
+
+    def _decode(self, tokens: list[int], abort: Abort | None) -> None:
+        batch = Batch(len(tokens))
+        batch.add(tokens)
+        self._context.decode(batch, abort)
+
+    def _sync_cache(self, abort: Abort | None) -> None:
+        tokens = self._current.tokens
+        if self._trim(tokens, len(tokens)) < len(tokens):
+            self._set_tokens(tokens, abort)

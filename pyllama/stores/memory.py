@@ -1,0 +1,61 @@
+"""A store in this process's memory."""
+
+import threading
+from collections import OrderedDict
+
+from pyllama._support.block import holding
+from pyllama._support.system.fork import PerProcess
+from pyllama.stores.entries import check_data, check_max_bytes, counted_size, entry_name
+
+
+class MemoryStore:
+    """Holds up to `max_bytes` of data, and forgets the least recently used entry first."""
+
+    def __init__(self, max_bytes: int) -> None:
+        check_max_bytes(max_bytes)
+        self._max_bytes = max_bytes
+        self._lock = PerProcess(threading.Lock)  # keeps the entries and their total in step
+        self._entries: OrderedDict[str, bytes] = OrderedDict()
+        self._used: int | None = 0
+
+    def get(self, key: str) -> bytes | None:
+        name = entry_name(key)
+        with holding(self._lock.get()):
+            if name in self._entries:
+                self._entries.move_to_end(name)
+            return self._entries.get(name)
+
+    def put(self, key: str, data: bytes) -> None:
+        name = entry_name(key)
+        check_data(data, self._max_bytes)
+        with holding(self._lock.get()):
+            used = self._total_without(name) + counted_size(len(data))
+            if name in self._entries:
+                self._entries.move_to_end(name)  # so that the others go first
+            used = self._evict(used)
+            self._entries[name] = data
+            self._used = used
+
+    def delete(self, key: str) -> None:
+        name = entry_name(key)
+        with holding(self._lock.get()):
+            used = self._total_without(name)
+            self._entries.pop(name, None)
+            self._used = used
+
+    def __repr__(self) -> str:
+        return f"MemoryStore(max_bytes={self._max_bytes})"
+
+    def _evict(self, used: int) -> int:
+        # Not inline: on Python 3.13.0, a Ctrl-C in a `while` skips the `with` around it.
+        while used > self._max_bytes:
+            used -= counted_size(len(self._entries.popitem(last=False)[1]))
+        return used
+
+    def _total_without(self, name: str) -> int:
+        """What the other entries take. The total is void until it is next set."""
+        # If a Ctrl-C or a fork comes before it and the entries agree again, the next writer counts.
+        used, self._used = self._used, None
+        if used is None:
+            used = sum(counted_size(len(data)) for data in self._entries.values())
+        return used - counted_size(len(self._entries[name])) if name in self._entries else used

@@ -1,0 +1,1 @@
+from tests.model_fixtures import f16, tiny  # noqa: F401

@@ -1,0 +1,249 @@
+"""Random work at real sizes, on every kind of cache, with all logits set beside a fresh context's.
+
+Texts are several micro-batches long and caches fill up and wrap, because that is where llama.cpp
+reuses cells. Each seed draws other batch sizes and another cache layout.
+"""
+
+import contextlib
+from random import Random
+
+import numpy as np
+import pytest
+
+from pyllama import Batch, Context, ContextFullError, Engine, Image, Model, Sampling, Session, State
+from pyllama.stores import MemoryStore
+from pyllama.testing.tiny_projector import VISION_KINDS
+from tests.generating import PATIENCE
+from tests.models import GENERATING_KINDS, write_model
+from tests.pictures import Oracle, picture
+
+TOLERANCE = 0.01
+LONGEST = 700
+SEQUENCES = 3
+seeds = pytest.mark.parametrize("seed", range(4))
+
+
+@pytest.fixture(scope="module", params=[*GENERATING_KINDS, "wide window"])
+def model(request, tiny_of, tmp_path_factory):
+    if request.param in GENERATING_KINDS:
+        return tiny_of(request.param)
+    # Losing this window spoils enough tokens to show at the end of a long text.
+    wide = {"{arch}.attention.sliding_window": 200}
+    return Model(write_model(tmp_path_factory.mktemp("wide") / "wide.gguf", "sliding", 0, wide))
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    """The logits after each of some tokens, from one micro-batch in an empty full-size cache."""
+    ctx = Context(model, 1024, n_threads=1, n_batch=1024, n_ubatch=1024, swa_full=True)
+
+    def rows(tokens, last=1):
+        batch = Batch(len(tokens))
+        batch.add(tokens, logits="all")
+        ctx.memory.clear()
+        ctx.decode(batch)
+        return np.array([ctx.logits(index) for index in range(-last, 0)])
+
+    return rows
+
+
+def batch_sizes(random):
+    n_ubatch = random.choice([3, 7, 32, 100, 256])
+    return {"n_ubatch": n_ubatch, "n_batch": n_ubatch * random.choice([1, 3, 8, 60])}
+
+
+def text(random, room):
+    return random.choices(range(256), k=min(room, random.choice([1, 1, 5, 40, 150, 300, 450])))
+
+
+def cut(random, tokens):
+    """Where to cut: within a window of the end, within a small cache of it, or anywhere."""
+    return max(len(tokens) - random.randrange(random.choice([12, 250, len(tokens) + 1])), 0)
+
+
+def assert_close(found, wanted):
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=TOLERANCE)
+
+
+@seeds
+@pytest.mark.parametrize("unified", [True, False], ids=["unified", "split"])
+def test_context(model, expected, unified, seed):
+    random = Random(f"context {unified} {seed}")
+    layout = {"kv_unified": unified, "swa_full": seed == 0, **batch_sizes(random)}
+    layout["max_checkpoint_bytes"] = [2**30, 2**30, 60_000, 0][seed]
+    ctx = Context(model, 1024 if unified else 2304, SEQUENCES, 1, **layout)
+    held, states, compared = [[] for _ in range(SEQUENCES)], [ctx.memory.save()], 0
+    for _ in range(60):
+        seq, other = random.sample(range(SEQUENCES), 2)
+        match random.choice(["decode"] * 4 + ["truncate", "remove", "copy", "save", "restore"]):
+            case "decode":
+                chosen = random.sample(range(SEQUENCES), random.randint(1, SEQUENCES))
+                runs = {each: text(random, LONGEST - len(held[each])) for each in chosen}
+                runs = {each: run for each, run in runs.items() if run} or {seq: [1]}
+                batch = Batch(SEQUENCES * LONGEST)
+                ends = [batch.add(run, seq=each, logits="all") for each, run in runs.items()]
+                with contextlib.suppress(ContextFullError):  # which must change nothing
+                    ctx.decode(batch)
+                    for end, (each, run) in zip(ends, runs.items(), strict=True):
+                        held[each] = held[each] + run
+                        rows = [ctx.logits(index) for index in range(end + 1 - len(run), end + 1)]
+                        assert_close(rows, expected(held[each], len(run)))
+                        compared += 1
+            case "truncate":
+                held[seq] = held[seq][: cut(random, held[seq])]
+                ctx.memory.remove(seq, len(held[seq]))
+            case "remove":
+                start, stop = sorted([cut(random, held[seq]), cut(random, held[seq])])
+                ctx.memory.remove(seq, start, stop)
+                held[seq] = held[seq][:start] + held[seq][stop:]
+            case "copy":
+                held[seq] = held[other][: cut(random, held[other])]
+                ctx.memory.copy(other, seq, len(held[seq]))
+            case "save":
+                states.append(State.from_bytes(ctx.memory.save(seq).to_bytes()))
+            case "restore":
+                state = random.choice(states[-3:])
+                ctx.memory.restore(state, seq)
+                held[seq] = state.tokens
+        assert [ctx.memory.tokens(each) for each in range(SEQUENCES)] == held
+    assert compared >= 5
+
+
+def assert_answer(result, prompt, expected):
+    rows = expected(prompt + result.tokens[:-1], len(result.tokens))
+    logprobs = rows - np.log(np.exp(rows).sum(axis=1, keepdims=True))
+    for row, token in zip(logprobs, result.logprobs or (), strict=False):
+        assert_close([value for _, value in token.top], row[[id_ for id_, _ in token.top]])
+    assert_close(rows[np.arange(len(rows)), result.tokens], rows.max(axis=1))
+
+
+def sampling(random):
+    """Log-probabilities show more, but only without them do drafts and long steps come in."""
+    return Sampling(temperature=0, ignore_eos=True, logprobs=random.choice([None, 50, 50]))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_session(model, expected, seed):
+    random = Random(f"session {seed}")
+    params = {"swa_full": seed == 0, "n_threads": 1, **batch_sizes(random)}
+    speculate = seed % 2 == 1 and not model.is_recurrent
+    session = Session(model, 768, speculate=speculate, **params)
+    tokens, states = [], [session.save()]
+    for _ in range(80):
+        match random.choice(["advance", *["set"] * 5, "truncate", "save", "restore", "complete"]):
+            case "advance":
+                more = text(random, max(LONGEST - len(tokens), 0))
+                session.advance(more)
+                tokens = tokens + more
+            case "set":
+                tokens = tokens[: min(cut(random, tokens), LONGEST - 1)]
+                tokens += text(random, LONGEST - len(tokens))
+                kept = session.set_context(tokens)
+                assert_close([session.logits()], expected(tokens))
+                if random.random() < 0.5:  # a fault at the join is faint by the end of a long text
+                    tokens = tokens[: kept + 2]
+                    session.truncate(len(tokens))
+                    assert_close([session.logits()], expected(tokens))
+            case "truncate":
+                tokens = tokens[: cut(random, tokens)]
+                session.truncate(len(tokens))
+            case "save":
+                states.append(State.from_bytes(session.save().to_bytes()))
+            case "restore":
+                state = random.choice(states[-3:])
+                session.restore(state)
+                tokens = state.tokens
+            case "complete" if 0 < len(tokens) <= LONGEST:
+                result = session.complete(random.randint(1, 20), sampling(random)).result()
+                assert_answer(result, tokens, expected)
+                tokens = tokens + result.tokens
+        assert session.tokens == tokens
+
+
+@seeds
+def test_engine(model, expected, seed):
+    random = Random(f"engine {seed}")
+    params = {"n_threads": 1, "max_parked_bytes": random.choice([0, 2**30]), **batch_sizes(random)}
+    speculate = seed % 2 == 1 and not model.is_recurrent
+    histories = [random.choices(range(256), k=200)] * 8
+    store = MemoryStore(2**26)
+    with Engine(model, 1024, 4, store, speculate=speculate, **params) as engine:
+        for _ in range(5):
+            prompts = [each[: min(cut(random, each), LONGEST - 1)] for each in histories]
+            prompts = [each + text(random, LONGEST - len(each)) for each in prompts]
+            completions = [
+                engine.submit(prompt, random.choice([2, 12, 90]), sampling(random), (), str(user))
+                for user, prompt in enumerate(prompts)
+            ]
+            for user, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+                result = completion.result(PATIENCE)
+                assert_answer(result, prompt, expected)
+                histories[user] = prompt + result.tokens
+        assert engine.stats().failed == 0
+
+
+@pytest.fixture(scope="module", params=VISION_KINDS)
+def vision(request, vision_paths):
+    text_model, projector = vision_paths[request.param]
+    with Oracle(text_model, projector) as oracle:
+        yield Model(text_model, mmproj=projector), oracle
+
+
+def mixed(random, parts):
+    """The start of these parts, and then more text and pictures, some of which have been seen."""
+    parts = parts[: random.randint(0, min(len(parts), 5))]
+    for _ in range(random.randint(0, 2)):
+        seed = random.randrange(4)
+        parts += [random.choices(range(256), k=random.choice([1, 9, 60]))]
+        parts += [picture(seed, *[(32, 24), (16, 40)][seed % 2])]
+    return [*parts, random.choices(range(256), k=random.choice([1, 9]))]
+
+
+def assert_sees(result, parts, oracle):
+    for index in {0, len(result.tokens) - 1}:
+        row = oracle.logits([*parts, result.tokens[:index]])
+        row -= np.log(np.exp(row).sum())
+        ids, values = zip(*result.logprobs[index].top, strict=True)
+        assert_close(values, row[list(ids)])
+
+
+def with_images(parts):
+    return [Image(part) if isinstance(part, np.ndarray) else part for part in parts]
+
+
+SEEING = Sampling(temperature=0, ignore_eos=True, logprobs=50)
+
+
+@seeds
+def test_session_with_pictures(vision, seed):
+    (model, oracle), random = vision, Random(f"pictures {seed}")
+    params = {"swa_full": seed == 0, "n_ubatch": random.choice([9, 32, 256]), "n_threads": 1}
+    session, parts = Session(model, 1024, **params), []
+    states = [(session.save().to_bytes(), parts)]
+    for _ in range(25):
+        if random.random() < 0.3:
+            saved, parts = random.choice(states)
+            session.restore(State.from_bytes(saved))
+        parts = mixed(random, parts)
+        session.set_context(with_images(parts))
+        result = session.complete(random.choice([1, 20]), SEEING).result()
+        assert_sees(result, parts, oracle)
+        parts = [*parts, result.tokens]
+        states.append((session.save().to_bytes(), parts))
+
+
+@seeds
+def test_engine_with_pictures(vision, seed):
+    (model, oracle), random = vision, Random(f"engine pictures {seed}")
+    params = {"n_ubatch": random.choice([9, 32, 256]), "max_parked_bytes": seed % 2 * 2**30}
+    histories = [[]] * 6
+    with Engine(model, 900, 4, MemoryStore(2**26), n_threads=1, **params) as engine:
+        for _ in range(4):
+            histories = [mixed(random, each) for each in histories]
+            completions = [
+                engine.submit(with_images(parts), random.choice([2, 150]), SEEING, (), str(user))
+                for user, parts in enumerate(histories)
+            ]
+            for parts, completion in zip(histories, completions, strict=True):
+                assert_sees(completion.result(PATIENCE), parts, oracle)
+        assert engine.stats().failed == 0
