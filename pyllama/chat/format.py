@@ -1,0 +1,225 @@
+"""One model's chat format, in both directions."""
+
+import codecs
+import contextlib
+import functools
+import json
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pyllama._support.checks import Tokens, flag, instance, token_array
+from pyllama.chat.answer import AnswerFormat, answer_format
+from pyllama.chat.calls import Tool
+from pyllama.chat.derive import derive
+from pyllama.chat.grammar import ReplyGrammar
+from pyllama.chat.markup import squeeze
+from pyllama.chat.parser import Part, ReplyParser
+from pyllama.chat.syntax import Syntax
+from pyllama.core.constraints.json_schema.arguments import arguments_of, closed
+from pyllama.core.constraints.lark import Lark
+from pyllama.core.model.chat.generic_tools import with_tool_prompt
+from pyllama.core.model.chat.messages import normalize_messages, normalize_tools
+from pyllama.core.model.chat.pictures import Pictures
+from pyllama.core.model.chat.template import ChatTemplate, encode
+from pyllama.core.model.media import MediaToken
+from pyllama.core.model.model import Model, native_model
+from pyllama.core.model.native import NativeModel
+from pyllama.core.model.vocabulary import Vocabulary
+from pyllama.errors import ContextFullError, GrammarError
+
+Messages = Sequence[Any]
+Tools = Sequence[Any] | None
+
+_PROMPT_TAIL = 16  # parts, in which an open block of reasoning is looked for
+_ANY_CHAT = ({"role": "user", "content": "Hello"},)
+
+
+@dataclass(frozen=True)
+class PreparedChat:
+    prompt: list[int]
+    lark: Lark | None
+    answer: AnswerFormat | None
+    schemas: Mapping[str, str]
+    """Of the arguments of each tool that may be called."""
+    _syntax: Syntax
+    _start: Part
+
+    def parser(self) -> ReplyParser:
+        calls, tools = self._syntax.calls, {}
+        for name, schema in self.schemas.items():
+            tools[name] = Tool(schema, {})
+            if calls and calls.key_values:
+                with contextlib.suppress(GrammarError):  # its values are then typed by their look
+                    tools[name] = Tool(schema, {each.name: each for each in arguments_of(schema)})
+        # The ids of a reply's calls follow from it, and a picture's id differs by process.
+        seed = [-1 if type(token) is MediaToken else token for token in self.prompt]
+        return ReplyParser(self._syntax, tools, self._start, array("i", seed).tobytes())
+
+
+class ChatFormat:
+    """How a model's chat template, or the one given, writes and reads a reply."""
+
+    def __init__(self, model: Model, template: str | None = None) -> None:
+        self._model = instance("model", model, Model).share()
+        self._template = template
+        ChatTemplate.of(native_model(self._model), template, False)
+
+    def parse(
+        self,
+        tokens: Tokens,
+        messages: Messages = _ANY_CHAT,
+        tools: Tools = None,
+        *,
+        template_variables: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """The assistant's message in `tokens`, generated for these messages and tools."""
+        model = native_model(self._model)
+        offered = normalize_tools(tools) if tools else []
+        pictures = Pictures(model)
+        messages = pictures.take_out(messages)
+        parts, syntax, start = _render(model, self._template, messages, offered, template_variables)
+        parser = PreparedChat(
+            encode(model, parts, pictures), None, None, _schemas(offered), syntax, start
+        ).parser()
+        texts, decode = (
+            model.vocabulary.texts,
+            codecs.getincrementaldecoder("utf-8")("replace").decode,
+        )
+        for token in self._model.prompt_tokens(token_array(tokens)):
+            parser.push(decode(texts[token]) if texts[token] else token)
+        parser.push(decode(b"", True))
+        parser.finish()
+        return parser.message()
+
+
+def prepare(
+    model: Model,
+    messages: Messages,
+    *,
+    tools: Tools = None,
+    tool_choice: object = "auto",
+    parallel_tool_calls: bool = True,
+    response_format: object = None,
+    continue_final_message: bool = False,
+    template_variables: Mapping[str, Any] | None = None,
+    template: str | None = None,
+    n_ctx: int | None = None,
+    pictures: Pictures | None = None,
+) -> PreparedChat:
+    """All the slow work of a chat request, and its refusals. Huge text is not tokenized.
+
+    `pictures` are those that were taken out of the messages already.
+    """
+    offered = [] if tools is None else normalize_tools(tools)
+    schemas, required = _chosen(_schemas(offered), tool_choice)
+    answer, many = answer_format(response_format), flag("parallel_tool_calls", parallel_tool_calls)
+    continues = flag("continue_final_message", continue_final_message)
+    if continues and (required or answer):
+        raise ValueError(
+            "continue_final_message goes on with text that is already written, so it cannot be "
+            "held to a response_format or a required tool; leave one out"
+        )
+    with model.share() as model:
+        native = native_model(model)
+        if pictures is None:
+            pictures = Pictures(native)
+            messages = pictures.take_out(messages)
+        if offered and not schemas and not ChatTemplate.of(native, template, True).writes_tools:
+            offered = []  # the prompt that lists them would tell the model to call one
+        parts, syntax, start = _render(
+            native, template, messages, offered, template_variables, continues
+        )
+        size = sum(len(part) for part in parts if isinstance(part, str))
+        if n_ctx is not None and size > native.tokenizer.longest_text(n_ctx):
+            raise ContextFullError(
+                f"the chat has {size} characters, which cannot fit in {n_ctx} tokens; "
+                "shorten it, or raise n_ctx"
+            )
+        prompt = encode(native, parts, pictures, n_ctx)
+    if not schemas:
+        syntax = replace(syntax, calls=None)
+    lark = None
+    if schemas or answer:
+        is_named = not isinstance(tool_choice, str | None)
+        grammar = ReplyGrammar(syntax, start, schemas, many and not is_named)
+        schema = answer.schema if answer and not required else None
+        lark = grammar.exact(schema, bool(schemas)) if answer or required else grammar.automatic()
+    return PreparedChat(prompt, lark, answer, schemas, syntax, start)
+
+
+def _schemas(tools: list[dict[str, Any]]) -> dict[str, str]:
+    functions = [tool["function"] for tool in tools]
+    return {each["name"]: closed(json.dumps(each.get("parameters") or {})) for each in functions}
+
+
+def _chosen(schemas: dict[str, str], tool_choice: object) -> tuple[dict[str, str], bool]:
+    """The tools that may be called, and whether one must be."""
+    match tool_choice:
+        case "auto" | None:
+            return schemas, False
+        case "none":
+            return {}, False
+        case "required" if schemas:
+            return schemas, True
+        case {"function": {"name": str(name)}} if name in schemas:
+            return {name: schemas[name]}, True
+        case "required" | {"function": {"name": str()}}:
+            offered = ", ".join(schemas) or "there are none"
+            raise ValueError(
+                f"tool_choice={tool_choice!r:.120} needs that among the tools: {offered}"
+            )
+    raise ValueError(
+        'tool_choice must be "auto", "none", "required" or '
+        f'{{"type": "function", "function": {{"name": ...}}}}, not {tool_choice!r:.80}'
+    )
+
+
+def _render(
+    model: NativeModel,
+    source: str | None,
+    messages: Messages,
+    tools: list[dict[str, Any]],
+    variables: Mapping[str, Any] | None,
+    continues: bool = False,
+) -> tuple[list[str | int], Syntax, Part]:
+    template = ChatTemplate.of(model, source, bool(tools))
+    render = functools.partial(
+        template.render,
+        add_generation_prompt=not continues,
+        continue_final_message=continues,
+        variables=variables,
+    )
+    parts = render(messages, tools or None)  # first, so that bad input is refused in its own words
+    settings = json.dumps(dict(variables or {}), default=dict)
+    syntax, generic = _syntax(template, model.vocabulary, settings, bool(tools))
+    if generic and template.writes_tools:
+        parts = render(messages, tools, generic_tools=True)
+    elif syntax.calls and not generic and not template.writes_tools:
+        example = syntax.markup.spell(syntax.calls.example())
+        parts = render(with_tool_prompt(normalize_messages(messages), tools, example), None)
+    start = Part.CONTENT if continues else Part.BETWEEN
+    if syntax.reasoning and not continues:
+        characters = syntax.markup.characters
+        tail = [
+            it if isinstance(it, str) else characters.get(it, "") for it in parts[-_PROMPT_TAIL:]
+        ]
+        reasoning, tail_text = syntax.reasoning, squeeze("".join(tail)[-1000:])
+        if tail_text.endswith(squeeze(reasoning.open_prompt)):
+            start = Part.REASONING
+        elif tail_text.endswith(reasoning.closer) and reasoning.closer not in syntax.content_end:
+            syntax = replace(syntax, reasoning=reasoning._replace(opener=""))  # it is switched off
+    return parts, syntax, start
+
+
+@functools.lru_cache(maxsize=64)
+def _syntax(
+    template: ChatTemplate, vocabulary: Vocabulary, variables: str, with_tools: bool
+) -> tuple[Syntax, bool]:
+    """And whether tools go through the plain system prompt, for want of calls that can be read."""
+    learn = functools.partial(derive, template, vocabulary, json.loads(variables), with_tools)
+    if with_tools and template.capabilities.writes_calls:
+        with contextlib.suppress(ValueError):
+            return learn(False), False
+    return learn(True), with_tools

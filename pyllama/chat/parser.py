@@ -1,0 +1,208 @@
+"""Reading a reply as it is generated: its reasoning, its content and its tool calls."""
+
+import enum
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pyllama.chat.calls import ARGUMENT_KEYS, Call, CallReader, Tool
+from pyllama.chat.markup import CONTROL, MAX_SPACE, atoms, squeeze, tags
+from pyllama.chat.syntax import Syntax
+from pyllama.core.sampling.logprobs import Token
+
+_NOT_SPACE = re.compile(r"\S")
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A piece of a reply. The pieces of each field join to that field of the message."""
+
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    """Whole calls, as in the message, each with its `index` there."""
+    logprobs: tuple[Token, ...] = ()
+    """The tokens that were sampled since the last piece, if `Sampling(logprobs=...)` was given."""
+
+
+class Part(enum.Enum):
+    BETWEEN = enum.auto()
+    REASONING = enum.auto()
+    CONTENT = enum.auto()
+    CALLS = enum.auto()
+
+
+class _Markers:
+    """The markers that end one part of a reply, without their white space, and where they lead."""
+
+    def __init__(self, *groups: tuple[Iterable[str], Part]) -> None:
+        self._next = {squeeze(marker): part for markers, part in groups for marker in markers}
+        self._next.pop("", None)
+        self._starts = {marker[:size] for marker in self._next for size in range(1, len(marker))}
+        firsts = "".join({re.escape(marker[0]) for marker in self._next})
+        self.first_character = re.compile(f"[{firsts}]" if firsts else "(?!)")
+
+    def match(self, text: str, at: int, final: bool) -> tuple[Part, int] | bool:
+        """The longest marker here and its end; or else whether more text could still make one."""
+        seen, found, space = "", None, 0
+        for position in range(at, len(text)):
+            if text[position].isspace():
+                if (space := space + 1) > MAX_SPACE:
+                    return found or False
+                continue
+            seen, space = seen + text[position], 0
+            if seen in self._next:
+                found = self._next[seen], position + 1
+            if seen not in self._starts:
+                return found or False
+        return not final or found or False
+
+
+def _markers(syntax: Syntax, names: Iterable[str]) -> dict[Part, _Markers]:
+    reasoning, calls, end = syntax.reasoning, syntax.calls, syntax.content_end
+    first: list[str] = []  # what starts a call where nothing has come before it
+    later: list[str] = []
+    if calls and calls.is_bare:
+        later = [lead + name for lead in calls.leads for name in names]
+        first = [*later, *(f'{{"{key}":' for key in ARGUMENT_KEYS)]
+    elif calls and calls.commit:
+        first = [*calls.leads, calls.commit]
+        later = [each for each in first if calls.commit in each or each in calls.other_leads]
+    elif calls:
+        first = [lead + name for lead in calls.leads for name in names]
+        later = [calls.after_content + name for name in names] if calls.after_content else []
+    closers = [end, *(end[: tag.end()] for tag in tags(end))]
+    openers = [reasoning.opener, reasoning.open_prompt, reasoning.again] if reasoning else []
+    reasoned = [reasoning.closer] if reasoning else []
+    return {
+        Part.BETWEEN: _Markers(
+            (closers + reasoned, Part.BETWEEN),
+            (syntax.content_leads, Part.CONTENT),
+            (openers, Part.REASONING),
+            (first, Part.CALLS),
+        ),
+        Part.REASONING: _Markers(
+            (reasoned, Part.BETWEEN),
+            (filter(CONTROL.fullmatch, syntax.content_leads), Part.CONTENT),
+            (filter(CONTROL.fullmatch, later), Part.CALLS),
+        ),
+        Part.CONTENT: _Markers((closers, Part.BETWEEN), (later, Part.CALLS)),
+    }
+
+
+class ReplyParser:
+    """Gives the same message however the reply is split, in time linear in its length.
+
+    Calls are held back until the reply ends, since only then is it known that they are whole.
+    """
+
+    def __init__(self, syntax: Syntax, tools: Mapping[str, Tool], start: Part, salt: bytes) -> None:
+        self._syntax, self._tools, self._part, self._salt = syntax, tools, start, salt
+        self._markers = _markers(syntax, tools)
+        self._control_tokens = dict.fromkeys(map(ord, syntax.markup.tokens))
+        self._unread: list[str] = []
+        self._space: list[str] = []  # held back, as white space beside a marker is not text
+        self._fresh = start is not Part.CONTENT  # no text of this part has been given out
+        self._deltas: list[Delta] = []
+        self._texts: dict[Part, list[str]] = {Part.REASONING: [], Part.CONTENT: []}
+        self._calls: list[dict[str, Any]] = []
+
+    def push(self, piece: str | int) -> list[Delta]:
+        """Take text, or a control token."""
+        characters = self._syntax.markup.characters
+        self._unread.append(piece if isinstance(piece, str) else characters.get(piece, ""))
+        if self._part is not Part.CALLS:
+            text = "".join(self._unread)
+            self._unread = [text[self._scan(text, 0, final=False) :]]
+        return self._take_deltas()
+
+    def finish(self) -> list[Delta]:
+        syntax, text = self._syntax, "".join(self._unread)
+        reader = syntax.calls and CallReader(syntax.calls, syntax.markup, self._tools, text)
+        at = self._scan(text, 0, final=True)
+        while reader and self._part is Part.CALLS:
+            calls, at = reader.read(at)
+            if not calls:  # malformed or cut off
+                self._part = Part.CONTENT
+                rest = syntax.markup.before_ending(text[at:]).removesuffix(syntax.content_end)
+                self._give(syntax.markup.spell(rest))
+                break
+            self._enter(Part.CONTENT)
+            for call in calls:
+                self._add(call)
+            at = self._scan(text, at, final=True)
+        if self._part is Part.CONTENT and not self._fresh:
+            own = next(iter(atoms(syntax.content_end)), "")
+            self._emit("".join(self._space).removesuffix(own))
+        self._unread, self._space = [], []
+        return self._take_deltas()
+
+    def message(self) -> dict[str, Any]:
+        content = "".join(self._texts[Part.CONTENT])
+        message = {"role": "assistant", "content": content or (None if self._calls else "")}
+        reasoning = "".join(self._texts[Part.REASONING])
+        extras = {"reasoning_content": reasoning, "tool_calls": self._calls}
+        return message | {name: value for name, value in extras.items() if value}
+
+    def _scan(self, text: str, at: int, final: bool) -> int:
+        """Read on until calls begin, or until what is left may be the start of a marker."""
+        while self._part is not Part.CALLS:
+            markers, between = self._markers[self._part], self._part is Part.BETWEEN
+            found = (_NOT_SPACE if between else markers.first_character).search(text, at)
+            start = found.start() if found else len(text)
+            self._give(text[at:start])
+            if not found or (outcome := markers.match(text, start, final)) is True:
+                return start
+            at = start
+            if outcome and outcome[0] is Part.CALLS:
+                self._part = Part.CALLS
+            elif outcome:
+                self._enter(outcome[0])
+                at = outcome[1]
+            elif between:
+                self._part = Part.CONTENT
+            else:
+                self._give(text[at : (at := at + 1)])
+        return at
+
+    def _enter(self, part: Part) -> None:
+        self._part, self._space, self._fresh = part, [], True
+
+    def _give(self, text: str) -> None:
+        text = text.translate(self._control_tokens)
+        body = text.rstrip()
+        if body:
+            spaced = "".join([*self._space, body])
+            if self._fresh:  # the template's own line breaks or space go, and indentation stays
+                stripped = spaced.lstrip()
+                indent = spaced[: -len(stripped)].rpartition("\n")[2]
+                follows = "\n\n" if self._texts[self._part] else ""
+                spaced = follows + ("" if indent == " " else indent) + stripped
+            self._space, self._fresh = [], False
+            self._emit(spaced)
+        self._space.append(text[len(body) :])
+
+    def _emit(self, text: str) -> None:
+        if text:
+            self._texts[self._part].append(text)
+            self._deltas.append(Delta(text) if self._part is Part.CONTENT else Delta("", text))
+
+    def _add(self, call: Call) -> None:
+        index, arguments = len(self._calls), json.dumps(call.arguments, ensure_ascii=False)
+        digest = hashlib.sha256(self._salt + f"{index} {call.name} {arguments}".encode())
+        taken = call.id is None or any(each["id"] == call.id for each in self._calls[-64:])
+        self._calls.append(
+            {
+                "id": f"call_{digest.hexdigest()[:24]}" if taken else call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": arguments},
+            }
+        )
+        self._deltas.append(Delta(tool_calls=({"index": index, **self._calls[-1]},)))
+
+    def _take_deltas(self) -> list[Delta]:
+        deltas, self._deltas = self._deltas, []
+        return deltas

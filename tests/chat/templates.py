@@ -1,0 +1,67 @@
+"""The chat templates in llama.cpp's source, and tiny models that have their control tokens."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from pyllama.core.model.chat.template import ChatTemplate
+from pyllama.core.model.model import native_model
+from pyllama.testing.gguf_file import gguf_bytes
+from pyllama.testing.tiny_model import RandomWeights, llama_shape, llama_weights
+from pyllama.testing.tiny_vocabulary import CONTROL, vocabulary_metadata
+from tests.components import missing
+
+FOLDER = Path(__file__).parents[2] / ".cache/llama.cpp/models/templates"
+_CANNOT_CHAT = re.compile(r"-tts$|translategemma")
+_MARKER = re.compile(
+    r"<[|｜][^\s<>'\"{}]+[|｜]>|<\|\"\|>|<\|\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]|\]~!?b[\[\]]|\[e~\["
+    r"|\]<\]minimax\[>\[|</?(?:seed:\w+|SPECIAL_\d+|\w+_of_\w+|sep)>"
+)
+_TAG = re.compile(r"</?(?:\w+[:|])?(?:think|tool_calls?|tool_response|arg_key|arg_value)>")
+
+
+def template_names():
+    """Those that can chat."""
+    if not FOLDER.is_dir():
+        missing("llama.cpp's source is not there; run `make llama-source`")
+    names = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+    return [name for name in names if not _CANNOT_CHAT.search(name)]
+
+
+def template_source(name):
+    return (FOLDER / f"{name}.jinja").read_text("utf-8")
+
+
+def markers(source, tags=False):
+    """What looks like a control token. Tags such as <think> are one in only some models."""
+    return sorted({*_MARKER.findall(source), *(_TAG.findall(source) if tags else ())})
+
+
+def write_model(path, source, control=None, endings=()):
+    """A tiny model with this template, in which `control` (or its markers) are control tokens.
+
+    The first two `endings` end generation, as do the spellings that llama.cpp knows.
+    """
+    control = markers(source) if control is None else control
+    added = [each for each in dict.fromkeys([*control, *endings]) if each not in CONTROL]
+    metadata = {
+        "general.architecture": "llama",
+        **{f"llama.{key}": value for key, value in llama_shape().items()},
+        **vocabulary_metadata(),
+        "tokenizer.chat_template": source,
+    }
+    tokens, types = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]
+    tokens += added
+    types += types[-1:] * len(added)
+    for kind, spelling in zip(("eot", "eom"), endings, strict=False):
+        metadata[f"tokenizer.ggml.{kind}_token_id"] = tokens.index(spelling)
+    weights = llama_weights(RandomWeights(0))
+    for name in ("token_embd.weight", "output.weight"):
+        weights[name] = np.pad(weights[name], ((0, len(added)), (0, 0)), "edge")
+    Path(path).write_bytes(gguf_bytes(metadata, weights))
+    return path
+
+
+def chat_template(model, source=None):
+    return ChatTemplate.of(native_model(model), source, with_tools=False)

@@ -1,0 +1,82 @@
+import random
+
+import pytest
+
+from pyllama.chat.format import prepare
+from pyllama.chat.truncation import first_kept, prepare_latest
+from pyllama.core.model.chat.pictures import Pictures
+from pyllama.core.model.model import native_model
+from tests.chatting import TOOLS, user
+
+
+@pytest.fixture(scope="module")
+def latest(tiny_of):
+    """The text of the prompt, the number of messages left out, and how many were rendered."""
+    with tiny_of() as model:
+
+        def cut(messages, n_ctx, max_tokens=None, tools=None):
+            rendered = []
+
+            def render(kept):
+                rendered.extend(kept)
+                return prepare(model, kept, tools=tools)
+
+            chat, dropped = prepare_latest(
+                model, messages, tools, render, n_ctx, max_tokens, Pictures(native_model(model))
+            )
+            return model.detokenize(chat.prompt), dropped, len(rendered)
+
+        yield cut
+
+
+def assistant(text, call=None):
+    function = {"name": "book", "arguments": f'{{"room": "{call}"}}'}
+    calls = [{"id": call, "type": "function", "function": function}] if call else None
+    return {"role": "assistant", "content": text, "tool_calls": calls}
+
+
+def turns(count):
+    return [each for n in range(count) for each in (user(f"q{n}."), assistant(f"a{n}."))]
+
+
+def test_a_chat_with_room_for_its_answer_loses_nothing(latest):
+    messages = [*turns(30), user("Last")]
+    assert latest(messages, 1000, max_tokens=10)[1] == 0
+    assert latest(messages, 1000)[1] > 0
+
+
+def test_every_system_message_stays(latest):
+    rules = [{"role": "system", "content": "First."}, {"role": "developer", "content": "Second."}]
+    messages = [*rules, *turns(30), user("Last")]
+    text, dropped, _ = latest(messages, 300)
+    first = first_kept(messages, dropped)
+    assert ("First." in text, "Second." in text) == (True, True)
+    assert messages[first]["content"] in text
+    assert messages[first - 1]["content"] not in text
+
+
+def test_the_last_turn_stays_though_it_leaves_little_room(latest):
+    text, dropped, _ = latest([*turns(3), user("x" * 250)], 300)
+    assert (dropped, "x" * 250 in text) == (6, True)
+
+
+def test_no_result_is_parted_from_its_call(latest):
+    rng, messages, cuts = random.Random(0), [], set()
+    for n in range(40):
+        messages += [user(f"q{n}."), assistant("", f"call{n}.")]
+        if rng.random() < 0.5:
+            messages.append(user("Hurry up"))
+        messages.append({"role": "tool", "tool_call_id": f"call{n}.", "content": f"result{n}."})
+        text, dropped, _ = latest(messages, 2000, tools=TOOLS)
+        assert [m for m in range(n + 1) if f"call{m}." in text] == [
+            m for m in range(n + 1) if f"result{m}." in text
+        ]
+        assert messages[dropped]["content"].startswith("q")
+        cuts.add(dropped)
+    assert len(cuts) > 3
+
+
+def test_little_more_is_rendered_than_fits(latest):
+    _, dropped, rendered = latest([*turns(2000), user("Last")], 500)
+    assert dropped > 3900
+    assert rendered < 400
