@@ -3,16 +3,21 @@
 Importing it needs neither pytest nor llama.cpp. The fixtures are in `pyllama.testing.fixtures`.
 """
 
-from pyllama.testing._assertions import assert_sendable, assert_shareable, assert_thread_bound
-from pyllama.testing._interleaving import Actor, Pause, pause_in_decode
-from pyllama.testing._leaks import assert_no_leaks
-from pyllama.testing._stress.report import StressFailure, StressReport
-from pyllama.testing._stress.runner import stress
-from pyllama.testing._stress.workload import operation
+from pyllama.testing.assertions import assert_sendable, assert_shareable, assert_thread_bound
+from pyllama.testing.exploration.explorer import explore
+from pyllama.testing.exploration.report import Exploration, ExplorationFailure
+from pyllama.testing.interleaving import Actor, Pause, pause_in_decode
+from pyllama.testing.interrupts import explore_interrupts
+from pyllama.testing.leaks import assert_no_leaks
+from pyllama.testing.stress_test.report import StressFailure, StressReport
+from pyllama.testing.stress_test.runner import stress
+from pyllama.testing.stress_test.workload import operation
 from pyllama.testing.tiny_model import write_tiny_model
 
 __all__ = [
     "Actor",
+    "Exploration",
+    "ExplorationFailure",
     "Pause",
     "StressFailure",
     "StressReport",
@@ -20,6 +25,8 @@ __all__ = [
     "assert_sendable",
     "assert_shareable",
     "assert_thread_bound",
+    "explore",
+    "explore_interrupts",
     "operation",
     "pause_in_decode",
     "stress",

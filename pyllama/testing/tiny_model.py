@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllama.testing._gguf_file import Value, gguf_bytes
-from pyllama.testing._tiny_vocabulary import FIRST_CONTROL, N_VOCAB, vocabulary_metadata
+from pyllama.testing.gguf_file import Value, gguf_bytes
+from pyllama.testing.tiny_vocabulary import FIRST_CONTROL, N_VOCAB, vocabulary_metadata
 
 __all__ = ["write_tiny_model"]
 

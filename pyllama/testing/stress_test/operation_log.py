@@ -1,0 +1,58 @@
+"""Each thread's last operations, in a mapped file that outlives a crash."""
+
+import mmap
+import struct
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+_RECORD = struct.Struct("<qdQ64s")
+_KEPT = 8
+IDLE = "(idle)"
+
+
+class Entry(NamedTuple):
+    number: int  # among its thread's, from 1
+    began: float
+    ident: int
+    name: str
+
+
+class OperationLog:
+    """Has a ring buffer for each thread, so that writing takes no lock, which could hide a race."""
+
+    def __init__(self, path: Path, workers: int) -> None:
+        self.workers = workers
+        self._written = [0] * workers
+        with path.open("a+b") as file:
+            file.truncate(workers * _KEPT * _RECORD.size)
+            self._map = mmap.mmap(file.fileno(), 0)
+
+    def note(self, worker: int, name: str) -> None:
+        self._written[worker] += 1
+        self.rename(worker, name)
+
+    def rename(self, worker: int, name: str) -> None:
+        """Say more of the worker's latest operation."""
+        number = self._written[worker]
+        record = _RECORD.pack(number, time.monotonic(), threading.get_ident(), name.encode())
+        at = (worker * _KEPT + number % _KEPT) * _RECORD.size
+        self._map[at : at + _RECORD.size] = record
+
+    def entries(self, worker: int) -> list[Entry]:
+        """Oldest first."""
+        size = _KEPT * _RECORD.size
+        records = sorted(_RECORD.iter_unpack(self._map[worker * size : (worker + 1) * size]))
+        return [
+            Entry(number, began, ident, name.rstrip(b"\0").decode(errors="replace"))
+            for number, began, ident, name in records
+            if number
+        ]
+
+    def close(self) -> None:
+        self._map.close()
+
+
+def worker_name(worker: int) -> str:
+    return f"stress-{worker}" if worker else "main"

@@ -1,0 +1,162 @@
+"""pyllama under `explore` and `explore_interrupts`. PYLLAMA_TEST_RUNS makes it go further."""
+
+import asyncio
+import contextlib
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from pyllama import BusyError, ClosedError, Engine, Mutex, Sampling, Session
+from pyllama.testing import Actor, assert_no_leaks, explore, explore_interrupts
+from tests.ownership.toys import Tally
+from tests.testing.defences import DEFENCES, send_against_close
+
+RUNS = int(os.environ.get("PYLLAMA_TEST_RUNS", "60"))
+PROMPT = [1, 2, 3]
+
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
+
+def run(setup, *threads, check, runs=RUNS):
+    with assert_no_leaks():
+        print(report := explore(setup, *threads, check=check, runs=runs, seed=0))
+    assert report.single_preemptions[0] > 0
+
+
+@pytest.mark.parametrize("race", [*DEFENCES, send_against_close])
+def test_the_ownership_layer(race):
+    setup, threads, check = race()
+    run(setup, *threads, check=check, runs=max(RUNS, 300))
+
+
+def session_at_prompt(model):
+    session = Session(model, 256, n_threads=1)
+    session.advance(PROMPT)
+    return session
+
+
+@pytest.fixture
+def answer(tiny_model):
+    with session_at_prompt(tiny_model) as session:
+        return session.complete(3).result().tokens
+
+
+def assert_answers(session, answer):
+    session.set_context(PROMPT)
+    assert session.complete(3).result().tokens == answer
+    session.close()
+
+
+def test_lock_against_cancel(tiny_model, answer):
+    def setup():
+        session = session_at_prompt(tiny_model)
+        return SimpleNamespace(session=session, completion=session.complete(3))
+
+    def edit(it):
+        with contextlib.suppress(BusyError):
+            it.session.truncate(2)
+
+    def cancel(it):
+        it.completion.cancel()
+        tokens = it.completion.result().tokens
+        assert tokens == answer[: len(tokens)]
+
+    run(setup, edit, cancel, check=lambda it: assert_answers(it.session, answer))
+
+
+def test_submit_against_close(tiny_model, answer):
+    def submit(engine):
+        with contextlib.suppress(ClosedError):
+            result = engine.submit(PROMPT, 3).result()
+            assert result.tokens == answer or result.finish_reason == "cancelled"
+
+    def setup():
+        return Engine(tiny_model, 256, n_threads=1)
+
+    run(setup, submit, Engine.close, check=lambda engine: engine.closed)
+
+
+def test_drop_against_the_step(tiny_model, answer):
+    def setup():
+        engine = Engine(tiny_model, 256, n_threads=1)
+        stepwise = Sampling(custom=lambda logits, *_: int(logits.argmax()))
+        return SimpleNamespace(engine=engine, dropped=engine.submit(PROMPT, 3, stepwise))
+
+    def read(it):
+        assert it.engine.submit(PROMPT, 3).result().tokens == answer
+
+    run(setup, lambda it: delattr(it, "dropped"), read, check=lambda it: it.engine.close())
+
+
+def entered(manager):
+    with manager:
+        pass
+
+
+SESSION_CALLS = {
+    "tokens": lambda session: session.tokens,
+    "memory_size": lambda session: session.memory_size,
+    "n_ctx": lambda session: session.n_ctx,
+    "closed": lambda session: session.closed,
+    "advance": lambda session: session.advance([4]),
+    "set_context": lambda session: session.set_context([1, 4]),
+    "logits": Session.logits,
+    "truncate": lambda session: session.truncate(1),
+    "remove": lambda session: session.remove(2),
+    "save": Session.save,
+    "score": lambda session: session.score([[4, 5]]),
+    "score_async": lambda session: begun(session.score_async([[4, 5]])),
+    "restore": lambda session: session.restore(session.save()),
+    "deep_copy": Session.deep_copy,
+    "complete": lambda session: session.complete(1) and None,
+    "chat": lambda session: session.chat([{"role": "user", "content": "a"}], max_tokens=1) and None,
+    "advance_async": lambda session: begun(session.advance_async([4])),
+    "set_context_async": lambda session: begun(session.set_context_async([1, 4])),
+    "save_async": lambda session: begun(session.save_async()),
+    "restore_async": lambda session: begun(session.restore_async(session.save())),
+    "close": Session.close,
+}
+
+
+def begun(coroutine):
+    """Its part on the calling thread, up to where it waits."""
+    with contextlib.closing(coroutine), contextlib.suppress(StopIteration):
+        coroutine.send(None)
+
+
+def in_a_loop(*arguments):
+    async def main():
+        return explore_interrupts(*arguments)
+
+    return asyncio.run(main())
+
+
+def test_every_method_is_listed():
+    public = {name for name in dir(Session) if not name.startswith("_")}
+    assert public == SESSION_CALLS.keys()
+
+
+@pytest.mark.parametrize("name", SESSION_CALLS)
+def test_interrupts_in_a_session(tiny_model, answer, name):
+    def is_free_and_right(session):
+        if name == "close":
+            return other.do(session.close)
+        other.do(session.set_context, PROMPT)
+        return session.complete(3).result().tokens == answer
+
+    with session_at_prompt(tiny_model) as session, Actor() as other:
+        setup = (lambda: session_at_prompt(tiny_model)) if name == "close" else (lambda: session)
+        print(points := in_a_loop(setup, SESSION_CALLS[name], is_free_and_right))
+    assert points > 0
+
+
+@pytest.mark.parametrize(
+    "call",
+    [lambda mutex: entered(mutex.lock()), lambda mutex: begun(mutex.run(Tally.add)), Mutex.close],
+    ids=["lock", "run", "close"],
+)
+def test_interrupts_in_a_mutex(call):
+    with Actor() as other:
+        print(points := in_a_loop(lambda: Mutex(Tally()), call, lambda it: other.do(it.close)))
+    assert points > 0

@@ -1,0 +1,159 @@
+"""The stress runner finds nothing in pyllama, and does find what is put there."""
+
+import re
+import subprocess
+import sys
+import sysconfig
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from pyllama import testing
+from pyllama.cli.stress import stress as command
+from pyllama.testing import StressFailure, operation, stress
+from pyllama.testing.workloads import oracle
+from tests.testing import sabotage, workloads
+
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+
+
+def report_of(workload, **settings):
+    with pytest.raises(StressFailure) as raised:
+        stress(workload, **{"seconds": 60, "seed": 5, "threads": 3} | settings)
+    return str(raised.value)
+
+
+def test_pyllama_passes():
+    report = stress(operations=8000, seed=1)
+    assert (report.operations, report.threads, report.gil) == (8000, 8, not FREE_THREADED)
+    assert all(report.counts.values())
+
+
+@pytest.mark.parametrize("workload", [sabotage.NoAffinity, sabotage.NoLock, sabotage.NoKeepAlive])
+def test_a_missing_defence_is_reported(workload):
+    report = report_of(workload, threads=8, patience=10)
+    # The symptom is up to the race, but it must come of the operations, and not of the set-up.
+    assert re.match(r"\w+ on stress-\d|crash|hang", report)
+    assert re.search(r"stress-\d, up to its number", report)
+
+
+def test_the_oracle_tells_a_wrong_context_from_the_right_one():
+    right = list(b"abcdabcdabcdabcdabc")
+    logits = oracle.all_logits(tuple(right))[-1]
+    oracle.check_logits(logits, right)
+    for at in range(len(right)):
+        for wrong in (right[:at] + right[at + 1 :], [*right[:at], 101, *right[at + 1 :]]):
+            with pytest.raises(AssertionError, match="off by"):
+                oracle.check_logits(logits, wrong)
+    with pytest.raises(AssertionError, match="not the greedy"):
+        oracle.check_greedy(right, [np.argmin(logits)])
+
+
+def test_a_seed_gives_the_same_operations_in_their_proportions():
+    first, again, other = (
+        stress(workloads.Counting, operations=1001, seed=seed, threads=3) for seed in (1, 1, 2)
+    )
+    assert first.counts == again.counts != other.counts
+    assert first.operations == 1001 and 650 < first.counts["add"] < 850
+
+
+@pytest.mark.parametrize(
+    ("workload", "headline", "patience"),
+    [
+        (workloads.Wrong, r"AssertionError on stress-\d: a wrong answer", 60),
+        (workloads.Crashing, "crash: Segmentation fault", 60),
+        (workloads.Hanging, r"hang: fault on stress-\d took over 1 s", 1),
+        (workloads.HangingWithTheGil, r"hang: \w+ on stress-\d took over 1 s", 1),
+    ],
+)
+def test_a_fault_comes_with_the_seed_the_operations_and_the_stacks(workload, headline, patience):
+    report = report_of(workload, patience=patience)
+    assert re.match(rf"{headline} \(seed 5, 3 threads\)", report)
+    assert re.search(r"stress-\d, up to its number \d+: .*fault$", report, re.MULTILINE)
+    assert re.search(r"workloads.py\", line \d+,? in fault", report)
+    if not (FREE_THREADED and workload is workloads.Crashing):  # there Python shows only that one
+        assert "hread stress-" in report or workload is workloads.Wrong
+    assert "stress_test" not in report and "threading.py" not in report
+
+
+def test_a_report_starts_with_the_failure_and_says_what_was_chosen():
+    report = report_of(workloads.Choosing, threads=1)
+    assert report.index("in run\n") < report.index("Last operations")
+    assert re.search(r"run\('read'\)( \(\d times\))?, run\('break'\)", report)
+
+
+@pytest.mark.parametrize(
+    ("workload", "headline"),
+    [
+        (workloads.WrongAtTheEnd, "totals differ"),
+        (workloads.Leaving, "left early"),
+        (workloads.Quitting, "SystemExit"),
+        (workloads.FailingFinalizer, "from a finalizer"),
+        (workloads.Leaking, "neither closed nor dropped: 1 Tally"),
+    ],
+)
+def test_quieter_faults_are_reported(workload, headline):
+    assert headline in report_of(workload, operations=500).splitlines()[0]
+
+
+@pytest.mark.parametrize("guard", ["__name__ == '__main__'", "True"])
+def test_a_workload_in_a_script(guard, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        f"""
+import sys; sys.path += {sys.path}
+from pyllama.testing import operation, stress
+class Mine:
+    @operation
+    def rest(self, random): pass
+if {guard}:
+    print(stress(Mine, operations=10))
+"""
+    )
+    ran = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    if guard == "True":
+        assert ran.returncode and "called by its child" in ran.stderr
+    else:
+        assert "no fault in 10 operations" in ran.stdout
+
+
+def test_bad_arguments():
+    class Local(workloads.Counting):
+        pass
+
+    with pytest.raises(ValueError, match="top level"):
+        stress(Local)
+    for workload in (dict, workloads.Counting(), 5):
+        with pytest.raises(TypeError, match="@operation"):
+            stress(workload)
+    for name in ("seconds", "operations", "seed", "threads", "patience"):
+        with pytest.raises(ValueError, match=name):
+            stress(**{name: -1})
+    with pytest.raises(TypeError, match="weight=3"):
+        operation(3)
+    with pytest.raises(ValueError, match="above 0"):
+        operation(weight=0)
+
+
+def test_the_command_prints_what_it_did():
+    result = CliRunner().invoke(command, "--seconds 0.2 --seed 7 --threads 2")
+    assert result.exit_code == 0, result.output
+    assert re.search(r"decode +\d.*no fault in .* on 2 threads.*seed 7", result.output, re.S)
+
+
+def test_the_command_fails_on_a_fault_or_a_bad_option(monkeypatch):
+    assert CliRunner().invoke(command, "--threads 0").exit_code == 2
+    monkeypatch.setattr(testing, "stress", lambda **given: stress(workloads.Wrong, **given))
+    result = CliRunner().invoke(command, "--seconds 60")
+    assert result.exit_code == 1 and "a wrong answer" in result.output
+
+
+def test_a_lock_that_an_interrupt_leaves_held_is_reported():
+    assert "lock" in report_of(sabotage.PythonExit, threads=1).partition("\n")[0]
+
+
+def test_a_fault_in_a_forked_child_is_reported():
+    assert "an inherited mutex did not raise ForkError" in report_of(
+        sabotage.NoForkCheck, threads=1
+    )
