@@ -15,23 +15,25 @@ from pyllama.cli.text import open_text
     "--format",
     "file_format",
     type=click.Choice(["text", "jsonl"]),
-    help="[default: jsonl if the name ends in .jsonl, .ndjson or .json, or the text starts with {]",
+    help="[default: jsonl if the name ends in .jsonl, .ndjson or .json, or it starts with { or [{]",
 )
+@shared.template_variables
 @shared.generation(shared.DEFAULT_MAX_TOKENS)
 def batch(file: str, file_format: str | None, **options: Any) -> None:
     """Complete every line of FILE, many at once, and write the results in order as JSON Lines.
 
     A line is a prompt, or a JSON object with "prompt" or "messages", an "id" to pass through, and
-    settings that replace these options. FILE may be - for standard input.
+    settings that replace these options. It may also be a line of an OpenAI batch, and FILE may be
+    one JSON array, or - for standard input.
     """
     from pyllama import Engine, Sampler
-    from pyllama._json_api import json_line
     from pyllama.cli.batch_file import count_entries, read_entries
     from pyllama.cli.batch_run import WINDOW, results_in_order
+    from pyllama.server.json_api import json_line
 
     sampling = shared.sampling(options)
     defaults = shared.sampling_fields(options)
-    defaults |= {"max_tokens": options["max_tokens"], "stop": options["stop"]}
+    defaults |= {name: options[name] for name in ("max_tokens", "stop", "template_variables")}
     if "" in options["stop"]:
         raise click.BadParameter("it cannot be empty", param_hint="--stop")
     on_terminal, failures, total = sys.stderr.isatty(), 0, 0
@@ -41,17 +43,17 @@ def batch(file: str, file_format: str | None, **options: Any) -> None:
         Engine(model, max_queued=WINDOW, **shared.context_params(options)) as engine,
     ):
         Sampler(model, sampling).close()  # a bad grammar is one error, not one for each line
-        length = count_entries(source) if on_terminal else None
+        length = count_entries(source, file_format) if on_terminal else None
         records = results_in_order(engine, model, read_entries(source, file_format), defaults)
         with click.progressbar(
             records, length, "Prompts", hidden=not on_terminal, show_pos=True, file=sys.stderr
         ) as progress:
-            for record in progress:
+            for entry, record in progress:
                 if on_terminal:
                     click.echo("\r\033[K", nl=False, err=True)  # the bar is drawn again below
-                if "error" in record:
+                if entry.error:
                     failures += 1
-                    click.echo(f"{source.name}, line {record['line']}: {record['error']}", err=True)
+                    click.echo(f"{source.name}, {entry.place}: {entry.error}", err=True)
                 click.echo(json_line(record), nl=False)
                 total += 1
     if not total:

@@ -4,9 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from pyllama import Completion, Engine, Error, Model, _json_api
+from pyllama import Completion, Engine, Error, Model
 from pyllama.cli.batch_file import Entry
 from pyllama.cli.messages import explain
+from pyllama.server import json_api, openai_batch
 
 WINDOW = 512
 """The most requests held at once: enough to keep the engine busy behind one long answer."""
@@ -14,33 +15,45 @@ WINDOW = 512
 
 def results_in_order(
     engine: Engine, model: Model, entries: Iterable[Entry], defaults: Mapping[str, Any]
-) -> Iterator[dict[str, Any]]:
-    pending: deque[tuple[dict[str, Any], Completion | str]] = deque()
+) -> Iterator[tuple[Entry, dict[str, Any]]]:
+    """Each entry, with its `error` set if it failed, and its line of output."""
+    pending: deque[tuple[Entry, Completion | None]] = deque()
     for entry in entries:
-        pending.append((entry.label, entry.error or _start(engine, model, entry, defaults)))
+        pending.append((entry, None if entry.error else _start(engine, model, entry, defaults)))
         while pending and (len(pending) >= WINDOW or _is_over(pending[0][1])):
-            yield _record(*pending.popleft())
+            yield _finish(model, *pending.popleft())
     while pending:
-        yield _record(*pending.popleft())
+        yield _finish(model, *pending.popleft())
 
 
 def _start(
     engine: Engine, model: Model, entry: Entry, defaults: Mapping[str, Any]
-) -> Completion | str:
+) -> Completion | None:
+    request = entry.request
     try:
-        return _json_api.submit(engine, model, entry.request, defaults)
-    except (*_json_api.REFUSALS, Error, ImportError) as error:
-        return explain(error)
+        if is_openai := openai_batch.is_batch_line(request):
+            request = openai_batch.batch_request(request)
+        return json_api.submit(engine, model, request, defaults, strict=is_openai)
+    except (*json_api.REFUSALS, Error, ImportError) as error:
+        entry.error = explain(error)
+        return None
 
 
-def _is_over(outcome: Completion | str) -> bool:
-    return isinstance(outcome, str) or outcome.done
+def _is_over(completion: Completion | None) -> bool:
+    return completion is None or completion.done
 
 
-def _record(label: dict[str, Any], outcome: Completion | str) -> dict[str, Any]:
-    if isinstance(outcome, str):
-        return label | {"error": outcome}
+def _finish(
+    model: Model, entry: Entry, completion: Completion | None
+) -> tuple[Entry, dict[str, Any]]:
+    is_openai = openai_batch.is_batch_line(entry.request)
     try:
-        return label | _json_api.result_fields(outcome.result())
+        if completion is not None and is_openai:
+            return entry, openai_batch.batch_result(entry.request, model, completion.result())
+        if completion is not None:
+            return entry, entry.label | json_api.result_fields(completion)
     except (Error, ValueError) as error:
-        return label | {"error": explain(error)}
+        entry.error = explain(error)
+    if is_openai:
+        return entry, openai_batch.batch_result(entry.request, model, str(entry.error))
+    return entry, entry.label | {"error": entry.error}

@@ -1,15 +1,12 @@
 """`pyllama bindgen`. The generator is imported late, so that other commands start sooner."""
 
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Literal, TextIO
 
 import click
-
-from pyllama.errors import Error
 
 _PREFIX = click.Path(exists=True, file_okay=False, path_type=Path)
 _output = click.option(
@@ -21,17 +18,9 @@ _output = click.option(
 )
 
 
-@contextmanager
-def _as_messages() -> Iterator[None]:
-    try:
-        yield
-    except (Error, ImportError) as error:
-        raise click.ClickException(str(error)) from error
-
-
-def _report(omissions: Iterable[object]) -> None:
+def _report(omissions: Iterable[object], title: str = "not bound") -> None:
     for omission in omissions:
-        click.echo(f"not bound: {omission}", err=True)
+        click.echo(f"{title}: {omission}", err=True)
 
 
 @click.group(invoke_without_command=True)
@@ -47,12 +36,18 @@ def _report(omissions: Iterable[object]) -> None:
     show_default=True,
     help="A module that needs only the standard library, a cdef, or type stubs for CFFI's lib.",
 )
+@click.option(
+    "--checked",
+    is_flag=True,
+    help="Put a ctypes module's handles under the ownership rules. It then needs pyllama.",
+)
 @_output
 @click.pass_context
 def bindgen(
     context: click.Context,
     prefix: Path | None,
     backend: Literal["ctypes", "cffi", "pyi"],
+    checked: bool,
     output: TextIO,
 ) -> None:
     """Generate a binding from llama.cpp's headers.
@@ -61,16 +56,18 @@ def bindgen(
     """
     if context.invoked_subcommand:
         return
+    if checked and backend != "ctypes":
+        raise click.UsageError("--checked needs --backend ctypes; for CFFI, import pyllama.checked")
     from pyllama.bindgen import generate
 
-    with _as_messages():
-        if prefix is None:
-            from pyllama.raw import build
+    if prefix is None:
+        from pyllama.raw import build
 
-            prefix = build.prefix
-        generated = generate(prefix, backend)
+        prefix = build.prefix
+    generated = generate(prefix, backend, checked=checked)
     output.write(generated.text)
     _report(generated.omissions)
+    _report(generated.unchecked, "not checked")
 
 
 @bindgen.command()
@@ -82,18 +79,22 @@ def bindgen(
 def diff(old: Path, new: Path, as_json: bool, check: bool, output: TextIO) -> None:
     """List what changed between the headers of two prefixes."""
     from pyllama import bindgen as generator
+    from pyllama.bindgen.emit_checks import unchecked_types
 
-    with _as_messages():
-        before, after = generator.read_headers(old), generator.read_headers(new)
+    before, after = generator.read_headers(old), generator.read_headers(new)
     changes = generator.diff(before, after)
     omissions = {each.name: each for each in before.omissions + after.omissions}.values()
     breaking = sum(change.breaks_abi for change in changes)
+    old_names = {each.name for each in unchecked_types(before)}
+    unchecked = [each for each in unchecked_types(after) if each.name not in old_names]
     _report(omissions)
+    _report(unchecked, "not checked")
     if as_json:
         document = {
             "breaks_abi": breaking > 0,
             "changes": [asdict(change) for change in changes],
             "not_compared": [asdict(omission) for omission in omissions],
+            "not_checked": [asdict(omission) for omission in unchecked],
         }
         lines = [json.dumps(document, indent=2)]
     else:

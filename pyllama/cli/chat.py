@@ -18,17 +18,21 @@ from pyllama.cli.text import Text
     type=click.Path(dir_okay=False, path_type=Path),
     help="Keep the chat in this file, and resume it if the file exists.",
 )
+@shared.image
+@shared.template_variables
 @shared.generation(max_tokens=None)
 def chat(system: str | None, save: Path | None, **options: Any) -> None:
     """Talk with a model. Piped input is one message on each line.
 
     At a terminal, Ctrl-C stops an answer, /save FILE saves the chat, and /exit or Ctrl-D ends it.
+    Pictures go with the first message.
     """
     from pyllama import Sampler, Session
     from pyllama.cli.chat_loop import ChatLoop
-    from pyllama.cli.dialogue import Dialogue
+    from pyllama.cli.conversation import Conversation, picture_part
 
     sampling = shared.sampling(options)
+    pictures = [picture_part(path) for path in options["images"]]
     saved = read_chat(save) if save else SavedChat()
     if system is not None:
         saved.set_system_message(system)
@@ -39,8 +43,10 @@ def chat(system: str | None, save: Path | None, **options: Any) -> None:
         if save and not save.exists():
             write_chat(save, saved)  # and so is a file that cannot be written
         with Session(model, **shared.context_params(options)) as session:
-            dialogue = Dialogue(model, session, saved)
+            settings = {
+                name: options[name] for name in ("max_tokens", "stop", "template_variables")
+            }
+            conversation = Conversation(session, saved, settings | {"sampling": sampling}, pictures)
             del saved  # its state can take gigabytes
-            loop = ChatLoop(dialogue, save, options["max_tokens"], sampling, options["stop"])
-            if not loop.run():
+            if not ChatLoop(conversation, save).run():
                 sys.exit(1)

@@ -1,4 +1,4 @@
-"""A saved chat: one line of JSON, then a `State` or nothing (docs/cli.md)."""
+"""A saved chat: one line of JSON, then a `State` or nothing (docs/architecture.md)."""
 
 import json
 import os
@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 _FORMAT = "pyllama-chat"
-_VERSION = 1
+_VERSION, _VERSION_WITH_PICTURES = 1, 2
 
 
 @dataclass
 class SavedChat:
-    messages: list[dict[str, str]] = field(default_factory=list)
+    messages: list[dict[str, Any]] = field(default_factory=list)
     first_in_context: int = 0
     """The index of the oldest message that the model still sees, beside the system message."""
     state: bytes = b""
@@ -38,10 +38,12 @@ def read_chat(path: Path) -> SavedChat:
         header = _header(start + file.readline() if start == b"{" else start)
         if header.get("format") != _FORMAT:
             raise ValueError(f"{path} is not a saved chat, or is damaged; name another file")
-        if (version := header.get("version")) != _VERSION:
+        if (version := header.get("version")) not in (_VERSION, _VERSION_WITH_PICTURES):
             raise ValueError(f"{path} has chat format {version!r:.20}; upgrade pyllama to open it")
         messages, first = header.get("messages"), header.get("first_in_context")
-        if not isinstance(messages, list) or not all(map(_is_message, messages)):
+        if not isinstance(messages, list) or not all(
+            _is_message(each, version) for each in messages
+        ):
             raise ValueError(f"{path} is damaged: each message needs a role and content, as text")
         in_range = type(first) is int and 0 <= first <= len(messages)
         return SavedChat(messages, header["first_in_context"] if in_range else 0, file.read())
@@ -49,9 +51,10 @@ def read_chat(path: Path) -> SavedChat:
 
 def write_chat(path: Path, chat: SavedChat) -> None:
     """Replace the file whole, or leave it as it was."""
+    has_pictures = any(isinstance(message["content"], list) for message in chat.messages)
     header = {
         "format": _FORMAT,
-        "version": _VERSION,
+        "version": _VERSION_WITH_PICTURES if has_pictures else _VERSION,
         "messages": chat.messages,
         "first_in_context": chat.first_in_context,
     }
@@ -79,7 +82,16 @@ def _header(line: bytes) -> dict[str, Any]:
     return header if isinstance(header, dict) else {}
 
 
-def _is_message(message: object) -> bool:
-    return isinstance(message, dict) and all(
-        isinstance(message.get(key), str) for key in ("role", "content")
-    )
+def _is_message(message: object, version: int) -> bool:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        return False
+    content = message.get("content")
+    if isinstance(content, list) and version == _VERSION_WITH_PICTURES:
+        return all(isinstance(part, dict) for part in content)
+    return isinstance(content, str)
+
+
+def shown_text(message: dict[str, Any]) -> str:
+    content = message["content"]
+    parts = [{"text": content}] if isinstance(content, str) else content
+    return " ".join(str(part.get("text", "[picture]")) for part in parts)

@@ -5,21 +5,22 @@ from importlib import metadata
 
 import click
 
-from pyllama._model_source import locate_model
 from pyllama.cli.options import model_name
+from pyllama.hub.source import locate_model
 
 _LONGEST_VALUE = 100
 
 
 @click.command()
 @model_name(default=None)
-def info(model: str | None, filename: str | None) -> None:
+def info(model: str | None, filename: str | None, revision: str | None) -> None:
     """Show llama.cpp's version, CPU features and devices, and a model's metadata."""
-    if model is None and filename is not None:
-        raise click.UsageError("--filename needs --model, to name its repository")
+    if model is None and (filename, revision) != (None, None):
+        option = "--revision" if filename is None else "--filename"
+        raise click.UsageError(f"{option} needs --model, to name its repository")
     from pyllama import Model, system_info
 
-    path = None if model is None else locate_model(model, filename)
+    path = None if model is None else locate_model(model, filename, revision)
     system = system_info()
     rows: dict[str, object] = {
         "pyllama": metadata.version("pyllama-ffi"),

@@ -9,6 +9,11 @@ def note(message: str) -> None:
     click.secho(message, err=True, dim=True)
 
 
+def show_warning(message: Warning | str, *source: object, **more: object) -> None:
+    """Stands in for `warnings.showwarning`, whose line of source means nothing to the user."""
+    click.echo(f"Warning: {message}", err=True)
+
+
 def explain(error: BaseException) -> str:
     """An error's message, in the terms of the command line."""
     if isinstance(error, OSError) and error.strerror:
@@ -16,5 +21,6 @@ def explain(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "out of memory; use a smaller model or --context-size"
     if isinstance(error, ContextFullError | NativeError):
-        return str(error).replace("raise n_ctx", "raise --context-size")
+        text = str(error).replace("raise n_ctx", "raise --context-size")
+        return text.replace("pass drop_oldest=True", 'add "drop_oldest": true')
     return str(error)

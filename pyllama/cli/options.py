@@ -1,14 +1,16 @@
 """The options that several commands share."""
 
+import json
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from pyllama._model_source import locate_model
 from pyllama.cli.text import FileText, Text
 from pyllama.hub import DEFAULT_MODEL
+from pyllama.hub.source import is_repository, locate_model
 
 if TYPE_CHECKING:
     from pyllama import Model, Sampling
@@ -34,7 +36,11 @@ def _show_log(context: click.Context, parameter: click.Parameter, verbose: bool)
         logging.getLogger("pyllama").setLevel(logging.INFO)
 
 
-def _integer(*names: str, low: int, high: int | None = None, **more: Any) -> Callable[[Any], Any]:
+def is_verbose() -> bool:
+    return logging.getLogger("pyllama").isEnabledFor(logging.INFO)
+
+
+def integer(*names: str, low: int, high: int | None = None, **more: Any) -> Callable[[Any], Any]:
     return click.option(*names, type=click.IntRange(low, high), metavar="N", **more)
 
 
@@ -46,9 +52,16 @@ def model_name(default: str | None = DEFAULT_MODEL) -> Callable[[Command], Comma
             default=default,
             show_default=True,
             metavar="FILE_OR_REPO",
-            help="A GGUF file, or a Hugging Face repository as owner/name.",
+            help="A GGUF file, or a Hugging Face repository as owner/name or owner/name:Q4_K_M.",
         ),
-        click.option("--filename", metavar="NAME", help="Which GGUF file of the repository."),
+        click.option(
+            "--filename",
+            metavar="NAME",
+            help="Which GGUF file of the repository; may be a pattern.",
+        ),
+        click.option(
+            "--revision", metavar="NAME", help="A branch, tag or commit of the repository."
+        ),
         click.option(
             "-v",
             "--verbose",
@@ -60,10 +73,33 @@ def model_name(default: str | None = DEFAULT_MODEL) -> Callable[[Command], Comma
     )
 
 
+mmproj = click.option(
+    "--mmproj",
+    metavar="FILE",
+    help="A vision model's projector: a GGUF file, or one of the repository.  "
+    "[default: the repository's own]",
+)
+image = click.option(
+    "--image",
+    "images",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    multiple=True,
+    help="A picture to ask about. May be repeated.",
+)
+compute = _together(
+    integer(
+        "-c", "--context-size", low=1, help="In tokens.  [default: the model's own, at most 4096]"
+    ),
+    integer("--threads", low=1, help="[default: the CPUs that it may use]"),
+    integer("--gpu-layers", low=-1, help="Layers on the GPU: 0 for none, -1 for all."),
+)
+
+
 def generation(max_tokens: int | None) -> Callable[[Command], Command]:
     return _together(
         model_name(),
-        _integer(
+        mmproj,
+        integer(
             "-n",
             "--max-tokens",
             low=0,
@@ -77,7 +113,7 @@ def generation(max_tokens: int | None) -> Callable[[Command], Command]:
             metavar="T",
             help="0 always takes the likeliest token.  [default: 0.8]",
         ),
-        _integer("--top-k", low=0, help="Draw from the N likeliest tokens.  [default: 40]"),
+        integer("--top-k", low=0, help="Draw from the N likeliest tokens.  [default: 40]"),
         click.option(
             "--top-p",
             type=float,
@@ -90,19 +126,38 @@ def generation(max_tokens: int | None) -> Callable[[Command], Command]:
             metavar="X",
             help="Above 1, recent tokens become less likely.  [default: 1]",
         ),
-        _integer("--seed", low=0, help="Makes a run repeatable.  [default: random]"),
+        integer("--seed", low=0, help="Makes a run repeatable.  [default: random]"),
         click.option("--stop", type=Text(), multiple=True, help="End before it. May be repeated."),
         click.option("--grammar", type=FileText(), help="A GBNF grammar that answers must follow."),
         click.option("--json-schema", type=FileText(), help="A schema that answers must follow."),
-        _integer(
-            "-c",
-            "--context-size",
-            low=1,
-            help="In tokens.  [default: the model's own, at most 4096]",
-        ),
-        _integer("--threads", low=1, help="[default: the CPUs that it may use]"),
-        _integer("--gpu-layers", low=-1, help="Layers on the GPU: 0 for none, -1 for all."),
+        compute,
     )
+
+
+def _variables(
+    context: click.Context, parameter: click.Parameter, settings: tuple[str, ...]
+) -> dict[str, Any] | None:
+    variables = {}
+    for setting in settings:
+        name, equals, text = setting.partition("=")
+        if not equals or not name.isidentifier():
+            raise click.BadParameter(f"write it as NAME=VALUE, not as {setting!r:.80}")
+        try:  # "False" as text would be true to a template
+            variables[name] = json.loads(text.lower() if text in ("True", "False") else text)
+        except (ValueError, RecursionError):
+            variables[name] = text
+    return variables or None
+
+
+template_variables = click.option(
+    "--template-variable",
+    "template_variables",
+    type=Text(),
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_variables,
+    help="For the chat template, as in enable_thinking=false. May be repeated.",
+)
 
 
 def sampling_fields(options: dict[str, Any]) -> dict[str, Any]:
@@ -122,5 +177,21 @@ def context_params(options: dict[str, Any]) -> dict[str, Any]:
 def load_model(options: dict[str, Any]) -> "Model":
     from pyllama import Model
 
-    path = locate_model(options["model"], options["filename"])
-    return Model(path, n_gpu_layers=options["gpu_layers"])
+    source, named = options["model"], options["mmproj"]
+    in_repository = is_repository(source, options["filename"])
+    if in_repository and not (named and Path(named).expanduser().exists()):
+        model = Model.from_hub(
+            source,
+            options["filename"],
+            revision=options["revision"],
+            mmproj=named or True,
+            n_gpu_layers=options["gpu_layers"],
+        )
+    else:
+        path = locate_model(source, options["filename"], options["revision"])
+        projector = named and Path(named).expanduser()
+        model = Model(path, mmproj=projector, n_gpu_layers=options["gpu_layers"])
+    if options.get("images") and not model.has_vision:
+        model.close()
+        raise click.UsageError("--image needs a vision model's projector; name it with --mmproj")
+    return model

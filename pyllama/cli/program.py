@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -12,8 +13,9 @@ from pyllama.cli.batch import batch
 from pyllama.cli.bindgen import bindgen
 from pyllama.cli.chat import chat
 from pyllama.cli.info import info
-from pyllama.cli.messages import explain
+from pyllama.cli.messages import explain, show_warning
 from pyllama.cli.run import run
+from pyllama.cli.serve import serve
 from pyllama.cli.stress import stress
 from pyllama.errors import Error
 
@@ -32,7 +34,7 @@ class _Program(click.Group):
 
 @click.group(
     cls=_Program,
-    commands=[run, chat, batch, info, stress, bindgen],
+    commands=[run, chat, batch, serve, info, stress, bindgen],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="pyllama-ffi")
@@ -41,6 +43,7 @@ def program() -> None:
 
 
 def run_program() -> None:
+    warnings.showwarning = show_warning
     if isinstance(sys.stdin, io.TextIOWrapper):
         # Bytes that are not UTF-8 are kept, so that the line which has them can be named.
         sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape", newline=None)

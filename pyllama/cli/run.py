@@ -13,23 +13,37 @@ from pyllama.cli.text import Text, checked, open_text
 
 @click.command()
 @click.argument("prompt", type=Text(), required=False)
+@shared.image
 @shared.generation(shared.DEFAULT_MAX_TOKENS)
 @click.pass_context
 def run(context: click.Context, /, prompt: str | None, **options: Any) -> None:
-    """Stream the continuation of PROMPT, or of standard input."""
+    """Stream the continuation of PROMPT, or of standard input.
+
+    With --image, PROMPT is a question about the pictures, put in the model's chat format.
+    """
     if prompt is None or prompt == "-":
         prompt = _read_prompt()
     if not prompt:
         raise click.UsageError("the prompt is empty; give it as an argument or on standard input")
-    from pyllama import Session
+    from pyllama import Image, Session
 
     sampling = shared.sampling(options)
+    images = [Image(path) for path in options["images"]]
     with (
         shared.load_model(options) as model,
         Session(model, **shared.context_params(options)) as session,
     ):
-        session.advance(prompt)
-        completion = session.complete(options["max_tokens"], sampling, options["stop"])
+        settings = {
+            "max_tokens": options["max_tokens"],
+            "sampling": sampling,
+            "stop": options["stop"],
+        }
+        if images and model.chat_template:
+            content = [*images, {"type": "text", "text": prompt}]
+            completion = session.chat([{"role": "user", "content": content}], **settings)
+        else:
+            session.advance([*images, prompt])
+            completion = session.complete(**settings)
         try:
             for piece in completion:
                 print(piece, end="", flush=True)

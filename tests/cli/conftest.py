@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from pyllama import Model, Session
 from pyllama.cli.program import program
+from tests.chatting import REASONING_TEMPLATE
 
 
 @pytest.fixture(scope="session")
@@ -41,6 +42,14 @@ def spawn(tiny_options):
     for child in children:
         with child:
             child.kill()
+
+
+@pytest.fixture
+def thinker(tiny_with, tmp_path):
+    """Options for a model that reasons, and a grammar that has it do so."""
+    with tiny_with(metadata={"tokenizer.chat_template": REASONING_TEMPLATE}) as model:
+        (tmp_path / "grammar").write_text('root ::= "<think>Hm</think>Yes"')
+        return ["--model", model.path, "--grammar", tmp_path / "grammar", "-n", 40]
 
 
 @pytest.fixture(scope="session")

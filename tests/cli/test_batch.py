@@ -7,6 +7,8 @@ import pytest
 from pyllama import Engine, Model
 from pyllama.cli.batch_file import Entry
 from pyllama.cli.batch_run import WINDOW, results_in_order
+from tests.chatting import TOOLS, user
+from tests.components import require_module
 
 
 @pytest.fixture
@@ -49,16 +51,153 @@ def test_a_bad_line_costs_no_other_result(batch, alone):
         b'{"prompt": "caf\xe9"}': "not UTF-8",
         b'{"prompt": "a", "id": NaN}': "finite",
         b'{"id": 7, "promt": "a"}': "did you mean 'prompt'",
+        b'{"prompt": "a", "prompt": "b"}': "two different values",
         b'{"prompt": 3}': "must be text",
         b'{"prompt": "a", "messages": []}': "not both",
         b'{"prompt": "a", "top_p": 2}': "top_p",
         b'{"prompt": "%s"}' % (b"x" * 5000): "--context-size",
     }
-    result, records = batch(b"\n".join([*bad, b'{"prompt": "Hello"}']), name="a.JSONL")
+    result, records = batch(b"\n".join([*bad, b'{"prompt": "Hello"}']), "-c", 256, name="a.JSONL")
     for number, (record, cause) in enumerate(zip(records[:-1], bad.values(), strict=True), 1):
         assert cause in record["error"]
         assert f"line {number}: {record['error']}" in result.stderr
     assert (records[5]["id"], records[-1]["text"], result.exit_code) == (7, alone("Hello"), 1)
+
+
+@pytest.mark.parametrize("name", ["prompts", "prompts.json"])
+@pytest.mark.parametrize(("indent", "lines"), [(None, [2, 2, 2]), (2, [3, 7, 8])])
+def test_an_array_is_a_batch(batch, alone, name, indent, lines):
+    requests = [{"id": 1, "prompt": "a], {"}, "Hello", {"prompt": "é"}]
+    text = json.dumps(requests, indent=indent, ensure_ascii=False)
+    result, records = batch(f"\ufeff\n{text}\n".replace("\n", "\r\n"), name=name)
+    assert [each["text"] for each in records] == [alone("a], {"), alone("Hello"), alone("é")]
+    assert [(each["line"], each["item"]) for each in records] == [
+        (line, item) for item, line in enumerate(lines, 1)
+    ]
+    assert (records[0]["id"], result.exit_code) == (1, 0)
+
+
+def test_objects_may_be_written_over_several_lines(batch, alone):
+    text = "\n".join(json.dumps({"prompt": each}, indent=2) for each in "ab")
+    assert [each["text"] for each in batch(text)[1]] == [alone("a"), alone("b")]
+
+
+@pytest.mark.parametrize("prompt", ["[INST] Hi", "[1, 2] is", '["a"]'])
+def test_a_prompt_may_start_with_a_bracket(batch, alone, prompt):
+    assert [each["text"] for each in batch(prompt)[1]] == [alone(prompt)]
+
+
+@pytest.mark.parametrize("end", ["", '{"prompt": "b"} {"prompt": "c"}]', "[" * 100_000], ids=len)
+def test_a_damaged_array_runs_as_far_as_it_can_be_read(batch, alone, end):
+    result, records = batch(f'[\n3,\n{{"prompt": NaN}},\n{{"prompt": "a"}},\n{end}')
+    assert "one object" in records[0]["error"]
+    assert "finite" in records[1]["error"]
+    assert records[2]["text"] == alone("a")
+    assert "the rest of the file was not read" in records[-1]["error"]
+    assert (records[-1]["line"], result.exit_code) == (5, 1)
+
+
+def lines_of(*requests):
+    return "\n".join(map(json.dumps, requests))
+
+
+def test_a_chat_has_its_whole_text_and_its_message(batch, thinker):
+    [record] = batch(lines_of({"messages": [user("Hi")]}), *thinker)[1]
+    assert record["text"] == "<think>Hm</think>Yes"
+    assert record["message"] == {"role": "assistant", "content": "Yes", "reasoning_content": "Hm"}
+
+
+def test_a_lines_template_variables_replace_the_options(batch, thinker):
+    chat = {"messages": [user("Hi")]}
+    lines = lines_of(
+        chat, chat | {"template_variables": {"enable_thinking": True}}, {"prompt": "a"}
+    )
+    result, (off, on, _) = batch(
+        lines, *thinker[:2], "--template-variable", "enable_thinking=false"
+    )
+    assert (off["prompt_tokens"] > on["prompt_tokens"], result.exit_code) == (True, 0)
+
+
+def test_chats_take_tools_and_formats(batch, alone):
+    chat = {"messages": [user("Hi")], "max_tokens": 200}
+    lights = {"type": "function", "function": {"name": "lights"}}
+    lines = lines_of(
+        chat | {"tools": TOOLS, "tool_choice": lights, "parallel_tool_calls": False},
+        chat | {"response_format": {"const": 12}},
+        chat | {"tools": TOOLS, "grammar": 'root ::= "mine"'},
+        chat | {"max_input_tokens": 5},
+        {"messages": [user("x" * 3000), {"role": "assistant", "content": "a"}, user("Hi")]},
+        {"prompt": "a", "tool_choice": "none"},
+    )
+    call, number, own, cut, long, wrong = batch(lines, "-c", 2048)[1]
+    assert call["message"]["tool_calls"][0]["function"]["name"] == "lights"
+    assert (call["finish_reason"], number["text"], own["text"]) == ("tool_calls", "12", "mine")
+    assert cut["prompt_tokens"] == 5
+    assert '"drop_oldest": true' in long["error"]
+    assert 'goes with "messages"' in wrong["error"]
+    lines = lines.splitlines()[4].replace("{", '{"drop_oldest": true, ', 1)
+    [short] = batch(lines, "-c", 2048)[1]
+    assert (short["dropped_messages"], short["text"]) == (2, alone([user("Hi")]))
+
+
+@pytest.mark.parametrize("role", ["narrator", "tool"])
+def test_roles_that_only_the_template_knows_still_run(batch, alone, role):
+    messages = [user("Hi"), {"role": role, "content": "3"}]
+    with pytest.warns(UserWarning, match="continued as plain text"):
+        plain, openai = batch(lines_of({"messages": messages}, openai_line(messages=messages)))[1]
+    assert (plain["text"], "message" in plain) == (alone(messages), False)
+    assert role in openai["error"]["message"]
+
+
+def test_a_name_that_the_template_does_not_show_still_runs(batch, alone):
+    with pytest.warns(UserWarning, match="name"):
+        [result] = batch(lines_of({"messages": [user("Hi") | {"name": "ann"}]}))[1]
+    assert result["text"] == alone([user("Hi")])
+
+
+def openai_line(url="/v1/chat/completions", **body):
+    return {"custom_id": "mine", "method": "POST", "url": url, "body": {"model": "any", **body}}
+
+
+def test_openai_lines_are_answered_in_kind(batch, alone):
+    lines = lines_of(
+        openai_line(messages=[user("Hi")], max_completion_tokens=3, logprobs=True, top_logprobs=2),
+        openai_line("/v1/completions", prompt="Hello", n=1, stream=False, logprobs=1, user="me"),
+    )
+    result, records = batch(lines)
+    assert [(each["custom_id"], each["error"]) for each in records] == [("mine", None)] * 2
+    chat, plain = (each["response"]["body"] for each in records)
+    [choice] = chat["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (
+        alone([user("Hi")], 3),
+        "length",
+    )
+    assert [len(each["top_logprobs"]) for each in choice["logprobs"]["content"]] == [2] * 3
+    assert (plain["choices"][0]["text"], plain["usage"]["completion_tokens"]) == (alone("Hello"), 6)
+    types = require_module("openai.types")
+    types.Completion.model_validate(plain)
+    require_module("openai.types.chat").ChatCompletion.model_validate(chat)
+    assert result.exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (openai_line("/v1/embeddings", input="a"), "/v1/completions"),
+        (openai_line(prompt="a"), 'needs "messages"'),
+        (openai_line(messages=[user("a")], n=2), '"n" can only be 1'),
+        (openai_line(messages=[user("a")], max_tokens=1, max_completion_tokens=2), "keep one"),
+        (openai_line(messages=[user("a")], top_logprobs=2), '"logprobs": true'),
+        (openai_line(messages=[user("a")], temprature=1), "did you mean 'temperature'"),
+        (openai_line(messages=[user("a")], max_input_tokens=2), "drop_oldest"),
+        (openai_line() | {"body": "a"}, '"body" must be'),
+    ],
+)
+def test_a_bad_openai_line_is_an_error_in_kind(batch, line, cause):
+    result, [record] = batch(lines_of(line))
+    assert (record["custom_id"], record["response"], result.exit_code) == ("mine", None, 1)
+    assert cause in record["error"]["message"]
+    assert f"line 1: {record['error']['message']}" in result.stderr
 
 
 def test_utf16_is_never_taken_for_prompts(batch):
@@ -86,7 +225,7 @@ def test_a_long_file_is_read_only_a_window_ahead(tiny_paths):
         Engine(model, max_queued=WINDOW, n_threads=1) as engine,
     ):
         records = results_in_order(engine, model, entries(), {"temperature": 0})
-        for number, record in enumerate(records, 1):
+        for number, (_, record) in enumerate(records, 1):
             assert (record["line"], record["finish_reason"]) == (number, "length")
             assert lines_read - number < WINDOW
     assert number == total

@@ -7,15 +7,12 @@ import pytest
 from pyllama import Context, State
 from pyllama.cli.chat_file import SavedChat, read_chat, write_chat
 from pyllama.cli.chat_loop import _typed_lines
+from tests.chatting import user
 
 VERSION_1 = (
     '{"format": "pyllama-chat", "version": 1, "messages": [{"role": "user", "content": "é"}, '
     '{"role": "assistant", "content": "a\\nb"}], "first_in_context": 0}\n'
 ).encode()
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 @pytest.fixture
@@ -31,13 +28,13 @@ def chat(cli, file):
 @pytest.fixture
 def decoded(monkeypatch):
     """The size of each batch of prompt tokens."""
-    counts, decode = [], Context.decode
+    counts, generate = [], Context.generate
 
-    def counting(context, batch, *args):
-        counts.append(len(batch))
-        return decode(context, batch, *args)
+    def counting(context, feeds, *args):
+        counts.extend(len(feed.tokens) for feed in feeds if len(feed.tokens) > 1)
+        return generate(context, feeds, *args)
 
-    monkeypatch.setattr(Context, "decode", counting)
+    monkeypatch.setattr(Context, "generate", counting)
     return counts
 
 
@@ -47,6 +44,19 @@ def test_piped_lines_are_turns(chat, file, alone):
     assert messages[0] == {"role": "system", "content": "Be brief."}
     assert messages[1::2] == [user("Hi"), user("/exit")]
     assert result.stdout_bytes == f"{alone(messages[:2])}\n{alone(messages[:4])}\n".encode()
+
+
+def test_reasoning_is_shown_apart_and_saved(chat, file, thinker):
+    result = chat("Hi\n", *thinker)
+    assert (result.stdout, result.stderr) == ("Yes\n", "Hm\n\n")
+    reply = {"role": "assistant", "content": "Yes", "reasoning_content": "Hm"}
+    assert read_chat(file).messages == [user("Hi"), reply]
+
+
+def test_a_template_variable_reaches_the_template(chat, file, thinker):
+    chat("Hi\n", *thinker[:2], "-n", 0, "--template-variable", "enable_thinking=False")
+    assert State.from_bytes(read_chat(file).state).tokens[-2:] == list(b"k>")
+    assert "NAME=VALUE" in chat("", "--template-variable", "enable_thinking").stderr
 
 
 def test_only_what_is_new_is_decoded_even_after_resuming(chat, decoded):
@@ -90,7 +100,7 @@ def test_the_first_format_is_pinned(file):
 
 
 @pytest.mark.parametrize(
-    "content", [b"notes", b"{}", VERSION_1[:-9], VERSION_1.replace(b": 1,", b": 2,")]
+    "content", [b"notes", b"{}", VERSION_1[:-9], VERSION_1.replace(b": 1,", b": 3,")]
 )
 def test_what_cannot_be_resumed_is_not_overwritten(chat, file, content):
     file.write_bytes(content)

@@ -69,7 +69,10 @@ def test_an_error_is_one_message(cli, args, cause):
 
 def test_only_a_repository_name_goes_to_the_hub(cli, tiny_paths, tmp_path, monkeypatch):
     asked = []
-    monkeypatch.setattr(hub, "fetch", lambda *names: asked.append(names) or tiny_paths["plain"])
+    monkeypatch.setattr(
+        hub, "fetch", lambda *names, **_: asked.append(names[:2]) or tiny_paths["plain"]
+    )
+    monkeypatch.setattr(hub, "fetch_projector", lambda *_, **__: None)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "models").mkdir()
     for path in ("a", "a.gguf", "modles/a.gguf", "modles/a.guf", "models/a", "./a/b", "a/b/c"):
@@ -116,4 +119,4 @@ for command in [[], *([name] for name in program.commands)]:
     program([*command, "--help"], standalone_mode=False)
 """
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert output.count("Usage:") == 7
+    assert output.count("Usage:") == 8

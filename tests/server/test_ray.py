@@ -1,5 +1,7 @@
 """The deployment on a local Ray, with two replicas and a real Redis."""
 
+import contextlib
+import hashlib
 import json
 import subprocess
 import sys
@@ -9,9 +11,11 @@ from http.client import HTTPConnection
 import pytest
 
 from pyllama import ContextFullError, Model, Session
+from tests.chatting import user
 from tests.components import require_module
 from tests.local_ray import local_serve
 from tests.redis_server import RedisServer
+from tests.server.serving import clients, events
 from tests.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
@@ -30,11 +34,14 @@ def url():
 def handle(url, tiny_paths, tmp_path_factory):
     from ray import serve
 
-    from pyllama.ray import EngineDeployment
+    from pyllama.ray import EngineDeployment, OpenAIDeployment
 
     with RedisServer(tmp_path_factory.mktemp("redis")) as redis:
         deployment = EngineDeployment.options(num_replicas=2, graceful_shutdown_wait_loop_s=0.1)
-        yield serve.run(deployment.bind(tiny_paths["plain"], redis_url=redis.url, n_ctx=N_CTX))
+        handle = serve.run(deployment.bind(tiny_paths["plain"], redis_url=redis.url, n_ctx=N_CTX))
+        ingress = OpenAIDeployment.options(graceful_shutdown_wait_loop_s=0.1).bind(handle)
+        serve.run(ingress, name="openai", route_prefix="/openai")
+        yield handle
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +78,7 @@ def test_a_handle_completes_and_streams(handle, alone):
     *pieces, last = handle.options(stream=True).stream.remote(messages=messages, **GREEDY)
     assert "".join(each["text"] for each in pieces) == last["result"]["text"] == alone(messages)
     assert last["result"]["finish_reason"] == "length"
+    assert last["result"]["message"]["role"] == "assistant"
 
 
 def test_a_handle_raises_the_engines_errors(handle):
@@ -145,6 +153,83 @@ def test_one_replica_runs_many_requests_at_once(handle):
     eventually(lambda: not stats(handle, "crowd")["running"])
 
 
+def session_of(key):
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def kill(replica):
+    import ray
+
+    (actor,) = (a for a in ray.util.list_named_actors(all_namespaces=True) if replica in a["name"])
+    ray.kill(ray.get_actor(**actor))
+
+
+def test_openais_api_keeps_a_conversation_on_its_replica(url, handle, alone):
+    with clients(f"{url}openai") as server:
+        for key in "abcdef":
+            messages = [user(key * 40)]
+            request = {"model": "", "messages": messages, "prompt_cache_key": key, **GREEDY}
+            before = stats(handle, session_of(key))["finished"]
+            whole = server.openai.chat.completions.create(**request).choices[0].message.content
+            chunks = server.openai.chat.completions.create(**request, stream=True)
+            assert "".join(each.choices[0].delta.content or "" for each in chunks) == whole
+            assert whole == alone(messages).lstrip()
+            assert stats(handle, session_of(key))["finished"] == before + 2
+        assert server.http.get("/health").json() == {"status": "ok"}
+        assert server.http.post("/v1/completions", json={"prompt": []}).status_code == 400
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_openai_client_that_leaves_cancels_its_request(http, handle, stream):
+    request = {"prompt": "a", "max_tokens": -1, "temperature": 0, "prompt_cache_key": "k"}
+    connection = HTTPConnection("127.0.0.1", http.base_url.port)
+    body, headers = json.dumps(request | {"stream": stream}), {"Content-Type": "application/json"}
+    connection.request("POST", "/openai/v1/completions", body, headers)
+    eventually(lambda: stats(handle, session_of("k"))["running"])
+    connection.close()
+    eventually(lambda: not stats(handle, session_of("k"))["running"])
+
+
+def test_a_replica_that_is_killed_in_mid_stream_ends_it_with_an_error(http, handle):
+    import ray
+
+    request = {"prompt": "a", "max_tokens": -1, "temperature": 0, "prompt_cache_key": "k"}
+    doomed = stats(handle, session_of("k"))["replica"]
+    with http.stream("POST", "openai/v1/completions", json=request | {"stream": True}) as response:
+        stream = events(response.iter_lines())
+        assert next(stream)["choices"]
+        kill(doomed)
+        assert list(stream)[-1]["error"]["code"] == "replica_lost"
+    eventually(lambda: http.post("openai/v1/completions", json=request | GREEDY).is_success)
+
+    def restored():
+        with contextlib.suppress(ray.exceptions.RayActorError):  # the router had not heard yet
+            return len({stats(handle, f"{index}")["replica"] for index in range(20)}) == 2
+
+    eventually(restored)
+
+
+def test_a_failure_is_a_500_and_a_full_engine_a_503(http, tiny_with):
+    from ray import serve
+
+    from pyllama.ray import EngineDeployment
+
+    deployment = EngineDeployment.options(
+        ray_actor_options={"num_cpus": 0}, graceful_shutdown_wait_loop_s=0.1
+    )
+    path = tiny_with(nan=ord("\a")).path
+    small = deployment.bind(path, n_ctx=N_CTX, max_sequences=1, max_queued=0)
+    handle = serve.run(small, name="small", route_prefix="/small")
+    failed = http.post("small", json={"prompt": "\a"})
+    assert (failed.status_code, "NaN" in failed.json()["error"]) == (500, True)
+    assert "NaN" in http.post("small", json={"prompt": "\a", "stream": True}).json()["error"]
+    running = handle.complete.remote(prompt="a", temperature=0, logit_bias={7: -100})
+    eventually(lambda: handle.stats.remote().result()["running"])
+    assert http.post("small", json={"prompt": "a"}).status_code == 503
+    running.cancel()
+    serve.delete("small")
+
+
 def test_conversations_stay_on_their_replica_and_outlive_it(handle, http, alone):
     import ray
 
@@ -166,8 +251,7 @@ def test_conversations_stay_on_their_replica_and_outlive_it(handle, http, alone)
         wait_for_writes(name, before["store_writes"] + 2)
         assert stats(handle, name)["finished"] == before["finished"] + 2
 
-    (actor,) = (a for a in ray.util.list_named_actors(all_namespaces=True) if doomed in a["name"])
-    ray.kill(ray.get_actor(**actor))
+    kill(doomed)
 
     def moved():
         try:

@@ -1,0 +1,104 @@
+"""What stands before every endpoint: the key, the limits, and the watch on the client."""
+
+import asyncio
+import hashlib
+import hmac
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pyllama.server.errors import ApiError, overloaded
+
+MAX_BODY_BYTES = 32 << 20
+CLIENT_PATIENCE = 60.0
+"""Seconds that a client may send nothing of its body, or take nothing of the response."""
+
+
+def _is_health_check(scope: Scope) -> bool:
+    return bool(scope["path"].removeprefix(scope.get("root_path", "")) == "/health")
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()  # of one length, so that timing shows no key's length
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._digest = app, _digest(key.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and not _is_health_check(scope):
+            headers = Headers(scope=scope)
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+            if not hmac.compare_digest(_digest(given.encode("latin-1")), self._digest):
+                message = 'the API key is missing or wrong; send "Authorization: Bearer KEY"'
+                app = ApiError(401, message, "invalid_api_key").response()
+        await app(scope, receive, send)
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    too_large = ApiError(
+        413, f"the request is past the limit of {limit} bytes", "request_too_large"
+    )
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(CLIENT_PATIENCE) as timeout:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+                timeout.reschedule(asyncio.get_running_loop().time() + CLIENT_PATIENCE)
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError(408, "the request's body stopped coming") from None
+    return bytes(body)
+
+
+class Supervise:
+    """Holds POST requests to the limits, and cancels one whose client leaves or stops reading."""
+
+    def __init__(self, app: ASGIApp, max_requests: int, max_body_bytes: int) -> None:
+        self._app, self._room, self._max_body_bytes = app, max_requests, max_body_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST":
+            return await self._app(scope, receive, send)
+        self._room -= 1
+        try:
+            if self._room < 0:
+                raise overloaded()
+            body = await read_body(Request(scope, receive), self._max_body_bytes)
+            await self._run_while_wanted(scope, body, receive, send)
+        except ApiError as error:
+            await error.response()(scope, receive, send)
+        finally:
+            self._room += 1
+
+    async def _run_while_wanted(
+        self, scope: Scope, body: bytes, receive: Receive, send: Send
+    ) -> None:
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": body})
+
+        async def send_in_time(message: Message) -> None:
+            timer = asyncio.get_running_loop().call_later(CLIENT_PATIENCE, answering.cancel)
+            try:
+                await send(message)
+            finally:
+                timer.cancel()
+
+        answering = asyncio.ensure_future(self._app(scope, inbox.get, send_in_time))
+        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
+        leaving.add_done_callback(lambda _: answering.cancel())
+        try:
+            await asyncio.wait([answering])
+        finally:
+            answering.cancel()
+            leaving.cancel()
+        if not answering.cancelled():
+            answering.result()

@@ -1,0 +1,73 @@
+"""OpenAI's API under Ray Serve: each request goes to its conversation's replica.
+
+Serve itself routes by a header, while OpenAI's clients name the conversation in the body.
+"""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import AsyncIterator
+from typing import Any
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, RayServeException
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from pyllama.server.answering import event
+from pyllama.server.errors import ApiError, overloaded
+from pyllama.server.middleware import MAX_BODY_BYTES, read_body
+
+_SCOPE = ("type", "method", "scheme", "path", "root_path", "query_string", "headers")
+
+
+class _Ingress:
+    def __init__(self, engines: Any, max_body_bytes: int = MAX_BODY_BYTES) -> None:
+        self._engines, self._max_body_bytes = engines.options(stream=True), max_body_bytes
+
+    async def __call__(self, request: Request) -> Response:
+        try:
+            body = await read_body(request, self._max_body_bytes)
+            session = await asyncio.to_thread(_session_of, body)
+            engines = self._engines.options(session_id=session) if session else self._engines
+            messages = engines.asgi.remote({key: request.scope[key] for key in _SCOPE}, body)
+            start = await anext(messages)
+            headers = {name.decode(): value.decode("latin-1") for name, value in start["headers"]}
+            if headers.get("content-type", "").startswith("text/event-stream"):
+                return StreamingResponse(_events(messages), start["status"], headers)
+            content = b"".join([message["body"] async for message in messages])
+            return Response(content, start["status"], headers)
+        except ApiError as error:
+            return error.response()
+        except BackPressureError:
+            return overloaded().response()
+        except (RayError, RayServeException):
+            return _replica_lost().response()
+
+
+def _session_of(body: bytes) -> str | None:
+    try:
+        key = json.loads(body)["prompt_cache_key"]
+        return hashlib.sha256(key.encode()).hexdigest()
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        return None  # it names none, or the replica will say what is wrong with it
+
+
+async def _events(messages: Any) -> AsyncIterator[bytes]:
+    try:
+        async for message in messages:
+            yield message["body"]
+    except RayError:
+        yield event(_replica_lost().body)
+    finally:
+        messages.cancel()
+
+
+def _replica_lost() -> ApiError:
+    return ApiError(503, "the request's replica is gone; send it again", "replica_lost")
+
+
+OpenAIDeployment: Any = serve.deployment(
+    _Ingress, name="pyllama-openai", max_ongoing_requests=1024, ray_actor_options={"num_cpus": 0}
+)

@@ -1,0 +1,19 @@
+import pytest
+
+from tests.model_fixtures import f16, tiny  # noqa: F401
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_proxy():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "127.0.0.1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def reranker_path(tmp_path_factory):
+    from tests.core.context.test_ranking_and_long_texts import FRAMED, with_head
+    from tests.models import write_model
+
+    path = tmp_path_factory.mktemp("reranker") / "reranker.gguf"
+    return with_head(write_model(path, "encoder", metadata=FRAMED))[0].path
