@@ -2,19 +2,24 @@
 
 from pathlib import Path
 
-from pyllama._extras import needs_extra
+from pyllama._support.extras import needs_extra
 
-__all__ = ["DEFAULT_MODEL", "fetch"]
+__all__ = ["DEFAULT_MODEL", "fetch", "fetch_projector"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def fetch(repo: str, filename: str | None = None, quantize: str = "q8_0") -> Path:
+def fetch(
+    repo: str, filename: str | None = None, quantize: str = "q8_0", *, revision: str | None = None
+) -> Path:
     """Return the path of a repository's model, downloading it unless it is cached.
 
-    `filename` picks one of several GGUF files. Of a split model all parts are fetched, and the
-    first is returned. A SmolLM2 repository has no GGUF, so its weights are converted to
-    `quantize`, "q8_0" or "f16". A model that was fetched before never touches the network.
+    Of several GGUF files, `owner/name:Q4_K_M` picks one by its type, and `filename` by its name or
+    by a pattern such as `"*q4_0.gguf"`. `revision` is a branch, a tag or a commit.
+
+    Of a split model all parts are fetched, and the first is returned. A SmolLM2 repository has no
+    GGUF, so its weights are converted to `quantize`, "q8_0" or "f16". A model that was fetched
+    before never touches the network.
     """
     if not isinstance(repo, str):
         raise TypeError(f"repo must be a str such as {DEFAULT_MODEL!r}, not {type(repo).__name__}")
@@ -26,6 +31,19 @@ def fetch(repo: str, filename: str | None = None, quantize: str = "q8_0") -> Pat
             "to pick one of a repository's GGUF files, pass filename"
         )
     with needs_extra("hub", "Fetching a model"):
-        from pyllama.hub._lookup import find_model
+        from pyllama.hub.lookup import find_model
 
-        return find_model(repo, filename, quantize)
+        return find_model(repo, filename, quantize, revision)
+
+
+def fetch_projector(
+    repo: str, filename: str | None = None, *, revision: str | None = None
+) -> Path | None:
+    """The path of a vision model's projector, or None if its repository has none.
+
+    Of several, F16 is preferred, unless `filename` picks one.
+    """
+    with needs_extra("hub", "Fetching a projector"):
+        from pyllama.hub.lookup import find_projector
+
+        return find_projector(repo, filename, revision)

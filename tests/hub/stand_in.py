@@ -7,11 +7,16 @@ import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+def commit_of(files):
+    return hashlib.sha1(repr(files).encode()).hexdigest()
+
+
 class StandInHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # name -> {filename: bytes}
+        self.revisions = {}  # a name besides main -> {filename: bytes}, for any repository
         self.refusals = {}  # filename -> (status, the hub's error code)
         self.requests = []
         self.downloads = []
@@ -27,11 +32,16 @@ class _Handler(BaseHTTPRequestHandler):
         path = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
         self.server.requests.append(path)
         repo, _, target = path.removeprefix("/api/models")[1:].partition("/resolve/")
-        filename = target.partition("/")[2]
+        repo, _, listed = repo.partition("/revision/")
+        revision, _, filename = (listed, "", "") if listed else target.partition("/")
         files = self.server.repos.get(repo)
         if files is None:
             return self._reply(401, b"", {"X-Error-Code": "RepoNotFound"})
-        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        named = {"": files, "main": files} | self.server.revisions
+        files = (named | {commit_of(each): each for each in named.values()}).get(revision)
+        if files is None:
+            return self._reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        commit = commit_of(files)
         if not filename:
             info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return self._reply(200, json.dumps(info).encode(), {})

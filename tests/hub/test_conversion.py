@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pyllama._support.system.file_lock import locked_file
 from pyllama.errors import ModelLoadError
 from pyllama.hub import fetch
 from tests.components import require_module
+from tests.interrupts import each_interrupt
 
 gguf = require_module("gguf")
-filelock = require_module("filelock")
-_atomic = require_module("pyllama.hub._atomic")
+_atomic = require_module("pyllama.hub.atomic")
 
 REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
 HEAD = 32
@@ -180,8 +181,8 @@ def test_a_file_is_hidden_and_locked_while_it_is_written_and_written_once(tmp_pa
         writing.wait()
         try:
             assert not path.exists()
-            with pytest.raises(filelock.Timeout):
-                filelock.FileLock(f"{path}.lock").acquire(blocking=False)
+            with pytest.raises(TimeoutError), locked_file(tmp_path / f"{path.name}.lock", 0):
+                pass
             second = pool.submit(_atomic.create_once, path, lambda file: file.write_text("second"))
         finally:
             finish.set()
@@ -189,3 +190,11 @@ def test_a_file_is_hidden_and_locked_while_it_is_written_and_written_once(tmp_pa
         second.result()
     assert path.read_text() == "first"
     assert list(tmp_path.glob("*.partial")) == []
+
+
+def test_an_interrupted_writer_leaves_the_lock_free_and_no_half_file(tmp_path):
+    path = tmp_path / "file"
+    for _ in each_interrupt(lambda: _atomic.create_once(path, lambda it: it.write_text("whole"))):
+        with locked_file(tmp_path / "file.lock", 0):
+            assert not path.exists() or path.read_text() == "whole"
+        path.unlink(missing_ok=True)

@@ -164,3 +164,15 @@ pyllama.hub.fetch("a/b")
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stderr.endswith('pip install ".[hub]"\n')
+
+
+def test_a_vision_model_comes_with_its_projector(hub, vision_paths):
+    from pyllama import Model
+
+    model, projector = (path.read_bytes() for path in vision_paths["idefics3"])
+    hub.repos[REPO] = {"a.gguf": model, "mmproj-BF16.gguf": b"?", "mmproj-F16.gguf": projector}
+    assert not Model.from_hub(REPO, mmproj=False).has_vision
+    assert Model.from_hub(REPO).has_vision
+    assert hub.downloads == ["a.gguf", "mmproj-F16.gguf"]
+    with pytest.raises(FileNotFoundError, match="it has mmproj-BF16"):
+        Model.from_hub(REPO, mmproj="other.gguf")

@@ -1,16 +1,17 @@
 """Cache files that are whole or absent."""
 
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-import filelock
+from pyllama._support.system.file_lock import locked_file
 
 
 def create_once(path: Path, write: Callable[[Path], object]) -> None:
     """Have `write` make the file, unless it exists or another process is making it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{path}.lock"):
+    with locked_file(Path(f"{path}.lock"), math.inf):
         # Whoever held the lock before us has usually done the work.
         if path.exists():
             return

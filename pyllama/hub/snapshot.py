@@ -6,15 +6,17 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from pyllama.errors import ModelLoadError
-from pyllama.hub._atomic import create_once
+from pyllama.hub.atomic import create_once
 
-_LISTING = "files.json"
+MAIN = "main"
+_COMMIT = re.compile("[0-9a-f]{40}")
 _LISTING_TIMEOUT = 10.0
 
 
@@ -25,6 +27,8 @@ class NotCachedError(Exception):
 @dataclass(frozen=True)
 class Snapshot:
     repo: str
+    revision: str
+    """What was asked for, which named this commit."""
     commit: str
     files: list[str]
     online: bool
@@ -44,37 +48,65 @@ class Snapshot:
             return Path(huggingface_hub.hf_hub_download(self.repo, filename, revision=self.commit))
 
 
-def current_snapshot(repo: str) -> Snapshot:
-    """Ask the hub for the head of the repository."""
+def current_snapshot(repo: str, revision: str) -> Snapshot:
+    """Ask the hub what the revision is now."""
+    named = None if revision == MAIN else revision
     with _hub_errors(repo):
-        info = huggingface_hub.HfApi().model_info(repo, timeout=_LISTING_TIMEOUT)
-    if info.sha is None or not re.fullmatch("[0-9a-f]{40}", info.sha):
+        info = huggingface_hub.HfApi().model_info(repo, revision=named, timeout=_LISTING_TIMEOUT)
+    if info.sha is None or not _COMMIT.fullmatch(info.sha):
         raise ModelLoadError(f"{constants.ENDPOINT} named no valid commit for {repo!r}")
-    return Snapshot(repo, info.sha, [file.rfilename for file in info.siblings or ()], online=True)
+    files = [file.rfilename for file in info.siblings or ()]
+    return Snapshot(repo, revision, info.sha, files, online=True)
 
 
 def remember(snapshot: Snapshot) -> None:
     """Keep the file names, since the cache alone cannot tell one model from one of several."""
     listing = json.dumps(snapshot.files)
-    create_once(snapshot.assets / _LISTING, lambda path: path.write_text(listing))
+    create_once(snapshot.assets / _listing(snapshot.revision), lambda p: p.write_text(listing))
 
 
-def remembered_snapshots(repo: str) -> Iterator[Snapshot]:
-    for listing in _newest_first(_assets(repo).glob(f"*/{_LISTING}")):
+def record_ref(snapshot: Snapshot) -> None:
+    """Without it, other programs cannot find the files offline, and `hf cache prune` deletes them.
+
+    huggingface_hub writes it only for a download by name, which could meet a newer commit.
+    """
+    cache = _cache(snapshot.repo)
+    ref, downloads = cache / "refs" / snapshot.revision, cache / "snapshots" / snapshot.commit
+    is_news = snapshot.online or not ref.exists()
+    if is_news and downloads.is_dir() and snapshot.revision != snapshot.commit:
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        ref.write_text(snapshot.commit)
+
+
+def remembered_snapshots(repo: str, revision: str) -> Iterator[Snapshot]:
+    for listing in _newest_first(_assets(repo).glob(f"*/{_listing(revision)}")):
         try:
             files = json.loads(listing.read_bytes())
         except ValueError:
             listing.unlink(missing_ok=True)  # the hub is asked again, and it is written anew
         else:
-            yield Snapshot(repo, listing.parent.name, files, online=False)
+            yield Snapshot(repo, revision, listing.parent.name, files, online=False)
 
 
-def downloaded_snapshots(repo: str) -> Iterator[Snapshot]:
+def downloaded_snapshots(repo: str, revision: str) -> Iterator[Snapshot]:
     """Whatever any program has put in huggingface_hub's cache, which may be part of a commit."""
-    snapshots = Path(constants.HF_HUB_CACHE, f"models--{_folder_name(repo)}", "snapshots")
-    for folder in _newest_first(snapshots.glob("*")):
-        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
-        yield Snapshot(repo, folder.name, files, online=False)
+    refs = _cache(repo) / "refs"
+    named = {ref: ref.read_text() for ref in refs.rglob("*") if ref.is_file()}
+    wanted = named.get(refs / revision, revision)
+    for folder in _newest_first(_cache(repo).glob("snapshots/*")):
+        is_pinned = any((_assets(repo) / folder.name).glob("files-*.json"))
+        was_main = not is_pinned and folder.name not in named.values()
+        if folder.name == wanted or (revision == MAIN and was_main):
+            files = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+            yield Snapshot(repo, revision, folder.name, files, online=False)
+
+
+def _listing(revision: str) -> str:
+    return "files.json" if revision == MAIN else f"files-{quote(revision, safe='')}.json"
+
+
+def _cache(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{_folder_name(repo)}")
 
 
 def _assets(repo: str) -> Path:
@@ -103,6 +135,8 @@ def _hub_errors(repo: str) -> Iterator[None]:
             f"{constants.ENDPOINT} has no repository {repo!r}: check the name, "
             "or run `hf auth login` if it is private"
         ) from error
+    except RevisionNotFoundError as error:
+        raise ModelLoadError(f"{repo!r} has no such branch, tag or commit; check it") from error
     except Exception as error:  # its HTTP client's errors share no base with its own
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ModelLoadError(
