@@ -1,20 +1,18 @@
-"""Runs the trials, the contenders taking turns in processes of their own, and prints ratios."""
+"""Runs the trials, the contenders taking turns in processes of their own, and prints a table."""
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
-from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.plan import Setup, Trial, trials
 from benchmarks.report import Row, chart, table
-from benchmarks.workloads import Figures
+from benchmarks.results import Results
 from pyllama import hub, system_info
 from pyllama.raw import build
-from pyllama.testing.tiny_model import write_tiny_model
 
 HERE = Path(__file__).parent
 
@@ -26,59 +24,105 @@ def compile_floor(program: Path) -> str:
     return str(program)
 
 
-def measure(trial: Trial, rounds: int) -> list[Row]:
-    turns = [
-        (name, setting, command)
-        for name, settings in trial.contenders.items()
-        for setting, command in settings.items()
-    ]
-    runs: dict[tuple[str, str], list[Figures]] = defaultdict(list)
-    for _ in range(rounds):
+def measure(trial: Trial, names: list[str], rounds: int, results: Results) -> bool:
+    """Run the turns that `results` lacks, and say whether all succeeded."""
+    turns = [(name, *setting) for name in names for setting in trial.contenders[name].items()]
+    succeeded = True
+    for done in range(rounds):
         for name, setting, command in turns:
-            figures = json.loads(subprocess.check_output(command, cwd=HERE.parent))
-            runs[name, setting].append(figures)
-            print(f"{trial.name}: {name} ({setting}): {figures}", file=sys.stderr)
+            if len(results.runs(trial, name, setting)) != done:  # it has run, or has failed
+                continue
+            turn = subprocess.run(command, cwd=HERE.parent, stdout=subprocess.PIPE, text=True)
+            if turn.returncode == 0:
+                results.add(trial, name, setting, json.loads(turn.stdout))
+            else:
+                succeeded = False
+            outcome = "failed" if turn.returncode else turn.stdout.strip()
+            print(f"{trial.name}: {name} ({setting}): {outcome}", file=sys.stderr)
         turns.reverse()  # so that a machine that drifts favours no one
+    return succeeded
 
-    def best(name: str, figure: str) -> list[float]:
-        series = ([run[figure] for run in runs[name, each]] for each in trial.contenders[name])
-        return min(series, key=statistics.median)
 
-    return [
-        Row(each, best(each.ours, each.figure), best(each.rival, each.rival_figure or each.figure))
-        for each in trial.comparisons
-    ]
+def rows_of(trial: Trial, results: Results) -> Iterator[Row]:
+    def series(name: str | None, figure: str) -> list[float]:
+        return [run[figure] for run in results.fastest(trial, name)] if name else []
+
+    for each in trial.comparisons:
+        rival = series(each.rival, each.rival_figure or each.figure)
+        yield Row(each, series(each.ours, each.figure), rival)
+
+
+def existing_file(text: str) -> str:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {text}")
+    return str(Path(text).absolute())  # not resolved: a virtual environment's Python is a link
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("trials", nargs="*", default=[""], help="those to run, by the start of their names")
+    add("--server", type=existing_file, help="the llama-server program")
+    add("--peer-python", type=existing_file, help="a Python that has llama-cpp-python")
+    add("--wheel-python", type=existing_file, help="a Python that has the portable wheel")
+    add("--models", type=Path, help="the folder that `make real-models` fills")
+    add("--threads", type=int, default=system_info().default_threads)
+    add("--rounds", type=int, help="instead of each trial's own number; 0 only prints the table")
+    add("--scale", type=float, default=1.0, help="shrink the work by this factor, to try it out")
+    add("--results", type=Path, help="write each figure to this JSON file, and resume from it")
+    add("--only", default="", help="measure only the contenders whose names start so")
+    add("--again", action="store_true", help="replace what --results has for those measured")
+    add("--chart", type=Path, help="write an SVG chart here")
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trials", nargs="*", help="those to run, by the start of their names")
-    parser.add_argument("--peer-python", required=True, help="one that has llama-cpp-python")
-    parser.add_argument("--server", required=True, help="the llama-server program")
-    parser.add_argument("--server-python", required=True, help="one with pyllama on its prefix")
-    parser.add_argument("--threads", type=int, default=system_info().default_threads)
-    parser.add_argument("--rounds", type=int, help="instead of each trial's own number")
-    parser.add_argument("--chart", type=Path, help="write an SVG chart here")
+    parser = make_parser()
     options = parser.parse_args()
+    if not 0 < options.scale <= 1:
+        parser.error("--scale must be above 0 and at most 1")
+    processor = system_info().devices[-1].description
+    conditions = f"{processor}, {options.threads} threads, llama.cpp {build.version}"
+    if options.scale != 1:
+        conditions += f", work scaled by {options.scale}"
+    try:
+        results = Results(options.results, conditions)
+    except ValueError as error:
+        parser.error(str(error))
 
     with TemporaryDirectory() as folder:
         setup = Setup(
             str(hub.fetch(hub.DEFAULT_MODEL)),
-            str(write_tiny_model(Path(folder, "tiny.gguf"))),
+            options.models,
             options.threads,
+            options.scale,
             compile_floor(Path(folder, "floor")),
-            options.peer_python,
             options.server,
-            options.server_python,
+            options.peer_python,
+            options.wheel_python,
         )
-        chosen = [t for t in trials(setup) if t.name.startswith(tuple(options.trials or [""]))]
-        if not chosen:
-            parser.error(f"the trials are {', '.join(trial.name for trial in trials(setup))}")
-        rows = [row for trial in chosen for row in measure(trial, options.rounds or trial.rounds)]
-    processor = system_info().devices[-1].description
-    print(f"{processor}, {options.threads} threads, llama.cpp {build.version}\n\n{table(rows)}")
+        known = [trial.name for trial in trials(setup)]
+        if not all(any(name.startswith(start) for name in known) for start in options.trials):
+            parser.error(f"the trials are {', '.join(known)}")
+        chosen = [trial for trial in trials(setup) if trial.name.startswith(tuple(options.trials))]
+        contenders = sorted({name for trial in chosen for name in trial.contenders})
+        if not any(name.startswith(options.only) for name in contenders):
+            parser.error(f"the contenders are {'; '.join(contenders)}")
+        succeeded = True
+        for trial in chosen:
+            names = [name for name in trial.contenders if name.startswith(options.only)]
+            if options.again:
+                for name in names:
+                    results.forget(trial, name)
+            rounds = trial.rounds if options.rounds is None else options.rounds
+            succeeded &= measure(trial, names, rounds, results)
+
+    rows = [row for trial in chosen for row in rows_of(trial, results)]
+    print(f"{conditions}\n\n{table(rows)}")
     if options.chart:
         options.chart.write_text(chart(rows), "utf-8")
+    if not succeeded:
+        sys.exit("Some turns failed; their errors are above.")
 
 
 if __name__ == "__main__":

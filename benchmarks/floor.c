@@ -1,13 +1,12 @@
 // The C floor: llama.cpp driven from plain C, with no checks and no Python.
 //
-//   floor MODEL THREADS N_CTX USERS PROMPT_TOKENS NEW_TOKENS greedy|default unified|split flash|plain
+//   floor MODEL THREADS N_CTX USERS PROMPT_TOKENS NEW_TOKENS unified|split flash|plain BATCH
 //
-// All prompts go in one batch, and then every step decodes one token for each user. After a short
-// warm-up it prints, as JSON, the seconds that took and its peak resident memory.
+// The prompts are decoded first, and then every step decodes one greedy token for each user. After a
+// short warm-up it prints the seconds that took, as JSON.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 
 #include "llama.h"
 
@@ -22,20 +21,6 @@ static void require(bool condition, const char * failure) {
     }
 }
 
-static struct llama_sampler * new_sampler(bool greedy, uint32_t seed) {
-    struct llama_sampler * chain = llama_sampler_chain_init(llama_sampler_chain_default_params());
-    if (greedy) {
-        llama_sampler_chain_add(chain, llama_sampler_init_greedy());
-        return chain;
-    }
-    llama_sampler_chain_add(chain, llama_sampler_init_top_k(40));
-    llama_sampler_chain_add(chain, llama_sampler_init_top_p(0.95f, 1));
-    llama_sampler_chain_add(chain, llama_sampler_init_min_p(0.05f, 1));
-    llama_sampler_chain_add(chain, llama_sampler_init_temp(0.8f));
-    llama_sampler_chain_add(chain, llama_sampler_init_dist(seed));
-    return chain;
-}
-
 static void add(struct llama_batch * batch, llama_token token, int pos, int seq, bool logits) {
     const int at = batch->n_tokens++;
     batch->token[at] = token;
@@ -45,34 +30,46 @@ static void add(struct llama_batch * batch, llama_token token, int pos, int seq,
     batch->logits[at] = logits;
 }
 
-static double serve(struct llama_context * ctx, int users, int prompt, int fresh, bool greedy) {
+// Decodes and empties the batch. Each user with an output in it gets its next token.
+static void run(struct llama_context * ctx, struct llama_sampler * sampler,
+                struct llama_batch * batch, llama_token * next) {
     const struct llama_vocab * vocab = llama_model_get_vocab(llama_get_model(ctx));
-    struct llama_batch batch = llama_batch_init(users * prompt, 0, 1);
-    struct llama_sampler * samplers[users];
-    llama_token tokens[users];
     char piece[256];
+    require(llama_decode(ctx, *batch) == 0, "cannot decode");
+    for (int at = 0; at < batch->n_tokens; at++) {
+        if (!batch->logits[at]) continue;
+        const llama_token token = llama_sampler_sample(sampler, ctx, at);
+        llama_token_to_piece(vocab, token, piece, sizeof piece, 0, false);
+        next[batch->seq_id[at][0]] = token;
+    }
+    batch->n_tokens = 0;
+}
+
+static double serve(struct llama_context * ctx, int users, int prompt, int fresh) {
+    const int size = llama_n_batch(ctx);
+    require(users <= size, "a batch must hold a token of every user");
+    struct llama_batch batch = llama_batch_init(size, 0, 1);
+    struct llama_sampler * sampler = llama_sampler_chain_init(llama_sampler_chain_default_params());
+    llama_sampler_chain_add(sampler, llama_sampler_init_greedy());
+    llama_token next[users];
     llama_memory_clear(llama_get_memory(ctx), false);
 
     const int64_t start = ggml_time_us();
     for (int user = 0; user < users; user++) {
-        samplers[user] = new_sampler(greedy, user);
         for (int pos = 0; pos < prompt; pos++) {  // the same tokens as in workloads.py
+            if (batch.n_tokens == size) run(ctx, sampler, &batch, next);
             add(&batch, 20 + (user * 7 + pos * 13) % 89, pos, user, pos == prompt - 1);
         }
+        // Only whole prompts share a batch: llama.cpp would cut unequal parts into small pieces.
+        if (user == users - 1 || batch.n_tokens + prompt > size) run(ctx, sampler, &batch, next);
     }
-    for (int step = 0; step < fresh; step++) {
-        require(llama_decode(ctx, batch) == 0, "cannot decode");
-        for (int user = 0; user < users; user++) {
-            const int index = step == 0 ? (user + 1) * prompt - 1 : user;
-            tokens[user] = llama_sampler_sample(samplers[user], ctx, index);
-            llama_token_to_piece(vocab, tokens[user], piece, sizeof piece, 0, false);
-        }
-        batch.n_tokens = 0;
-        for (int user = 0; user < users; user++) add(&batch, tokens[user], prompt + step, user, true);
+    for (int pos = prompt; pos < prompt + fresh - 1; pos++) {
+        for (int user = 0; user < users; user++) add(&batch, next[user], pos, user, true);
+        run(ctx, sampler, &batch, next);
     }
     const double seconds = (ggml_time_us() - start) / 1e6;
 
-    for (int user = 0; user < users; user++) llama_sampler_free(samplers[user]);
+    llama_sampler_free(sampler);
     llama_batch_free(batch);
     return seconds;
 }
@@ -80,7 +77,6 @@ static double serve(struct llama_context * ctx, int users, int prompt, int fresh
 int main(int argc, char ** argv) {
     require(argc == 10, "see the head of floor.c for its arguments");
     const int users = atoi(argv[4]), prompt = atoi(argv[5]), fresh = atoi(argv[6]);
-    const bool greedy = strcmp(argv[7], "greedy") == 0;
 
     llama_log_set(silent, NULL);
     llama_backend_init();
@@ -90,17 +86,15 @@ int main(int argc, char ** argv) {
     params.n_threads = params.n_threads_batch = atoi(argv[2]);
     params.n_ctx = atoi(argv[3]);
     params.n_seq_max = users;
-    params.kv_unified = strcmp(argv[8], "unified") == 0;
-    params.flash_attn_type = strcmp(argv[9], "flash") == 0 ? LLAMA_FLASH_ATTN_TYPE_ENABLED
+    params.kv_unified = strcmp(argv[7], "unified") == 0;
+    params.flash_attn_type = strcmp(argv[8], "flash") == 0 ? LLAMA_FLASH_ATTN_TYPE_ENABLED
                                                            : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    params.n_batch = params.n_ubatch = atoi(argv[9]);
     struct llama_context * ctx = llama_init_from_model(model, params);
     require(ctx, "cannot create the context");
 
-    serve(ctx, 1, prompt, 8, greedy);
-    const double seconds = serve(ctx, users, prompt, fresh, greedy);
-    struct rusage usage;
-    getrusage(RUSAGE_SELF, &usage);
-    printf("{\"seconds\": %f, \"megabytes\": %f}\n", seconds, usage.ru_maxrss / 1024.0);
+    serve(ctx, 1, 32, 8);
+    printf("{\"seconds\": %f}\n", serve(ctx, users, prompt, fresh));
 
     llama_free(ctx);
     llama_model_free(model);

@@ -1,15 +1,22 @@
 """pyllama's turn at each workload, with its default settings."""
 
-import asyncio
-import time
+import os
+import subprocess
+import sys
 import timeit
-from typing import Any
+from collections.abc import AsyncIterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from benchmarks import conversations
 from benchmarks import workloads as work
-from benchmarks.workloads import Figures, best_of, prompt, timed
-from pyllama import Batch, Context, Engine, Model, Sampler, Sampling, Session, State
+from benchmarks.startup import TIMED
+from benchmarks.workloads import Ask, Figures, prompt, timed
+from pyllama import Context, Engine, Model, Sampling, Session, checked
 from pyllama.raw import lib
+from pyllama.stores import MemoryStore
 
+GREEDY = Sampling(temperature=0, ignore_eos=True)
 PASSAGE = (
     "The lighthouse at Karn Point was built in 1871, after three ships were lost on the reef in a "
     "single winter. Its first keeper, a retired cooper, lit the lamp every evening for thirty-one "
@@ -18,118 +25,122 @@ PASSAGE = (
     "the one at Ness. Since 1984 the light has run by itself, and the keeper's cottage is rented "
     "to people who come to watch the seabirds."
 )
+REQUESTS = {
+    "quote": (f"Repeat this text word for word:\n\n{PASSAGE}", GREEDY),
+    "story": (f"{PASSAGE}\n\nWrite a short story about a fox.", Sampling(seed=0, ignore_eos=True)),
+    "code": ("Write a Python function that merges two sorted lists. Give only the code.", GREEDY),
+    "poem": (
+        "Write a surreal poem in free verse, with rare words.",
+        Sampling(temperature=1.2, seed=0, ignore_eos=True),
+    ),
+}
+HISTORY, FIRST_ANSWER, REWRITTEN = 300, 30, 4
 
 
-def _sampling(kind: str, seed: int = 0) -> Sampling:
-    return Sampling(temperature=0 if kind == "greedy" else 0.8, seed=seed, ignore_eos=True)
-
-
-def _stream(session: Session, user: int, count: int, sampling: str) -> None:
+def _stream(session: Session, user: int, count: int) -> None:
     session.set_context(prompt(user))
-    completion = session.complete(count, _sampling(sampling))
+    completion = session.complete(count, GREEDY)
     assert "".join(completion) and len(completion.result().tokens) == count
 
 
-def session(model: str, threads: int, sampling: str) -> Figures:
-    with Session(Model(model), work.N_CTX, n_threads=threads) as session:
-        _stream(session, 1, 8, sampling)
-        return {"seconds": timed(lambda: _stream(session, 0, work.ONE_STREAM, sampling))}
+def _asking(engine: Engine) -> Ask:
+    async def ask(tokens: list[int], count: int) -> AsyncIterator[int]:
+        completion = engine.submit(tokens, count, GREEDY)
+        async for token in completion.stream_tokens():
+            yield token.id
+        assert len((await completion).tokens) == count
+
+    return ask
 
 
-def core(model: str, threads: int, sampling: str) -> Figures:
-    """The loop that a user writes by hand, with two checked calls for each token."""
-    loaded, batch = Model(model), Batch(work.PROMPT)
-    ctx = Context(loaded, work.N_CTX, n_threads=threads)
-
-    def generate(count: int) -> None:
-        ctx.memory.clear()
-        sampler, tokens = Sampler(loaded, _sampling(sampling)), prompt(0)
-        for _ in range(count):
-            batch.clear()
-            batch.add(tokens)
-            ctx.decode(batch)
-            tokens = [sampler.sample(ctx, -1)]
-            loaded.detokenize(tokens)
-
-    generate(8)
-    return {"seconds": timed(lambda: generate(work.ONE_STREAM))}
+def stream(model: str, threads: int | None, count: int, neighbour: str | None = None) -> Figures:
+    with work.busy(neighbour), Session(Model(model), work.N_CTX, n_threads=threads) as session:
+        _stream(session, work.WARM_UP_USER, 8)
+        return {"seconds": timed(lambda: _stream(session, 0, count))}
 
 
-def beside(model: str, neighbour: str) -> Figures:
-    with Session(Model(model), work.N_CTX, n_threads=1) as session:
-        _stream(session, 1, 8, "greedy")
-        with work.busy(neighbour):
-            return {"seconds": timed(lambda: _stream(session, 0, work.ONE_STREAM, "greedy"))}
+def users(model: str, threads: int, users: int, length: int, count: int) -> Figures:
+    with Engine(Model(model), work.cells(users, length + count), n_threads=threads) as engine:
+        return work.serve_users(_asking(engine), users, length, count)
 
 
-def _serve(engine: Engine, prompts: list[list[int]], count: int) -> Figures:
-    """Every user streams its answer in a task of its own, as in a server."""
-
-    async def user(tokens: list[int]) -> float:
-        completion = engine.submit(tokens, count, greedy)
-        await anext(completion.stream_tokens())
-        waited = time.perf_counter() - start
-        async for _ in completion:
-            pass
-        assert len(completion.result().tokens) == count
-        return waited
-
-    async def everyone() -> list[float]:
-        return await asyncio.gather(*map(user, prompts))
-
-    greedy = _sampling("greedy")
-    engine.submit(prompt(88), 8, greedy).result()
-    start = time.perf_counter()
-    waits = asyncio.run(everyone())
-    return work.crowd_figures(time.perf_counter() - start, waits)
-
-
-def users(model: str, threads: int, **params: Any) -> Figures:
-    with Engine(Model(model), work.N_CTX, work.USERS, n_threads=threads, **params) as engine:
-        return _serve(engine, [prompt(user) for user in range(work.USERS)], work.EACH_USER)
-
-
-def crowd(model: str, threads: int, **params: Any) -> Figures:
-    with Engine(Model(model), n_threads=threads, **params) as engine:
-        return _serve(engine, work.crowd_prompts(), work.ANSWER)
-
-
-def turns(model: str, threads: int) -> Figures:
-    greedy = _sampling("greedy")
-    with Engine(Model(model), work.N_CTX, n_threads=threads) as engine:
-        return work.later_turns(
-            lambda user, history: engine.submit(history, work.TURN, greedy).result().tokens
-        )
-
-
-def speculation(model: str, threads: int, text: str, speculate: bool) -> Figures:
+def chats(model: str, threads: int, count: int) -> Figures:
     loaded = Model(model)
-    request, sampling = {
-        "quote": (f"Repeat this text word for word:\n\n{PASSAGE}", _sampling("greedy")),
-        "other": (f"{PASSAGE}\n\nWrite a short story about a fox.", _sampling("default")),
-    }[text]
-    with Session(loaded, work.N_CTX, n_threads=threads, speculate=speculate) as session:
-        _stream(session, 1, 8, "greedy")
+    with Engine(loaded, conversations.N_CTX, n_threads=threads) as engine:
+        figures = conversations.play(_asking(engine), conversations.script(loaded, count))
+        return figures | {"cached_tokens": engine.stats().cached_tokens}
+
+
+def idle(model: str, threads: int, others: int, length: int, count: int) -> Figures:
+    """One stream, after `others` of the same size have finished."""
+    with Engine(Model(model), 2 * work.N_CTX, n_threads=threads) as engine:
+        work.warm_up(_asking(engine))
+        for user in range(others):
+            engine.submit(prompt(1 + user, length + count), 1, GREEDY).result()
+        resident = engine.stats().cells_used
+        seconds = work.at_once(_asking(engine), [prompt(0, length)], count)
+        return {"seconds": seconds, "idle_cells": resident}
+
+
+def schema(model: str, threads: int, shown: bool) -> Figures:
+    loaded = Model(model)
+
+    def answer(tokens: list[int]) -> tuple[str, int]:
+        sampling = Sampling(temperature=0, json_schema=work.SCHEMA)
+        result = engine.submit(tokens, None, sampling).result()
+        return result.text, len(result.tokens)
+
+    with Engine(loaded, work.N_CTX, n_threads=threads) as engine:
+        return work.classify_tickets(loaded.chat_prompt, answer, shown)
+
+
+def speculation(model: str, threads: int, text: str, count: int, speculate: bool | str) -> Figures:
+    """`speculate` may be the path of a draft model."""
+    loaded, (request, sampling) = Model(model), REQUESTS[text]
+    drafter = Model(speculate) if isinstance(speculate, str) else speculate
+    with Session(loaded, work.N_CTX, n_threads=threads, speculate=drafter) as session:
+        session.set_context(prompt(work.WARM_UP_USER, 4))
+        session.complete(4, GREEDY).result()
         session.set_context(loaded.chat_prompt([{"role": "user", "content": request}]))
-        return {"seconds": timed(lambda: session.complete(100, sampling).result())}
+        return {"seconds": timed(lambda: session.complete(count, sampling).result())}
 
 
-def plumbing(model: str, threads: int) -> Figures:
-    loaded, text = Model(model), work.prose(100_000)
-    tokens = loaded.tokenize(text)
-    session = Session(loaded, work.N_CTX, n_threads=threads)
-    session.advance(prompt(0, work.SAVED_TOKENS))
-    return {
-        "tokenize": best_of(5, lambda: loaded.tokenize(text)),
-        "detokenize": best_of(5, lambda: loaded.detokenize(tokens)),
-        "state": best_of(5, lambda: session.restore(session.save())),
-        "state_bytes": best_of(
-            5, lambda: session.restore(State.from_bytes(session.save().to_bytes()))
-        ),
-    }
+def embed(model: str, threads: int, count: int) -> Figures:
+    return work.on_documents(Context(Model(model), n_threads=threads, embeddings=True).embed, count)
 
 
-def checked_call(model: str) -> Figures:
+def rank(model: str, threads: int, count: int) -> Figures:
+    ctx = Context(Model(model), n_threads=threads, embeddings=True, pooling="rank")
+    return work.on_documents(lambda documents: ctx.rank(work.QUERY, documents), count)
+
+
+def pictures(model: str, mmproj: str, threads: int, count: int) -> Figures:
+    def answer(messages: list[dict[str, object]]) -> str:
+        return engine.chat(messages, max_tokens=work.PICTURE_ANSWER, sampling=GREEDY).result().text
+
+    with Engine(Model(model, mmproj=mmproj), work.N_CTX, n_threads=threads) as engine:
+        return work.about_pictures(answer, count)
+
+
+def second_turn(kind: str, stored: bool) -> Figures:
+    """The template has rewritten the end of the first prompt, and the answer to it."""
+    from tests.models import write_model  # only this case needs the tests' dependencies
+
+    first = prompt(0, HISTORY - FIRST_ANSWER)
+    second = first[:-REWRITTEN] + prompt(1, REWRITTEN + FIRST_ANSWER) + prompt(2, 20)
+    store, name = (MemoryStore(1 << 28), "chat") if stored else (None, None)
+    with TemporaryDirectory() as folder, Model(write_model(Path(folder, "m.gguf"), kind)) as model:
+        engine = Engine(model, work.N_CTX, store=store, n_threads=1)
+        engine.submit(first, FIRST_ANSWER, GREEDY, conversation=name).result()
+        if stored:
+            engine.close()
+            engine = Engine(model, work.N_CTX, store=store, n_threads=1)
+        with engine:
+            result = engine.submit(second, 1, GREEDY, conversation=name).result()
+    return {"reused": result.cached_tokens / HISTORY}
+
+
+def safe_call(model: str) -> Figures:
     """The cheapest calls there are, where the check weighs most."""
     ctx = Context(Model(model), n_threads=1)
     calls = {
@@ -140,16 +151,44 @@ def checked_call(model: str) -> Figures:
     }
     with ctx.pointer() as raw_ctx, ctx.memory.pointer() as raw_memory:
         names = dict(lib=lib, ctx=ctx, memory=ctx.memory, raw_ctx=raw_ctx, raw_memory=raw_memory)  # noqa: C408
-        rounds = [
-            {
-                name: timeit.timeit(call, globals=names, number=10_000)
-                for name, call in calls.items()
-            }
-            for _ in range(30)
-        ]
-    return {name: min(each[name] for each in rounds) / 10_000 for name in calls}
+        return _best_times(
+            {name: timeit.Timer(each, globals=names) for name, each in calls.items()}
+        )
+
+
+def checked_call(model: str) -> Figures:
+    """What the checked API adds to the raw one, on the same objects."""
+    path, calls = os.fsencode(model), checked.lib
+    weights = calls.llama_model_load_from_file(path, calls.llama_model_default_params())
+    ctx = calls.llama_init_from_model(weights, calls.llama_context_default_params())
+    one, other = calls.llama_sampler_init_greedy(), calls.llama_sampler_init_greedy()
+    handles = {"weights": weights, "ctx": ctx, "one": one, "other": other}
+    statements = {
+        "bound": "lib.llama_n_ctx(ctx)",
+        "shared": "lib.llama_model_n_layer(weights)",
+        "two": "lib.llama_sampler_copy(one, other)",
+    }
+    ours = {"lib": calls, **handles}
+    raw = {"lib": lib, **{name: checked.bare(each) for name, each in handles.items()}}
+    times = _best_times(
+        {
+            f"{api} {name}": timeit.Timer(statement, globals=names)
+            for name, statement in statements.items()
+            for api, names in (("checked", ours), ("raw", raw))
+        }
+    )
+    extra = {name: times[f"checked {name}"] - times[f"raw {name}"] for name in statements}
+    after_raw = "import pyllama.raw\n" + TIMED.format("from pyllama.checked import lib")
+    imports = (subprocess.check_output([sys.executable, "-c", after_raw]) for _ in range(7))
+    return extra | {"import": min(map(float, imports))}
+
+
+def _best_times(timers: dict[str, timeit.Timer]) -> Figures:
+    """Of one call. The timers take turns, so that a busy spell does not fall on one alone."""
+    rounds = [{name: each.timeit(10_000) for name, each in timers.items()} for _ in range(30)]
+    return {name: min(each[name] for each in rounds) / 10_000 for name in timers}
 
 
 if __name__ == "__main__":
-    cases = [session, core, beside, users, crowd, turns, speculation, plumbing, checked_call]
-    work.main({case.__name__: case for case in cases})  # type: ignore[attr-defined, misc]
+    generating = (stream, users, chats, idle, schema, speculation, second_turn, pictures)
+    work.main(*generating, embed, rank, safe_call, checked_call)

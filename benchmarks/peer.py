@@ -1,14 +1,22 @@
-"""llama-cpp-python's turn at each workload. It runs in an environment of its own."""
+"""llama-cpp-python's turn. It runs in an environment of its own."""
 
 from itertools import islice
 
-from llama_cpp import Llama, LlamaRAMCache
+from llama_cpp import Llama
 
 from benchmarks import workloads as work
-from benchmarks.workloads import Figures, best_of, prompt, timed
+from benchmarks.workloads import Figures, prompt, timed
 
 
-def _load(model: str, threads: int, flash: bool) -> Llama:
+def _stream(llama: Llama, user: int, count: int) -> None:
+    """Through `generate`, its lowest and quickest way."""
+    for token in islice(llama.generate(prompt(user), temp=0.0, repeat_penalty=1.0), count):
+        llama.detokenize([token])
+
+
+def stream(
+    model: str, threads: int, count: int, flash: bool, neighbour: str | None = None
+) -> Figures:
     llama = Llama(
         model,
         n_ctx=work.N_CTX,
@@ -17,72 +25,10 @@ def _load(model: str, threads: int, flash: bool) -> Llama:
         flash_attn=flash,
         verbose=False,
     )
-    _stream(llama, 88, 8, "greedy")
-    return llama
-
-
-def _stream(llama: Llama, user: int, count: int, sampling: str) -> None:
-    """Through `generate`, its lowest and quickest way."""
-    temperature = 0.0 if sampling == "greedy" else 0.8
-    for token in islice(llama.generate(prompt(user), temp=temperature, repeat_penalty=1.0), count):
-        llama.detokenize([token])
-
-
-def session(model: str, threads: int, flash: bool, sampling: str) -> Figures:
-    llama = _load(model, threads, flash)
-    return {"seconds": timed(lambda: _stream(llama, 0, work.ONE_STREAM, sampling))}
-
-
-def beside(model: str, flash: bool, neighbour: str) -> Figures:
-    llama = _load(model, 1, flash)
     with work.busy(neighbour):
-        return {"seconds": timed(lambda: _stream(llama, 0, work.ONE_STREAM, "greedy"))}
-
-
-def users(model: str, threads: int, flash: bool) -> Figures:
-    llama = _load(model, threads, flash)
-
-    def one_after_another() -> None:
-        for user in range(work.USERS):
-            _stream(llama, user, work.EACH_USER, "greedy")
-
-    return {"seconds": timed(one_after_another)}
-
-
-def turns(model: str, threads: int, flash: bool, ram_cache: bool) -> Figures:
-    llama = _load(model, threads, flash)
-    if ram_cache:
-        llama.set_cache(LlamaRAMCache(8 << 30))
-    sampled: list[int] = []
-    generate = llama.generate
-
-    def recording(*args, **kwargs):  # type: ignore[no-untyped-def]
-        for token in generate(*args, **kwargs):
-            sampled.append(token)
-            yield token
-
-    llama.generate = recording
-
-    def answer(user: int, history: list[int]) -> list[int]:
-        sampled.clear()
-        # Only this call uses the cache, and it does not return the tokens.
-        llama.create_completion(history, max_tokens=work.TURN, temperature=0.0, repeat_penalty=1.0)
-        return sampled[: work.TURN]
-
-    return work.later_turns(answer)
-
-
-def plumbing(model: str, threads: int, flash: bool) -> Figures:
-    llama, text = _load(model, threads, flash), work.prose(100_000)
-    tokens = llama.tokenize(text.encode())
-    llama.reset()
-    llama.eval(prompt(0, work.SAVED_TOKENS))
-    return {
-        "tokenize": best_of(5, lambda: llama.tokenize(text.encode())),
-        "detokenize": best_of(5, lambda: llama.detokenize(tokens).decode()),
-        "state": best_of(5, lambda: llama.load_state(llama.save_state())),
-    }
+        _stream(llama, work.WARM_UP_USER, 8)
+        return {"seconds": timed(lambda: _stream(llama, 0, count))}
 
 
 if __name__ == "__main__":
-    work.main({case.__name__: case for case in [session, beside, users, turns, plumbing]})  # type: ignore[attr-defined, misc]
+    work.main(stream)

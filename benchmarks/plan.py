@@ -1,217 +1,369 @@
-"""Who is measured on what, and what each ratio should reach."""
+"""Who is measured on what, and what each result should reach."""
 
 import json
+import math
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 
+from benchmarks import conversations
 from benchmarks import workloads as work
+
+_SMOLVLM = "smolvlm-256m-instruct-f16"
+_ENCODERS = ((1, 512), (8, 512), (32, 2048))  # llama-server's slots, and tokens in a batch
 
 Command = list[str]
 Contender = dict[str, Command]
-"""Its command for each of its settings. Whichever has the best median stands for it."""
-
-
-@dataclass(frozen=True)
-class Setup:
-    model: str
-    tiny_model: str
-    threads: int
-    floor: str
-    peer_python: str
-    server: str
-    server_python: str
-    """A Python with pyllama built on the prefix that has `server`."""
+"""Its command for each of its settings. The fastest stands for it, in all of its figures."""
 
 
 @dataclass(frozen=True)
 class Comparison:
     title: str
     ours: str
-    rival: str
+    rival: str | None
     target: float | None
+    """How many times better than the rival; with no rival, the worst that the figure may be."""
     figure: str = "seconds"
     rival_figure: str | None = None
-    unit: str = "x"
-    """"x" is the rival's time over ours. Any other is ours less the rival's, times `scale`."""
-    scale: float = 1
 
 
 @dataclass(frozen=True)
 class Trial:
     name: str
     contenders: dict[str, Contender]
-    comparisons: list[Comparison] = field(default_factory=list)
-    rounds: int = 5
+    comparisons: list[Comparison]
+    rounds: int = 1
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The programs and models. A contender that lacks one has no settings, and is not measured."""
+
+    model: str
+    models: Path | None
+    threads: int
+    scale: float
+    floor_program: str
+    server_program: str | None
+    peer_python: str | None
+    wheel_python: str | None = None
+
+    def converted(self, name: str) -> str | None:
+        return str(self.models.absolute() / f"{name}.gguf") if self.models else None
+
+    def scaled(self, size: int) -> int:
+        return math.ceil(size * self.scale)
+
+    def ours(self, case: str, **arguments: object) -> Contender:
+        return _ours(case, **{"model": self.model, "threads": self.threads} | arguments)
+
+    def floor(self, users: int, length: int, count: int, *settings: str) -> Contender:
+        sizes = [self.threads, work.cells(users, length + count), users, length, count]
+        command = [self.floor_program, self.model, *map(str, sizes)]
+        return {each: command + each.split() for each in settings}
+
+    def server(self, case: str, *settings: str, **arguments: object) -> Contender:
+        usual = {"program": self.server_program, "model": self.model, "threads": self.threads}
+        arguments = usual | arguments
+        return {
+            each: _python(sys.executable, "server", case, options=each.split(), **arguments)
+            for each in settings
+            if self.server_program
+        }
+
+    def peer(self, *flash: bool, **arguments: object) -> Contender:
+        arguments = {"model": self.model, "threads": self.threads} | arguments
+        return {
+            f"flash_attn={on}": _python(self.peer_python, "peer", "stream", flash=on, **arguments)
+            for on in flash
+            if self.peer_python
+        }
 
 
 def _python(python: str, module: str, case: str, **arguments: object) -> Command:
     return [python, "-m", f"benchmarks.{module}", case, json.dumps(arguments)]
 
 
-def trials(setup: Setup) -> Iterator[Trial]:
-    common = {"model": setup.model, "threads": setup.threads}
+def _ours(case: str, **arguments: object) -> Contender:
+    return {"default": _python(sys.executable, "ours", case, **arguments)}
 
-    def ours(case: str, python: str = sys.executable, **arguments: object) -> Contender:
-        return {"default": _python(python, "ours", case, **arguments)}
 
-    def peer(case: str, **arguments: object) -> Contender:
-        return {
-            f"flash_attn={flash}": _python(
-                setup.peer_python, "peer", case, flash=flash, **arguments
-            )
-            for flash in (True, False)
-        }
-
-    def floor(users: int, new: int, sampling: str, layout: str, tiny: bool = False) -> Contender:
-        model, threads = (setup.tiny_model, 1) if tiny else (setup.model, setup.threads)
-        sizes = map(str, [threads, work.N_CTX, users, work.PROMPT, new])
-        command = [setup.floor, model, *sizes, sampling, layout]
-        # Without flash attention, many users in a unified cache take twice as long.
-        kinds = ["flash"] if users > 1 and layout == "unified" else ["flash", "plain"]
-        return {attention: [*command, attention] for attention in kinds}
-
-    def server(case: str, *settings: str) -> Contender:
-        return {
-            each: _python(
-                sys.executable, "server", case, program=setup.server, options=each.split(), **common
-            )
-            for each in settings
-        }
-
-    for sampling in ("greedy", "default"):
-        title = f"One stream, {sampling} sampling"
+def _users(setup: Setup) -> Iterator[Trial]:
+    # In short runs, both rivals lost 10% or more without flash attention, and about 10% with a
+    # unified cache unless the prompts were short. Batches of 256 to 8,192 tokens gained nothing
+    # beyond the noise. The server's RAM cache can only cost time where no prefix is shared.
+    for name, users, length, floors, servers in (
+        ("medium", 16, 768, ["split flash 512"], ["-no-kvu"]),
+        ("long", 4, 4000, ["split flash 512"], ["-no-kvu"]),
+        ("short", 32, 32, ["split flash 512", "unified flash 512"], ["-no-kvu", "-kvu"]),
+    ):
+        length, count = setup.scaled(length), setup.scaled(64)
+        sizes = {"users": users, "length": length, "count": count}
+        slots = f"-np {users} -c {work.cells(users, length + count)} -fa on -cram 0"
+        title = f"{users} users, {length:,} + {count} tokens"
         yield Trial(
-            f"stream-{sampling}",
+            f"users-{name}",
             {
-                "Session": ours("session", sampling=sampling, **common),
-                "Context": ours("core", sampling=sampling, **common),
-                "C floor": floor(1, work.ONE_STREAM, sampling, "unified"),
-                "llama-cpp-python": peer("session", sampling=sampling, **common),
+                "Engine": setup.ours("users", **sizes),
+                "plain C": setup.floor(users, length, count, *floors),
+                "llama-server": setup.server(
+                    "users", *(f"{slots} {each}" for each in servers), **sizes
+                ),
             },
             [
-                Comparison(title, "Session", "C floor", 0.98),
-                Comparison(title, "Session", "llama-cpp-python", 1),
-                Comparison(f"{title}, by hand", "Context", "C floor", 0.95),
-                Comparison(f"{title}: memory", "Context", "C floor", 60, "megabytes", unit="MB"),
+                Comparison(title, "Engine", "plain C", 0.95),
+                Comparison(title, "Engine", "llama-server", 1),
             ],
-            rounds=9,
+            rounds={"medium": 6, "long": 1, "short": 3}[name],
         )
+
+
+def _http(setup: Setup) -> Iterator[Trial]:
+    def served(case: str, options: str, program: str | None = None, **sizes: int) -> Contender:
+        server = {"model": setup.model, "threads": setup.threads, "options": options.split()}
+        return {
+            options: _python(sys.executable, "over_http", case, program=program, **server, **sizes)
+        }
+
+    for name, users, length, rounds in (("short", 32, 32, 5), ("medium", 16, 768, 3)):
+        length, count = setup.scaled(length), setup.scaled(64)
+        sizes = {"users": users, "length": length, "count": count}
+        cells = f"-c {work.cells(users, length + count)}"
+        rival = f"{cells} -np {users} -fa on -cram 0 -no-kvu"
+        title = f"Over HTTP: {users} users, {length:,} + {count} tokens"
+        program = setup.server_program
+        yield Trial(
+            f"http-{name}",
+            {
+                "pyllama serve": served("users", cells, **sizes),
+                "the engine in process": setup.ours("users", **sizes),
+                "llama-server": served("users", rival, program, **sizes) if program else {},
+            },
+            [
+                Comparison(title, "pyllama serve", "the engine in process", 0.95),
+                Comparison(title, "pyllama serve", "llama-server", None),
+            ],
+            rounds,
+        )
+    sizes = {"users": setup.scaled(300), "length": 8, "count": 8}
+    title = f"Memory after five waves of {sizes['users']} clients"
+    who = "the first wave"
     yield Trial(
-        "users",
+        "http-crowd",
+        {who: served("crowd", f"-c {work.N_CTX}", **sizes)},
+        [Comparison(title, who, who, 0.95, "bytes", "bytes_after_first")],
+    )
+
+
+def _wheel(setup: Setup) -> Iterator[Trial]:
+    one = {"count": setup.scaled(work.ONE_STREAM)}
+    many = {"users": 8, "length": setup.scaled(256), "count": setup.scaled(32)}
+    for case, title, sizes in (("stream", "one stream", one), ("users", "8 users", many)):
+        arguments = {"model": setup.model, "threads": setup.threads} | sizes
+        python = setup.wheel_python
+        portable = {"default": _python(python, "ours", case, **arguments)} if python else {}
+        yield Trial(
+            f"wheel-{case}",
+            {"the wheel": portable, "the native build": setup.ours(case, **sizes)},
+            [Comparison(f"The portable wheel: {title}", "the wheel", "the native build", 0.95)],
+            rounds=5,
+        )
+
+
+def _chats(setup: Setup) -> Iterator[Trial]:
+    count = setup.scaled(conversations.CHATS)
+    # Each slot decodes the system prompt anew, so more slots cost time as well as save it. The
+    # RAM cache, which is on by default, keeps the chats that have no slot.
+    # In a short run, a unified cache lost about 20%; in a whole one, 4 slots lost to 8.
+    settings = [
+        f"-np {slots} -c {slots * conversations.LONGEST_CHAT} -no-kvu -fa on" for slots in (8, 16)
+    ]
+    yield Trial(
+        "chats",
         {
-            "Engine": ours("users", **common),
-            "C floor": floor(work.USERS, work.EACH_USER, "greedy", "unified"),
-            "C floor, a cache per sequence": floor(work.USERS, work.EACH_USER, "greedy", "split"),
-            "llama-cpp-python": peer("users", **common),
+            "Engine": setup.ours("chats", count=count),
+            "llama-server": setup.server("chats", *settings, count=count),
         },
         [
-            Comparison("32 users", "Engine", "C floor", 0.95),
-            Comparison("32 users", "Engine", "C floor, a cache per sequence", None),
-            Comparison("32 users", "Engine", "llama-cpp-python", 2.2),
-            Comparison("32 users: memory", "Engine", "C floor", 100, "megabytes", unit="MB"),
+            Comparison(f"{count} chats: {title}", "Engine", "llama-server", target, figure)
+            for title, figure, target in (
+                ("throughput", "tokens_per_second", 1.3),
+                ("first token, 99th percentile", "first_token_p99", 1),
+                ("gap between tokens, 99th percentile", "gap_p99", 1),
+            )
         ],
+    )
+
+
+def _idle(setup: Setup) -> Iterator[Trial]:
+    sizes = {"length": setup.scaled(256), "count": setup.scaled(work.ONE_STREAM)}
+    yield Trial(
+        "idle",
+        {
+            "Engine": setup.ours("idle", others=10, **sizes),
+            "an empty engine": setup.ours("idle", others=0, **sizes),
+        },
+        [Comparison("One stream, ten times as many idle cells", "Engine", "an empty engine", 0.8)],
         rounds=3,
     )
-    yield Trial(
-        "users-server",
-        {
-            "Engine": ours("users", setup.server_python, **common),
-            "llama-server": server("users", "-np 32 -c 4096 -kvu", "-np 32 -c 8192 -no-kvu"),
-        },
-        [Comparison("32 users", "Engine", "llama-server", 1)],
-        rounds=3,
-    )
-    yield Trial(
-        "crowd",
-        {
-            "Engine": ours("crowd", setup.server_python, **common),
-            "llama-server": server("crowd", "-np 8 -c 4096 -no-kvu", "-np 32 -c 16384 -no-kvu"),
-        },
-        [
-            Comparison("300 users, one system prompt", "Engine", "llama-server", 1),
-            Comparison("300 users: median first token", "Engine", "llama-server", 1, "median"),
-            Comparison("300 users: 99th percentile", "Engine", "llama-server", 1, "p99"),
-        ],
-        rounds=1,  # of several minutes
-    )
-    busy = {
-        f"{who} beside a {neighbour}": make("beside", model=setup.model, neighbour=neighbour)
-        for who, make in (("Session", ours), ("llama-cpp-python", peer))
-        for neighbour in ("thread", "process")
+
+
+def _schema(setup: Setup) -> Iterator[Trial]:
+    setting = f"-np 1 -c {work.N_CTX} -fa on -cram 0"  # it lost 12% without flash attention
+    for name, shown, title in (
+        ("schema-shown", True, "An answer under a JSON schema that the prompt shows"),
+        ("schema-hidden", False, "An answer under a JSON schema that it does not"),
+    ):
+        yield Trial(
+            name,
+            {
+                "Engine": setup.ours("schema", shown=shown),
+                "llama-server": setup.server("schema", setting, shown=shown),
+            },
+            [Comparison(title, "Engine", "llama-server", 1.5)],
+            rounds=2,
+        )
+
+
+def _speculation(setup: Setup) -> Iterator[Trial]:
+    large = setup.converted("smollm2-1.7b-instruct-q8_0")
+    draft, lookup = (large, setup.model, 64, 2), (setup.model, True, 100, 3)
+    for name, title, text, target, (model, speculate, count, rounds) in (
+        ("draft-code", "The 135M drafting for the 1.7B: code", "code", 1.3, draft),
+        ("draft-bad", "The 135M drafting for the 1.7B: bad drafts", "poem", 0.95, draft),
+        ("lookup-quote", "Prompt lookup: a quoting answer", "quote", 1.5, lookup),
+        ("lookup-other", "Prompt lookup: other text", "story", 0.95, lookup),
+    ):
+        request = {"model": model, "text": text, "count": setup.scaled(count)}
+        yield Trial(
+            name,
+            {
+                who: setup.ours("speculation", speculate=how, **request) if model else {}
+                for who, how in (("Session", speculate), ("plain decoding", False))
+            },
+            [Comparison(title, "Session", "plain decoding", target)],
+            rounds,
+        )
+
+
+def _other_models(setup: Setup) -> Iterator[Trial]:
+    texts = {"count": setup.scaled(128)}
+    pictures = {"count": setup.scaled(3), "mmproj": setup.converted(f"mmproj-{_SMOLVLM}")}
+    encoders = [
+        f"-np {slots} -c {slots * 512} -ub {batch} -b {batch}" for slots, batch in _ENCODERS
+    ]
+    for case, title, name, arguments, settings in (
+        ("embed", "Embedding {} texts", "all-minilm-l6-v2-f16", texts, encoders),
+        ("rank", "Ranking {} documents", "ms-marco-minilm-l6-v2-f16", texts, encoders),
+        ("pictures", "{} users with a picture each", _SMOLVLM, pictures, ["-np 4 -c 4096"]),
+    ):
+        model = setup.converted(name)
+        ours = setup.ours(case, model=model, **arguments)
+        theirs = setup.server(case, *settings, model=model, **arguments)
+        title = title.format(arguments["count"])
+        comparisons = [Comparison(title, "pyllama", "llama-server", 1)]
+        if case == "pictures":
+            wait = f"{title}: mean wait for the answer"
+            comparisons.append(Comparison(wait, "pyllama", "llama-server", None, "mean_wait"))
+        yield Trial(
+            case,
+            {"pyllama": ours if model else {}, "llama-server": theirs if model else {}},
+            comparisons,
+            rounds=3,
+        )
+
+
+def _busy(setup: Setup) -> Iterator[Trial]:
+    count = setup.scaled(work.ONE_STREAM)
+
+    def beside(neighbour: str, threads: int | None) -> Contender:
+        return setup.ours("stream", threads=threads, count=count, neighbour=neighbour)
+
+    by_hand = {
+        f"n_threads={threads}": beside("process", threads)["default"]
+        for threads in sorted(
+            {max(setup.threads // 2, 1), max(setup.threads - 1, 1), setup.threads}
+        )
     }
     yield Trial(
-        "busy",
-        busy,
-        [
-            Comparison(
-                f"{who} beside a busy thread",
-                f"{who} beside a thread",
-                f"{who} beside a process",
-                target,
-            )
-            for who, target in (("Session", 0.85), ("llama-cpp-python", None))
-        ],
+        "busy-core",
+        {"Session": beside("process", None), "the best n_threads": by_hand},
+        [Comparison("Default settings beside a busy core", "Session", "the best n_threads", 0.85)],
         rounds=3,
     )
+    title = "One stream beside a busy Python thread"
     yield Trial(
-        "turns",
+        "busy-thread",
         {
-            "Engine": ours("turns", **common),
-            "llama-cpp-python": peer("turns", ram_cache=False, **common),
-            "llama-cpp-python, RAM cache": peer("turns", ram_cache=True, **common),
+            "Session": beside("thread", 1),
+            "the same beside a process": beside("process", 1),
+            "llama-cpp-python": setup.peer(True, threads=1, count=count, neighbour="thread"),
         },
         [
-            Comparison("Later turns of 4 conversations", "Engine", "llama-cpp-python", 5),
-            Comparison(
-                "Later turns of 4 conversations", "Engine", "llama-cpp-python, RAM cache", 2.5
-            ),
+            Comparison(title, "Session", "the same beside a process", 0.85),
+            Comparison(title, "Session", "llama-cpp-python", 1),
         ],
-        rounds=3,
+        rounds=2,
     )
-    for text, title, target in (("quote", "a quoting answer", 1.5), ("other", "other text", 0.95)):
-        yield Trial(
-            f"speculation-{text}",
-            {
-                f"speculate={on}": ours("speculation", text=text, speculate=on, **common)
-                for on in (True, False)
-            },
-            [Comparison(f"Speculation, {title}", "speculate=True", "speculate=False", target)],
-            rounds=7,
-        )
-    per_token = 1e6 / (work.USERS * work.EACH_USER)
+
+
+def _second_turn(setup: Setup) -> Iterator[Trial]:
+    kinds = {"recurrent": "recurrent", "hybrid": "hybrid", "windowed": "sliding"}
+    cases = {
+        f"{name}, {place}": _ours("second_turn", kind=kind, stored=stored)
+        for name, kind in kinds.items()
+        for place, stored in (("resident", False), ("from a store", True))
+    }
     yield Trial(
-        "overhead",
+        "second-turn",
+        cases,
+        [Comparison(f"History reused: {name}", name, None, 0.7, "reused") for name in cases],
+    )
+
+
+def _overhead(setup: Setup) -> Iterator[Trial]:
+    count = setup.scaled(work.ONE_STREAM)
+    yield Trial(
+        "stream",
         {
-            "Engine": ours("users", model=setup.tiny_model, threads=1),
-            "C floor": floor(work.USERS, work.EACH_USER, "greedy", "unified", tiny=True),
+            "Session": setup.ours("stream", count=count),
+            "plain C": setup.floor(1, work.PROMPT, count, "split flash 512", "split plain 512"),
+            "llama-cpp-python": setup.peer(True, False, count=count),
         },
-        [Comparison("Own cost a token", "Engine", "C floor", 20, unit="µs", scale=per_token)],
-        rounds=9,
-    )
-    yield Trial(
-        "plumbing",
-        {"pyllama": ours("plumbing", **common), "llama-cpp-python": peer("plumbing", **common)},
         [
-            Comparison("Tokenize 100 KB", "pyllama", "llama-cpp-python", 1, "tokenize"),
-            Comparison("Detokenize 100 KB", "pyllama", "llama-cpp-python", 1, "detokenize"),
-            Comparison("Save and restore 256 tokens", "pyllama", "llama-cpp-python", 5, "state"),
-            Comparison(
-                "The same through bytes",
-                "pyllama",
-                "llama-cpp-python",
-                None,
-                "state_bytes",
-                "state",
-            ),
+            Comparison("One stream", "Session", "plain C", 0.98),
+            Comparison("One stream", "Session", "llama-cpp-python", 1),
         ],
-        rounds=3,
+        rounds=15,
     )
     yield Trial(
         "call",
-        {"raw call": ours("checked_call", model=setup.tiny_model)},
+        {
+            "the raw call": _ours("safe_call", model=setup.model),
+            "checked": _ours("checked_call", model=setup.model),
+        },
         [
-            Comparison(f"A checked {kind}", "raw call", "raw call", 1 / 3, kind, f"raw_{kind}")
-            for kind in ("method", "property")
+            *(
+                Comparison(f"A safe {kind}", "the raw call", "the raw call", 1 / 3, kind, raw)
+                for kind, raw in (("method", "raw_method"), ("property", "raw_property"))
+            ),
+            *(
+                Comparison(f"Extra time of {title}", "checked", None, target, figure)
+                for title, figure, target in (
+                    ("a checked call: a thread-bound handle", "bound", 1.5e-6),
+                    ("a checked call: a shared handle", "shared", 1.5e-6),
+                    ("a checked call: two handles", "two", 1.5e-6),
+                    ("importing the checked API", "import", 0.05),
+                )
+            ),
         ],
+        rounds=3,
     )
+
+
+def trials(setup: Setup) -> list[Trial]:
+    groups = [_users, _http, _chats, _idle, _schema, _speculation, _other_models]
+    groups += [_busy, _second_turn, _overhead, _wheel]
+    return [trial for group in groups for trial in group(setup)]

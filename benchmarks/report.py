@@ -1,11 +1,15 @@
-"""Measured ratios as a Markdown table and an SVG chart."""
+"""Measured figures as a Markdown table and an SVG chart."""
 
 import math
+import operator
 from dataclasses import dataclass
 from html import escape
 from statistics import median
 
 from benchmarks.plan import Comparison
+
+_HIGHER_IS_BETTER = {"tokens_per_second": "{:.1f} tokens/s", "reused": "{:.0%}"}
+"""With their formats. Every other figure is a time, or bytes."""
 
 
 @dataclass(frozen=True)
@@ -15,53 +19,50 @@ class Row:
     rival: list[float]
 
     @property
-    def is_ratio(self) -> bool:
-        return self.comparison.unit == "x"
-
-    @property
     def values(self) -> list[float]:
-        """One for each round, from the two turns in it."""
-        pairs, scale = zip(self.ours, self.rival, strict=True), self.comparison.scale
-        return [rival / ours if self.is_ratio else (ours - rival) * scale for ours, rival in pairs]
+        """For each round that both have run, how many times better ours is; or its own figure."""
+        if self.comparison.rival is None:
+            return self.ours
+        pairs = zip(self.ours, self.rival, strict=False)
+        if self.comparison.figure in _HIGHER_IS_BETTER:
+            return [ours / rival for ours, rival in pairs]
+        return [rival / ours for ours, rival in pairs]
 
     def cells(self) -> list[str]:
         comparison, values = self.comparison, self.values
-        target, middle = comparison.target, median(values)
-        if self.is_ratio:
-            result = f"**{middle:.2f}** ({min(values):.2f} to {max(values):.2f})"
-            wanted = "" if target is None else f"≥ {target:.2g}"
-            missed = target is not None and middle < target
-        else:
-            result = (
-                f"**{middle:+.0f} {comparison.unit}** ({min(values):+.0f} to {max(values):+.0f})"
-            )
-            wanted = f"≤ {target}"
-            missed = target is not None and middle > target
-        amounts = [self._amount(median(each)) for each in (self.ours, self.rival)]
-        return [comparison.title, comparison.rival, *amounts, result, wanted + ", missed" * missed]
+        show = "{:.2f}".format if comparison.rival else self._amount
+        result = f"**{show(median(values))}**" if values else "not measured"
+        if len(values) > 1:
+            result += f" ({show(min(values))} to {show(max(values))})"
+        wanted = ""
+        if comparison.target is not None:
+            floor = comparison.rival or comparison.figure in _HIGHER_IS_BETTER
+            sign, misses = ("≥", operator.lt) if floor else ("≤", operator.gt)
+            missed = bool(values) and misses(median(values), comparison.target)
+            wanted = f"{sign} {show(comparison.target)}" + ", missed" * missed
+        amounts = [self._amount(median(each)) if each else "" for each in (self.ours, self.rival)]
+        return [comparison.title, comparison.rival or "", *amounts, result, wanted]
 
     def _amount(self, value: float) -> str:
-        if self.comparison.figure == "megabytes":
-            return f"{value:.0f} MB"
-        scale, unit = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-4 else (1e6, "µs")
+        if form := _HIGHER_IS_BETTER.get(self.comparison.figure):
+            return form.format(value)
+        if self.comparison.figure == "bytes":
+            return f"{value / 1e6:.0f} MB"
+        scale, unit = (1, "s") if value >= 0.9995 else (1e3, "ms") if value >= 1e-4 else (1e6, "µs")
         return f"{value * scale:.3g} {unit}"
 
 
 def table(rows: list[Row]) -> str:
-    head = ["Work", "Against", "Ours", "Theirs", "Speed ratio (range)", "Target"]
+    head = ["Work", "Against", "Ours", "Theirs", "Result", "Target"]
     lines = [head, ["---"] * len(head), *(row.cells() for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def chart(rows: list[Row]) -> str:
     """Bars from 1 on a logarithmic axis, for the comparisons with other programs."""
-    rivals = ("C floor", "llama-cpp-python", "llama-server")
-    rows = [
-        row
-        for row in rows
-        if row.is_ratio and row.comparison.target and row.comparison.rival.startswith(rivals)
-    ]
-    origin, per_doubling, line = 480, 56, 22
+    rivals = ("plain C", "llama-cpp-python", "llama-server")
+    rows = [row for row in rows if row.values and row.comparison.rival in rivals]
+    origin, per_doubling, line = 560, 72, 22
     height = line * (len(rows) + 2)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 880 {height}" '

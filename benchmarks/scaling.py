@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.workloads import megabytes, prompt
+from benchmarks.workloads import prompt
 from pyllama import Completion, Context, Engine, Model, Session
 from pyllama.testing.tiny_model import write_tiny_model
 
@@ -36,6 +36,12 @@ class LlamaTime:
             tokens = work()
             costs.append((time.perf_counter() - start - self.seconds) / tokens * 1e6)
         return min(costs)
+
+
+def megabytes() -> float:
+    """This process's peak resident memory."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) / 1024
 
 
 def stream(model: Model, length: int, times: int) -> int:

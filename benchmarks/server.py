@@ -1,80 +1,141 @@
 """llama-server's turn: it is started on a loopback port, and every user streams from it."""
 
+import asyncio
 import contextlib
 import http.client
 import json
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from typing import Any
 
+from benchmarks import conversations
 from benchmarks import workloads as work
-from benchmarks.workloads import Figures, prompt
+from benchmarks.workloads import Figures
+from pyllama import Model
 
 _HOST = "127.0.0.1"
-_START_SECONDS, _ANSWER_SECONDS = 60, 1800
+_START_SECONDS, _ANSWER_SECONDS = 60, 600
+_HTTP_THREADS = 64  # more than there are users, since each stream holds one
+_GREEDY = {"temperature": 0, "top_k": 1, "samplers": ["top_k"], "cache_prompt": True}
+
+
+class _Client:
+    def __init__(self, port: int, pid: int) -> None:
+        self.port, self.pid = port, pid
+        self.cached_tokens = 0
+
+    def call(self, path: str, request: dict[str, Any] | None = None) -> Any:
+        connection = http.client.HTTPConnection(_HOST, self.port, timeout=_ANSWER_SECONDS)
+        with contextlib.closing(connection):
+            connection.request("POST" if request else "GET", path, request and json.dumps(request))
+            response = connection.getresponse()
+            if response.status != 200:
+                raise ConnectionError(f"llama-server answered {response.read()!r}")
+            return json.load(response)
+
+    async def ask(self, tokens: list[int], count: int) -> AsyncIterator[int]:
+        request = {"prompt": tokens, "n_predict": count, "stream": True, "ignore_eos": True}
+        event = {}
+        async for event in events(self.port, "/completion", request | _GREEDY):
+            for token in () if event["stop"] else event["tokens"]:
+                yield token
+        assert event.get("tokens_predicted") == count, event
+        self.cached_tokens += event["timings"]["cache_n"]
+
+
+async def events(port: int, path: str, request: dict[str, Any]) -> AsyncGenerator[Any, None]:
+    """Over a bare socket, so that the client takes as little as it can from the server."""
+    body = json.dumps(request)
+    head = f"POST {path} HTTP/1.1\r\nHost: {_HOST}\r\nConnection: close\r\n"
+    head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    reader, writer = await asyncio.open_connection(_HOST, port, limit=1 << 20)
+    with contextlib.closing(writer):
+        writer.write((head + body).encode())
+        async for line in reader:
+            if line == b"0\r\n":  # the last chunk
+                return
+            if line.startswith(b"data: {"):
+                yield json.loads(line.removeprefix(b"data: "))
+
+
+def running(
+    program: str, model: str, threads: int, options: list[str]
+) -> contextlib.AbstractContextManager[_Client]:
+    command = [program, "-m", model, "-t", str(threads), "--offline", "--log-disable"]
+    return listening([*command, "--threads-http", str(_HTTP_THREADS), *options])
 
 
 @contextlib.contextmanager
-def _running(program: str, model: str, threads: int, options: list[str]) -> Iterator[int]:
-    with socket.socket() as probe:
-        probe.bind((_HOST, 0))
+def listening(command: list[str]) -> Iterator[_Client]:
+    with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    command = [program, "-m", model, "-t", str(threads), "--host", _HOST, "--port", str(port)]
-    command += ["--offline", "--threads-http", str(work.CROWD + 8), "--log-disable", *options]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    address = ["--host", _HOST, "--port", str(port)]
+    with subprocess.Popen([*command, *address], stdout=subprocess.DEVNULL) as server:
         try:
-            _wait_until_ready(port)
-            yield port
+            client = _Client(port, server.pid)
+            _wait_until_ready(server, client)
+            yield client
         finally:
             server.kill()
 
 
-def _wait_until_ready(port: int) -> None:
+def _wait_until_ready(server: "subprocess.Popen[bytes]", client: _Client) -> None:
     deadline = time.monotonic() + _START_SECONDS
-    while time.monotonic() < deadline:
-        with contextlib.suppress(OSError), contextlib.closing(_connect(port)) as connection:
-            connection.request("GET", "/health")
-            if connection.getresponse().status == 200:
-                return
+    while server.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            client.call("/health")
+            return
         time.sleep(0.1)
-    raise TimeoutError("llama-server did not start")
+    raise RuntimeError(f"the server did not start: {server.args}")
 
 
-def _connect(port: int) -> http.client.HTTPConnection:
-    return http.client.HTTPConnection(_HOST, port, timeout=_ANSWER_SECONDS)
+def users(users: int, length: int, count: int, **server: Any) -> Figures:
+    with running(**server) as client:
+        return work.serve_users(client.ask, users, length, count)
 
 
-def _ask(port: int, tokens: list[int], count: int) -> float:
-    """Stream an answer, and give the time at which its first token came."""
-    request = {"prompt": tokens, "n_predict": count, "stream": True, "ignore_eos": True}
-    request |= {"temperature": 0, "top_k": 1, "samplers": ["top_k"], "cache_prompt": True}
-    with contextlib.closing(_connect(port)) as connection:
-        connection.request("POST", "/completion", json.dumps(request))
-        events = [(time.perf_counter(), line) for line in connection.getresponse() if line.strip()]
-    last = json.loads(events[-1][1].removeprefix(b"data: "))
-    assert last.get("tokens_predicted") == count, last
-    return events[0][0]
+def chats(count: int, **server: Any) -> Figures:
+    with Model(server["model"]) as model:
+        script = conversations.script(model, count)
+    with running(**server) as client:
+        return conversations.play(client.ask, script) | {"cached_tokens": client.cached_tokens}
 
 
-def _serve(port: int, prompts: list[list[int]], count: int) -> Figures:
-    _ask(port, prompt(88), 8)
-    start = time.perf_counter()
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        firsts = list(pool.map(lambda tokens: _ask(port, tokens, count), prompts))
-    return work.crowd_figures(time.perf_counter() - start, [first - start for first in firsts])
+def schema(shown: bool, **server: Any) -> Figures:
+    def answer(tokens: list[int]) -> tuple[str, int]:
+        reply = client.call("/completion", {"prompt": tokens, "json_schema": work.SCHEMA} | _GREEDY)
+        return reply["content"], reply["tokens_predicted"]
+
+    with Model(server["model"]) as model, running(**server) as client:
+        return work.classify_tickets(model.chat_prompt, answer, shown)
 
 
-def users(program: str, model: str, threads: int, options: list[str]) -> Figures:
-    with _running(program, model, threads, options) as port:
-        return _serve(port, [prompt(user) for user in range(work.USERS)], work.EACH_USER)
+def embed(count: int, options: list[str], **server: Any) -> Figures:
+    def vectors(texts: list[str]) -> Any:
+        return client.call("/v1/embeddings", {"input": texts, "encoding_format": "base64"})["data"]
+
+    with running(options=[*options, "--embeddings"], **server) as client:
+        return work.on_documents(vectors, count)
 
 
-def crowd(program: str, model: str, threads: int, options: list[str]) -> Figures:
-    with _running(program, model, threads, options) as port:
-        return _serve(port, work.crowd_prompts(), work.ANSWER)
+def rank(count: int, options: list[str], **server: Any) -> Figures:
+    def scores(documents: list[str]) -> Any:
+        return client.call("/v1/rerank", {"query": work.QUERY, "documents": documents})["results"]
+
+    with running(options=[*options, "--reranking"], **server) as client:
+        return work.on_documents(scores, count)
+
+
+def pictures(count: int, mmproj: str, options: list[str], **server: Any) -> Figures:
+    def answer(messages: list[dict[str, Any]]) -> Any:
+        request = {"messages": messages, "max_tokens": work.PICTURE_ANSWER, "ignore_eos": True}
+        return client.call("/v1/chat/completions", request | _GREEDY)["choices"][0]["message"]
+
+    with running(options=[*options, "--mmproj", mmproj], **server) as client:
+        return work.about_pictures(answer, count)
 
 
 if __name__ == "__main__":
-    work.main({"users": users, "crowd": crowd})
+    work.main(users, chats, schema, embed, rank, pictures)

@@ -1,22 +1,44 @@
 """The work that every contender is given. Standard library only: rivals import it too."""
 
+import asyncio
 import contextlib
 import json
-import pydoc_data.topics
+import statistics
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable, Iterator, Sized
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-PROMPT, ONE_STREAM, USERS, EACH_USER = 32, 128, 32, 64
-N_CTX = 4096
-CONVERSATIONS, HISTORY, LATER_TURNS, TURN = 4, 512, 2, 16
-CROWD, SYSTEM_PROMPT, QUESTION, ANSWER = 300, 400, 4, 8
-SAVED_TOKENS = 256
+PROMPT, ONE_STREAM, N_CTX = 32, 128, 4096
+WARM_UP_USER = 88
+QUERY, PICTURE_ANSWER = "Was I charged twice?", 32
 
 Figures = dict[str, float]
+Ask = Callable[[list[int], int], AsyncIterator[int]]
+"""Streams a greedy answer to a prompt, of exactly so many tokens."""
+
+SCHEMA_FIELDS = {
+    "overall_customer_sentiment": ["very_positive", "somewhat_positive", "clearly_negative"],
+    "responsible_support_department": ["billing_and_payments", "shipping_and_returns", "repairs"],
+    "urgency_of_the_response": ["within_one_hour", "within_one_day", "no_response_needed"],
+    "preferred_contact_channel": ["electronic_mail", "telephone_call", "text_message"],
+    "recommended_next_action": ["issue_a_full_refund", "send_a_replacement", "close_the_ticket"],
+}
+SCHEMA = {
+    "type": "object",
+    "properties": {key: {"enum": values} for key, values in SCHEMA_FIELDS.items()},
+    "required": list(SCHEMA_FIELDS),
+    "additionalProperties": False,
+}
+TICKETS = [
+    "The kettle came a day early and works well. Thank you!",
+    "I was charged twice for one order. Please call me today.",
+    "My parcel has not moved for two weeks. Where is it?",
+    "After a month the left speaker has started to crackle.",
+]
 
 
 def prompt(user: int, length: int = PROMPT) -> list[int]:
@@ -24,14 +46,9 @@ def prompt(user: int, length: int = PROMPT) -> list[int]:
     return [20 + (user * 7 + position * 13) % 89 for position in range(length)]
 
 
-def crowd_prompts() -> list[list[int]]:
-    system = prompt(0, SYSTEM_PROMPT)
-    return [[*system, 1000 + user, *prompt(user, QUESTION - 1)] for user in range(CROWD)]
-
-
-def prose(size: int) -> str:
-    """English text: the start of Python's own language reference."""
-    return " ".join(pydoc_data.topics.topics.values()).encode()[:size].decode(errors="ignore")
+def cells(users: int, length: int) -> int:
+    """A context that holds them all in either layout: llama.cpp pads each share to 256."""
+    return users * (length // 256 + 1) * 256
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -40,36 +57,85 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def best_of(count: int, work: Callable[[], object]) -> float:
-    return min(timed(work) for _ in range(count))
+def at_once(ask: Ask, prompts: list[list[int]], count: int) -> float:
+    """The seconds until all have their answers, each streaming in a task of its own."""
+
+    async def user(tokens: list[int]) -> None:
+        async for _ in ask(tokens, count):
+            pass
+
+    async def everyone() -> None:
+        await asyncio.gather(*map(user, prompts))
+
+    return timed(lambda: asyncio.run(everyone()))
 
 
-def later_turns(answer: Callable[[int, list[int]], list[int]]) -> Figures:
-    """Conversations take turns, each sending its whole history. First turns are not timed."""
-    histories = [prompt(user, HISTORY) for user in range(CONVERSATIONS)]
-
-    def one_round() -> None:
-        for user, history in enumerate(histories):
-            answered = answer(user, history)
-            assert len(answered) == TURN
-            history += answered + prompt(len(history), TURN)
-
-    one_round()
-    return {"seconds": sum(timed(one_round) for _ in range(LATER_TURNS))}
+def warm_up(ask: Ask) -> None:
+    at_once(ask, [prompt(WARM_UP_USER)], 8)
 
 
-def crowd_figures(seconds: float, first_token_waits: list[float]) -> Figures:
-    waits = sorted(first_token_waits)
-    return {
-        "seconds": seconds,
-        "median": waits[len(waits) // 2],
-        "p99": waits[len(waits) * 99 // 100],
-    }
+def serve_users(ask: Ask, users: int, length: int, count: int) -> Figures:
+    warm_up(ask)
+    return {"seconds": at_once(ask, [prompt(user, length) for user in range(users)], count)}
+
+
+def classify_tickets(
+    chat_prompt: Callable[[list[dict[str, str]]], list[int]],
+    answer: Callable[[list[int]], tuple[str, int]],
+    shown: bool,
+) -> Figures:
+    """`answer` gives text under `SCHEMA`, and its number of tokens. The first ticket warms it."""
+    seconds, lengths = [], []
+    task = f"Classify as JSON with the schema {json.dumps(SCHEMA)}" if shown else "Classify as JSON"
+    for ticket in TICKETS:
+        tokens = chat_prompt([{"role": "user", "content": f"{task}: {ticket}"}])
+        start = time.perf_counter()
+        text, length = answer(tokens)
+        seconds.append(time.perf_counter() - start)
+        lengths.append(length)
+        fields = json.loads(text)
+        assert all(fields[key] in values for key, values in SCHEMA_FIELDS.items()), text
+    return {"seconds": statistics.mean(seconds[1:]), "tokens": statistics.mean(lengths[1:])}
+
+
+def documents(count: int) -> list[str]:
+    """Of about 15 to 200 tokens, and no two alike."""
+    return [
+        f"Case {number}. " + " ".join((TICKETS * 5)[number % 4 :][: 1 + number * 7 % 14])
+        for number in range(count)
+    ]
+
+
+def on_documents(work: Callable[[list[str]], Sized], count: int) -> Figures:
+    work(TICKETS)
+    start = time.perf_counter()
+    assert len(work(documents(count))) == count
+    return {"seconds": time.perf_counter() - start}
+
+
+def about_pictures(answer: Callable[[list[dict[str, Any]]], str], count: int) -> Figures:
+    """Each user asks about a circle of another colour."""
+    from tests.pictures import circle, data_url  # only this work needs the tests' dependencies
+
+    def ask(user: int) -> float:
+        url = data_url(circle((220, 40 * user, 20)))
+        content = [{"type": "image_url", "image_url": {"url": url}}]
+        messages = [{"role": "user", "content": [*content, {"type": "text", "text": "What?"}]}]
+        return timed(lambda: answer(messages))
+
+    ask(count)
+    with ThreadPoolExecutor(count) as pool:
+        waits: list[float] = []
+        seconds = timed(lambda: waits.extend(pool.map(ask, range(count))))
+    return {"seconds": seconds, "mean_wait": sum(waits) / count}
 
 
 @contextlib.contextmanager
-def busy(kind: str) -> Iterator[None]:
-    """A Python loop that never sleeps, in a "thread" or in another "process"."""
+def busy(kind: str | None) -> Iterator[None]:
+    """A Python loop that never sleeps, in a "thread" or in another "process"; or none."""
+    if kind is None:
+        yield
+        return
     if kind == "process":
         loop = "print(flush=True)\nwhile True: pass"
         with subprocess.Popen([sys.executable, "-c", loop], stdout=subprocess.PIPE) as process:
@@ -94,13 +160,7 @@ def busy(kind: str) -> Iterator[None]:
         thread.join()
 
 
-def megabytes(field: str = "VmHWM") -> float:
-    """This process's peak resident memory, or with "VmRSS" its present one."""
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status[field].split()[0]) / 1024
-
-
-def main(cases: Mapping[str, Callable[..., Figures]]) -> None:
+def main(*cases: Callable[..., Figures]) -> None:
     """Run the case that the command line names, and print its figures."""
-    name, arguments = sys.argv[1], json.loads(sys.argv[2])
-    print(json.dumps({**cases[name](**arguments), "megabytes": megabytes()}))
+    case = {case.__name__: case for case in cases}[sys.argv[1]]
+    print(json.dumps(case(**json.loads(sys.argv[2]))))
