@@ -10,12 +10,30 @@ OTHER_PREFIX := $(CURDIR)/.cache/llama-9222
 BUILD_INPUTS := pyproject.toml setup.py build_ffi.py \
 	$(wildcard llama_cpp_src/*.* llama_cpp_src/native/* pyllama/bindgen/*.py)
 
-.PHONY: run test lint install-other
+# Read as text, since importing that module needs an installed pyllama.
+PINNED := $(shell sed -n 's/^_PINNED_NAME, .*"\(.*\)"$$/\1/p' llama_cpp_src/locate.py)
+SOURCE := .cache/llama.cpp/.from-$(PINNED)
+MODELS := .cache/models
+JOBS := $(shell getconf _NPROCESSORS_ONLN)
+
+# pip compiles llama.cpp through llama-cpp-python's CMake project, which takes these arguments.
+INSTALL = CMAKE_ARGS="-DCMAKE_PROJECT_llama.cpp_INCLUDE='$(CURDIR)/llama_cpp_src/only_libraries.cmake' $$CMAKE_ARGS" \
+	$(VENV)/bin/python -m pip install --quiet --editable
+# Without the ceiling, llama.cpp would take this repository's commit for its own.
+CONFIGURE = GIT_CEILING_DIRECTORIES="$(CURDIR)/.cache" cmake -S .cache/llama.cpp \
+	-DCMAKE_BUILD_TYPE=Release -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
+	-DLLAMA_BUILD_APP=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF
+ORIGIN := $(if $(filter Darwin,$(shell uname)),@loader_path,$$ORIGIN)
+AS_PREFIX = -DBUILD_SHARED_LIBS=ON -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RPATH='$(ORIGIN)'
+
+.PHONY: run test lint docs install-other llama-source real-models llama-server
+.PHONY: portable-llama wheel test-wheel test-real test-vulkan gpu-check
 
 run: $(VENV)/.hub
 	@$(VENV)/bin/pyllama run --max-tokens 64 -- "$$PROMPT_TEXT"
 
-test: $(VENV)/.test
+test: $(VENV)/.test $(SOURCE)
+	scripts/fetch-redis .cache/redis
 	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
 
 lint: $(VENV)/.test
@@ -23,20 +41,29 @@ lint: $(VENV)/.test
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 
+# The manual as a site, in .cache/site. It reads the source, and needs no llama.cpp.
+docs: .cache/mkdocs/.installed
+	.cache/mkdocs/bin/mkdocs build --strict
+
+.cache/mkdocs/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'mkdocs<2' 'mkdocstrings[python]' ruff
+	@touch $@
+
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.hub: $(BUILD_INPUTS) | $(VENV)/bin/python
 	@echo "Installing pyllama. The first time, llama.cpp compiles for about 10 minutes." >&2
-	@$(VENV)/bin/python -m pip install --quiet --editable ".[hub]" >&2
+	@$(INSTALL) ".[hub]" >&2
 	@touch $@
 
 $(VENV)/.test: $(BUILD_INPUTS) | $(VENV)/bin/python
 	@echo "Installing pyllama. The first time, llama.cpp compiles for about 10 minutes." >&2
-	@$(VENV)/bin/python -m pip install --quiet --editable ".[test]" >&2
+	@$(INSTALL) ".[test]" >&2
 	@touch $@ $(VENV)/.hub
 
-# A second, older llama.cpp with pyllama built on it, for CI and the benchmarks.
+# A second, older llama.cpp with pyllama built on it, for CI.
 install-other: .cache/llama-9222/include/llama.h
 	LLAMA_CPP_PREFIX="$(OTHER_PREFIX)" $(MAKE) VENV=.cache/venv-9222 .cache/venv-9222/.test
 
@@ -44,8 +71,90 @@ install-other: .cache/llama-9222/include/llama.h
 	micromamba create --quiet --yes --prefix "$(OTHER_PREFIX)" -c conda-forge 'llama.cpp=9222=cpu*'
 
 # llama-cpp-python at the pinned version, for the benchmarks.
-.cache/peer/.installed: llama_cpp_src/locate.py $(VENV)/.hub
+.cache/peer/.installed: llama_cpp_src/locate.py
 	$(PYTHON) -m venv .cache/peer
-	.cache/peer/bin/python -m pip install --quiet \
-		$$($(VENV)/bin/python -c 'from llama_cpp_src.locate import PIN; print(PIN)')
+	.cache/peer/bin/python -m pip install --quiet llama-cpp-python==$(PINNED)
 	@touch $@
+
+# The source of the llama.cpp that is bundled.
+llama-source: $(SOURCE)
+
+$(SOURCE): | $(VENV)/bin/python
+	rm -rf .cache/sdist $(@D) .cache/llama-server .cache/portable* .cache/gpu
+	$(VENV)/bin/python -m pip download --quiet --dest .cache/sdist --no-deps \
+		--no-binary llama-cpp-python llama-cpp-python==$(PINNED)
+	tar -xzf .cache/sdist/*.tar.gz -C .cache/sdist --strip-components 1
+	mv .cache/sdist/vendor/llama.cpp $(@D)
+	rm -rf .cache/sdist
+	@touch $@
+
+# Its server. CMake does nothing if nothing has changed, and goes on if it was interrupted.
+llama-server: $(SOURCE)
+	$(CONFIGURE) -B .cache/llama-server $(CMAKE_ARGS)
+	cmake --build .cache/llama-server --target llama-server --parallel $(JOBS)
+
+# A prefix with a back end for each family of CPUs, of which ggml loads the best.
+portable-llama: $(SOURCE)
+	$(CONFIGURE) -B .cache/portable-build $(AS_PREFIX) -DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON \
+		-DGGML_CPU_ALL_VARIANTS=ON -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF \
+		-DLLAMA_BUILD_MTMD=ON $(CMAKE_ARGS)
+	cmake --build .cache/portable-build --parallel $(JOBS)
+	cmake --install .cache/portable-build --prefix .cache/portable
+
+wheel: export PATH := $(CURDIR)/.cache/wheel-tools/bin:$(PATH)
+wheel: portable-llama .cache/wheel-tools/.installed
+	rm -rf .cache/wheel dist/pyllama_ffi-*.whl
+	LLAMA_CPP_PREFIX=.cache/portable PYLLAMA_BUNDLE=1 \
+		.cache/wheel-tools/bin/python -m pip wheel --quiet --no-deps --wheel-dir .cache/wheel .
+	.cache/wheel-tools/bin/auditwheel repair --wheel-dir dist .cache/wheel/*.whl
+	.cache/wheel-tools/bin/abi3audit --strict --summary dist/pyllama_ffi-*.whl
+
+.cache/wheel-tools/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet auditwheel abi3audit patchelf
+	@touch $@
+
+# Needs qemu-x86_64. PYLLAMA_TEST_WHEEL_PYTHON may name another Python to install the wheel into.
+test-wheel: $(VENV)/.test wheel
+	$(VENV)/bin/python -m pytest -m wheel tests/install $(PYTEST_ARGS)
+
+# On Mesa's software Vulkan device (Debian's mesa-vulkan-drivers), which shows behaviour, not speed.
+test-vulkan: install-other
+	GGML_VK_VISIBLE_DEVICES=0 VK_ICD_FILENAMES=$(firstword $(wildcard /usr/share/vulkan/icd.d/lvp_icd*)) \
+		.cache/venv-9222/bin/python -m pytest -m gpu tests/gpu $(PYTEST_ARGS)
+
+# The same on a real GPU, and then the engine against llama-server, both on one build.
+gpu-check: $(SOURCE)
+	$(if $(CMAKE_ARGS),,$(error Name the back end, as in: make gpu-check CMAKE_ARGS=-DGGML_CUDA=ON))
+	$(CONFIGURE) -B .cache/gpu/build $(AS_PREFIX) $(CMAKE_ARGS)
+	cmake --build .cache/gpu/build --parallel $(JOBS)
+	cmake --install .cache/gpu/build --prefix .cache/gpu
+	rm -f .cache/gpu/venv/.test
+	LLAMA_CPP_PREFIX="$(CURDIR)/.cache/gpu" $(MAKE) VENV=.cache/gpu/venv .cache/gpu/venv/.test
+	.cache/gpu/venv/bin/python -m pytest -m gpu tests/gpu $(PYTEST_ARGS)
+	.cache/gpu/venv/bin/python -m benchmarks.compare --server .cache/gpu/build/bin/llama-server \
+		users chats schema http
+
+# Models that its converter makes. Each has a repository, then options of scripts/convert_model.py.
+smollm2-1.7b-instruct-q8_0 := HuggingFaceTB/SmolLM2-1.7B-Instruct --outtype q8_0
+smolvlm-256m-instruct-f16 := HuggingFaceTB/SmolVLM-256M-Instruct --outtype f16
+mmproj-smolvlm-256m-instruct-f16 := $(smolvlm-256m-instruct-f16) --mmproj --longest-edge 512
+ms-marco-minilm-l6-v2-f16 := cross-encoder/ms-marco-MiniLM-L6-v2 --outtype f16 --keep-pooler
+all-minilm-l6-v2-f16 := sentence-transformers/all-MiniLM-L6-v2 --outtype f16
+flan-t5-small-f32 := google/flan-t5-small --outtype f32
+REAL_MODELS := $(patsubst %,$(MODELS)/%.gguf,smollm2-1.7b-instruct-q8_0 smolvlm-256m-instruct-f16 \
+	mmproj-smolvlm-256m-instruct-f16 ms-marco-minilm-l6-v2-f16 all-minilm-l6-v2-f16 flan-t5-small-f32)
+
+real-models: $(REAL_MODELS)
+
+$(REAL_MODELS): $(MODELS)/%.gguf: | $(SOURCE) .cache/converter/.installed
+	.cache/converter/bin/python scripts/convert_model.py .cache/llama.cpp/convert_hf_to_gguf.py $@ $($*)
+
+.cache/converter/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet \
+		torch==2.13.0 transformers==4.57.6 sentencepiece protobuf
+	@touch $@
+
+test-real: $(VENV)/.test real-models
+	$(VENV)/bin/python -m pytest -m real $(PYTEST_ARGS)

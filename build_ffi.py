@@ -1,5 +1,6 @@
 """Headers -> pyllama.bindgen -> the C++ source of the CFFI module, and its stubs."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,18 +10,28 @@ from pyllama.bindgen.emit_cffi import emit_cdef
 from pyllama.bindgen.model import Api, Declaration, Function
 
 
-def write_module(api: Api, name: str, headers: list[Path], folder: Path) -> Path:
-    """Write the module `name` and "declared.h" into `folder`, and return the module's path."""
+def write_module(
+    api: Api, name: str, headers: list[Path], folder: Path, unlinked: Iterable[str]
+) -> Path:
+    """Write the module `name` and "declared.h" into `folder`, and return the module's path.
+
+    The `unlinked` functions are those of a CPU back end that is chosen at run time.
+    """
     declared = [
         f"#define PYLLAMA_HAS_{function.name} {len(function.signature.parameters)}\n"
         for function in api.all(Function)
     ]
     (folder / "declared.h").write_text("#pragma once\n" + "".join(declared))
 
-    included = [*(header.name for header in headers), "guard.h", "pyllama.h"]
+    included = [*(header.name for header in headers), "guard.h", "backends.h", "pyllama.h"]
+    lines = [f'#include "{header}"\n' for header in included]
+    lines += [
+        f'#define {f}(...) decltype(&{f})(pyllama::cpu_backend_function("{f}"))(__VA_ARGS__)\n'
+        for f in unlinked
+    ]
     builder = FFI()
     builder.cdef(emit_cdef(api))
-    builder.set_source(name, "".join(f'#include "{header}"\n' for header in included))
+    builder.set_source(name, "".join(lines))
     source = folder / "binding.cpp"
     builder.emit_c_code(str(source))
     return source

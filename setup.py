@@ -8,6 +8,7 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
@@ -18,11 +19,15 @@ sys.path.insert(0, str(CHECKOUT))
 
 import build_ffi
 from llama_cpp_src import locate, options, package
-from pyllama.bindgen import host
+from pyllama._support.system import shared_libraries
+from pyllama.bindgen.emit_checks import unchecked_types
 from pyllama.bindgen.errors import BindgenError
 from pyllama.bindgen.prefix import find_headers, find_libraries, read_prefix
 
 FLAGS = ["-std=c++17", "-fvisibility=hidden", "-g0", "-Wno-deprecated-declarations"]
+# One wheel then serves every Python from 3.11 on. Free-threaded ones have no stable ABI.
+ABI3 = not sysconfig.get_config_var("Py_GIL_DISABLED")
+FLAGS += ["-DPy_LIMITED_API=0x030B0000"] * ABI3
 
 
 def check_requirements() -> None:
@@ -53,31 +58,37 @@ class BuildNative(build_ext):
         generated.mkdir(parents=True, exist_ok=True)
 
         prefix = locate.users_prefix() or locate.pinned_prefix()
-        bundled = not locate.users_prefix()
-        if bundled:
+        if not locate.users_prefix():
             options.check_cmake_args(find_libraries(prefix)["llama"].parent)
         binding = read_prefix(prefix, [package.NATIVE_SOURCES / "pyllama.h"])
         for omission in binding.api.omissions:
             print(f"not bound: {omission}")
+        for omission in unchecked_types(binding.api):
+            print(f"not checked: {omission}")
         self.build_extension(cpu)
         features = package.required_cpu_features(binding, self.get_ext_fullpath(cpu.name))
-        if bundled:
-            package.bundle(prefix, binding, target)
-            prefix = target
-        libraries = list(reversed(find_libraries(prefix).values()))
-        run_path = f"{host.ORIGIN}/lib" if bundled else libraries[0].parent
+        identity, run_path = (
+            package.identity(prefix, binding),
+            str(binding.libraries["llama"].parent),
+        )
+        if locate.is_bundled():
+            binding = package.bundle(prefix, binding, target)
+            prefix, run_path = target, f"{shared_libraries.ORIGIN}/lib"
+        libraries = reversed(binding.libraries.values())
 
         api = build_ffi.guardable(binding.api)
-        source = build_ffi.write_module(api, module.name, find_headers(prefix), generated)
+        unlinked = [name for name, home in binding.exports.items() if home not in binding.libraries]
+        source = build_ffi.write_module(api, module.name, find_headers(prefix), generated, unlinked)
         includes = [str(package.NATIVE_SOURCES), str(generated), str(prefix / "include")]
         # A thousand thin wrappers gain 3 ns a call from the optimiser, which triples the wait.
-        jobs = {source: ["-O0", "-w", "-D_CFFI_NO_LIMITED_API"]}
+        jobs = {source: ["-O0", "-w"]}
         jobs |= {own: ["-O3"] for own in sorted(package.NATIVE_SOURCES.glob("*.cpp"))}
         module.extra_objects = self._compile(jobs, includes)
         module.extra_link_args = [*map(str, libraries), f"-Wl,-rpath,{run_path}"]
         self.build_extension(module)
         package.write_stubs(api, target)
-        package.write_facts(target, prefix, binding, libraries, features)
+        package.write_rules(api, target)
+        package.write_facts(target, prefix, binding, identity, features)
 
     def _compile(self, jobs: dict[Path, list[str]], includes: list[str]) -> list[str]:
         """Compile side by side, each source with its own flags; setuptools does neither."""
@@ -106,17 +117,27 @@ class EditableWheel(bdist_wheel):
         super().run()
 
 
-def main(scratch: str) -> None:
+def native_parts() -> dict[str, Any]:
     check_requirements()
-    setup(
-        setup_requires=locate.build_requirements(),
-        ext_modules=[
-            Extension(f"{package.NAME}.cpu", ["llama_cpp_src/cpu.cpp"], extra_compile_args=FLAGS),
-            Extension(f"{package.NAME}.binding", [], language="c++"),
+    cpu_sources = ["llama_cpp_src/cpu.cpp"]
+    return {
+        "setup_requires": locate.build_requirements(),
+        "ext_modules": [
+            Extension(
+                f"{package.NAME}.cpu", cpu_sources, extra_compile_args=FLAGS, py_limited_api=ABI3
+            ),
+            Extension(f"{package.NAME}.binding", [], language="c++", py_limited_api=ABI3),
         ],
+    }
+
+
+def main(scratch: str) -> None:
+    abi = {"py_limited_api": "cp311"} if ABI3 else {}
+    setup(
+        **({} if locate.is_pure() else native_parts()),
         cmdclass={"build_ext": BuildNative, "editable_wheel": EditableWheel},
         # A build folder that stayed would carry one llama.cpp's files into the next one's wheel.
-        options={"build": {"build_base": scratch}},
+        options={"build": {"build_base": scratch}, "bdist_wheel": abi, "editable_wheel": abi},
     )
 
 

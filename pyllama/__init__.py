@@ -6,129 +6,88 @@ Names load on first use, so that `pyllama.bindgen` and `pyllama.ownership` need 
 import importlib
 from typing import TYPE_CHECKING
 
-from pyllama.errors import (
-    AbortedError,
-    BusyError,
-    ClosedError,
-    ContextFullError,
-    Error,
-    ForkError,
-    GrammarError,
-    ModelLoadError,
-    MovedError,
-    NativeError,
-    OverloadedError,
-    OwnershipError,
-    StateError,
-    WrongThreadError,
-)
+import pyllama._support.moved
+import pyllama._support.system.fork  # noqa: F401  (makes fork() wait for a lazy import)
+from pyllama import errors
+from pyllama.errors import *  # noqa: F403
 
 if TYPE_CHECKING:
-    from pyllama.core.abort import Abort
-    from pyllama.core.adapter import Adapter
-    from pyllama.core.batch import Batch
-    from pyllama.core.context import Context, Performance
-    from pyllama.core.logprobs import Token
-    from pyllama.core.memory import Memory
-    from pyllama.core.model import Model, SpecialTokens
-    from pyllama.core.quantize import quantize
-    from pyllama.core.sampler import Sampler
-    from pyllama.core.sampling import Sampling
-    from pyllama.core.state import State
-    from pyllama.core.step import Drawn, Feed
-    from pyllama.core.system import release_threads, system_info
-    from pyllama.engine.engine import Engine
-    from pyllama.engine.stats import EngineStats
-    from pyllama.generation.completion import Completion
-    from pyllama.generation.result import Result
-    from pyllama.generation.speculation import Drafter
-    from pyllama.ownership import Mutex, Parcel, ThreadBound
-    from pyllama.session import Session
+    from pyllama.core.context.abort import Abort as Abort
+    from pyllama.core.context.batch import Batch as Batch
+    from pyllama.core.context.context import Context as Context
+    from pyllama.core.context.context import Performance as Performance
+    from pyllama.core.context.memory import Memory as Memory
+    from pyllama.core.context.state import State as State
+    from pyllama.core.context.step import Drawn as Drawn
+    from pyllama.core.context.step import Feed as Feed
+    from pyllama.core.model.adapter import Adapter as Adapter
+    from pyllama.core.model.image import Image as Image
+    from pyllama.core.model.model import Model as Model
+    from pyllama.core.model.quantize import quantize as quantize
+    from pyllama.core.model.vocabulary import SpecialTokens as SpecialTokens
+    from pyllama.core.sampling.logprobs import Token as Token
+    from pyllama.core.sampling.sampler import Sampler as Sampler
+    from pyllama.core.sampling.sampling import Sampling as Sampling
+    from pyllama.core.system import release_threads as release_threads
+    from pyllama.core.system import system_info as system_info
+    from pyllama.engine.engine import Engine as Engine
+    from pyllama.engine.stats import EngineStats as EngineStats
+    from pyllama.generation.completion import Completion as Completion
+    from pyllama.generation.result import Result as Result
+    from pyllama.generation.speculation import Drafter as Drafter
+    from pyllama.ownership import Mutex as Mutex
+    from pyllama.ownership import Parcel as Parcel
+    from pyllama.ownership import ThreadBound as ThreadBound
+    from pyllama.session.session import Session as Session
 
 _MODULES = {
-    "Abort": "core.abort",
-    "Adapter": "core.adapter",
-    "Batch": "core.batch",
-    "Completion": "generation.completion",
-    "Context": "core.context",
-    "Drafter": "generation.speculation",
-    "Drawn": "core.step",
-    "Engine": "engine.engine",
-    "EngineStats": "engine.stats",
-    "Feed": "core.step",
-    "Memory": "core.memory",
-    "Model": "core.model",
-    "Mutex": "ownership",
-    "Parcel": "ownership",
-    "Performance": "core.context",
-    "Result": "generation.result",
-    "Sampler": "core.sampler",
-    "Sampling": "core.sampling",
-    "Session": "session",
-    "SpecialTokens": "core.model",
-    "State": "core.state",
-    "ThreadBound": "ownership",
-    "Token": "core.logprobs",
-    "quantize": "core.quantize",
-    "release_threads": "core.system",
-    "system_info": "core.system",
+    "errors": [name for name in vars(errors) if name.endswith("Error")],
+    "core.context.abort": ["Abort"],
+    "core.context.batch": ["Batch"],
+    "core.context.context": ["Context", "Performance"],
+    "core.context.memory": ["Memory"],
+    "core.context.state": ["State"],
+    "core.context.step": ["Drawn", "Feed"],
+    "core.model.adapter": ["Adapter"],
+    "core.model.image": ["Image"],
+    "core.model.model": ["Model"],
+    "core.model.quantize": ["quantize"],
+    "core.model.vocabulary": ["SpecialTokens"],
+    "core.sampling.logprobs": ["Token"],
+    "core.sampling.sampler": ["Sampler"],
+    "core.sampling.sampling": ["Sampling"],
+    "core.system": ["release_threads", "system_info"],
+    "engine.engine": ["Engine"],
+    "engine.stats": ["EngineStats"],
+    "generation.completion": ["Completion"],
+    "generation.result": ["Result"],
+    "generation.speculation": ["Drafter"],
+    "ownership": ["Mutex", "Parcel", "ThreadBound"],
+    "session": ["Session"],
 }
-_SUBPACKAGES = ("bindgen", "hub", "ownership", "raw", "stores", "testing")
-
-__all__ = [
-    "Abort",
-    "AbortedError",
-    "Adapter",
-    "Batch",
-    "BusyError",
-    "ClosedError",
-    "Completion",
-    "Context",
-    "ContextFullError",
-    "Drafter",
-    "Drawn",
-    "Engine",
-    "EngineStats",
-    "Error",
-    "Feed",
-    "ForkError",
-    "GrammarError",
-    "Memory",
-    "Model",
-    "ModelLoadError",
-    "MovedError",
-    "Mutex",
-    "NativeError",
-    "OverloadedError",
-    "OwnershipError",
-    "Parcel",
-    "Performance",
-    "Result",
-    "Sampler",
-    "Sampling",
-    "Session",
-    "SpecialTokens",
-    "State",
-    "StateError",
-    "ThreadBound",
-    "Token",
-    "WrongThreadError",
-    "quantize",
-    "release_threads",
-    "system_info",
-]
+_SUBPACKAGES = (
+    "bindgen",
+    "chat",
+    "checked",
+    "hub",
+    "ownership",
+    "raw",
+    "server",
+    "stores",
+    "testing",
+)
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
+    __all__ = sorted(name for names in _MODULES.values() for name in names)
 
     def __getattr__(name):
         if name in _SUBPACKAGES:
             return importlib.import_module(f"pyllama.{name}")
-        if name not in _MODULES:
-            raise AttributeError(f"module 'pyllama' has no attribute {name!r}")
-        value = globals()[name] = getattr(
-            importlib.import_module(f"pyllama.{_MODULES[name]}"), name
-        )
-        return value
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"pyllama.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'pyllama' has no attribute {name!r}")
 
     def __dir__():
         return [*__all__, *_SUBPACKAGES]

@@ -3,6 +3,7 @@
 import importlib
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -22,4 +23,14 @@ def require_module(name):
 
 
 def require_program(name):
-    return shutil.which(name) or missing(f"{name} is not installed")
+    fetched = Path(__file__).parents[1] / ".cache/redis/bin"  # by `make test`
+    return (
+        shutil.which(name)
+        or shutil.which(name, path=fetched)
+        or missing(f"{name} is not installed")
+    )
+
+
+def converted(name):
+    path = Path(__file__).parents[1] / f".cache/models/{name}.gguf"
+    return path if path.exists() else missing(f"{path} is not there; `make test-real` converts it")

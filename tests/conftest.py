@@ -1,6 +1,7 @@
 """Fixtures for the whole suite. Imports are local, so that a test loads only what it uses."""
 
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ from tests.components import missing, require_module
 from tests.redis_server import RedisServer
 
 REFERENCES = Path(__file__).parent / "reference"
+
+# A shell's background job ignores Ctrl-C, and so would the children that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
@@ -66,6 +70,16 @@ def tiny_paths(tmp_path_factory):
     return {kind: models.write_model(folder / f"{kind}.gguf", kind) for kind in models.KINDS}
 
 
+@pytest.fixture(scope="session")
+def vision_paths(tmp_path_factory):
+    """A tiny model and its projector for each of `VISION_KINDS`, by kind."""
+    from pyllama.testing.tiny_projector import VISION_KINDS
+    from tests.pictures import write_vision_pair
+
+    folder = tmp_path_factory.mktemp("vision")
+    return {kind: write_vision_pair(folder, kind) for kind in VISION_KINDS}
+
+
 @pytest.fixture
 def redis_server(tmp_path_factory):
     """A running, empty Redis for this test alone, so that the test may kill it."""
@@ -74,7 +88,7 @@ def redis_server(tmp_path_factory):
         yield server
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def tiny_of(tiny_paths):
     """Loads the tiny model of a kind."""
     import pyllama
@@ -91,3 +105,10 @@ def tiny_with(tmp_path_factory):
     return lambda *args, **changes: pyllama.Model(
         models.write_model(tmp_path_factory.mktemp("changed") / "model.gguf", *args, **changes)
     )
+
+
+@pytest.fixture(scope="module", params=["plain", "sliding", "recurrent", "hybrid"])
+def any_tiny(request, tiny_of):
+    """A tiny model with each kind of cache."""
+    with tiny_of(request.param) as model:
+        yield model

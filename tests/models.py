@@ -5,20 +5,17 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from pyllama.testing import _tiny_vocabulary as vocabulary
+from pyllama.testing import tiny_vocabulary as vocabulary
+from pyllama.testing.tiny_architectures import ARCHITECTURES
+from pyllama.testing.tiny_architectures import ENCODER_LENGTH as ENCODER_LENGTH
+from pyllama.testing.tiny_architectures import WINDOW as WINDOW
 from pyllama.testing.tiny_model import (
-    FEED_FORWARD,
-    HEAD_SIZE,
     LAYERS,
-    QUERY_GAIN,
     WIDTH,
     RandomWeights,
     llama_shape,
     llama_weights,
 )
-
-WINDOW = 8
-ENCODER_LENGTH = 64
 
 _INNER, _STATE, _KERNEL, _STEP_RANK = 2 * WIDTH, 16, 4, 4
 _SSM_SHAPE = {
@@ -27,7 +24,6 @@ _SSM_SHAPE = {
     "ssm.state_size": _STATE,
     "ssm.time_step_rank": _STEP_RANK,
 }
-_BUCKETS = 32
 
 
 def write_model(path, kind="plain", seed=0, metadata=None, *, sentencepiece=False, nan=False):
@@ -75,6 +71,17 @@ def write_lora(path, base_path, seed=0, *, merged_path=None, scale=1.0):
     return write_gguf(path, architecture, adapter, factors)
 
 
+def write_split(path):
+    """Write a model again beside itself, in three parts, and return their paths."""
+    architecture, fields, tensors = read_gguf(path)
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=8)
+    for field in gguf.GGUFReader(path).fields.values():
+        if field.name in fields:
+            writer.add_key_value(field.name, field.contents(), *field.types)
+    _finish(writer, tensors)
+    return sorted(path.parent.glob(f"{path.stem}-*-of-*.gguf"))
+
+
 def write_gguf(path, architecture, fields, tensors):
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in fields.items():
@@ -82,13 +89,17 @@ def write_gguf(path, architecture, fields, tensors):
             writer.add_uint32(key, value)  # llama.cpp wants its counts and ids unsigned
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    _finish(writer, tensors)
+    return Path(path)
+
+
+def _finish(writer, tensors):
     for name, tensor in tensors.items():
         writer.add_tensor(name, tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return Path(path)
 
 
 def read_gguf(path):
@@ -123,25 +134,11 @@ def _sentencepiece_vocabulary():
 
 
 def _plain(random):
-    return "llama", llama_shape(), llama_weights(random)
+    return "llama", *ARCHITECTURES["llama"](random)
 
 
 def _sliding(random):
-    """Gemma 3: layer 0 sees the last `WINDOW` tokens, and layer 1 sees all."""
-    shape = llama_shape() | {
-        "attention.sliding_window": WINDOW,
-        "attention.sliding_window_pattern": 2,
-    }
-    weights = llama_weights(random)
-    weights["token_embd.weight"] /= WIDTH**0.5  # Gemma multiplies by this
-    for layer in range(LAYERS):
-        weights |= {
-            f"blk.{layer}.attn_q_norm.weight": random.norm(HEAD_SIZE) * QUERY_GAIN,
-            f"blk.{layer}.attn_k_norm.weight": random.norm(HEAD_SIZE),
-            f"blk.{layer}.post_attention_norm.weight": random.norm() / 2,
-            f"blk.{layer}.post_ffw_norm.weight": random.norm() / 2,
-        }
-    return "gemma3", shape, weights
+    return "gemma3", *ARCHITECTURES["gemma3"](random)
 
 
 def _recurrent(random):
@@ -184,58 +181,11 @@ def _mamba_layer(random, layer):
 
 
 def _encoder(random):
-    """BERT, with mean pooling."""
-    shape = llama_shape() | {
-        "context_length": ENCODER_LENGTH,
-        "attention.head_count_kv": WIDTH // HEAD_SIZE,
-        "attention.layer_norm_epsilon": 1e-5,
-        "attention.causal": False,
-        "pooling_type": int(gguf.PoolingType.MEAN),
-    }
-    weights = {
-        "token_embd.weight": random.normal(vocabulary.N_VOCAB, WIDTH),
-        "token_types.weight": random.normal(2, WIDTH, scale=0.1),
-        "position_embd.weight": random.normal(ENCODER_LENGTH, WIDTH, scale=0.5),
-    }
-    norms = ["token_embd_norm"]
-    for layer in range(LAYERS):
-        norms += [f"blk.{layer}.attn_output_norm", f"blk.{layer}.layer_output_norm"]
-        for name in ("attn_q", "attn_k", "attn_v", "attn_output"):
-            weights[f"blk.{layer}.{name}.weight"] = random.matrix(WIDTH, WIDTH)
-        weights[f"blk.{layer}.ffn_up.weight"] = random.matrix(FEED_FORWARD, WIDTH)
-        weights[f"blk.{layer}.ffn_down.weight"] = random.matrix(WIDTH, FEED_FORWARD)
-    for name in norms:
-        weights[f"{name}.weight"] = random.norm()
-        weights[f"{name}.bias"] = random.normal(WIDTH, scale=0.1)
-    return "bert", shape, weights
+    return "bert", *ARCHITECTURES["bert"](random)
 
 
 def _t5(random):
-    """One encoder layer and one decoder layer. Decoding starts from BOS."""
-    heads = WIDTH // HEAD_SIZE
-    shape = llama_shape() | {
-        "context_length": 512,
-        "block_count": 1,
-        "attention.head_count_kv": heads,
-        "attention.relative_buckets_count": _BUCKETS,
-        "decoder_start_token_id": vocabulary.control_token("<s>"),
-    }
-    weights = {"token_embd": random.normal(vocabulary.N_VOCAB, WIDTH), "output": random.output()}
-    for side in ("enc", "dec"):
-        weights |= {
-            f"{side}.output_norm": random.norm(),
-            f"{side}.blk.0.attn_rel_b": random.normal(_BUCKETS, heads),
-            f"{side}.blk.0.ffn_norm": random.norm(),
-            f"{side}.blk.0.ffn_up": random.matrix(FEED_FORWARD, WIDTH),
-            f"{side}.blk.0.ffn_down": random.matrix(WIDTH, FEED_FORWARD),
-        }
-    for attention in ("enc.blk.0.attn", "dec.blk.0.attn", "dec.blk.0.cross_attn"):
-        weights[f"{attention}_norm"] = random.norm()
-        # T5 does not scale its attention scores, so the queries do.
-        weights[f"{attention}_q"] = random.matrix(WIDTH, WIDTH, QUERY_GAIN / HEAD_SIZE**0.5)
-        for part in "kvo":
-            weights[f"{attention}_{part}"] = random.matrix(WIDTH, WIDTH)
-    return "t5", shape, {f"{name}.weight": tensor for name, tensor in weights.items()}
+    return "t5", *ARCHITECTURES["t5"](random)
 
 
 def _without(weights, prefix):

@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pyllama
 from tests.components import require_module
 
 ROOT = Path(__file__).parents[1]
+MODULES = sorted((ROOT / "pyllama").rglob("*.py"))
 
 
 def test_imports_go_one_way(monkeypatch):
@@ -24,29 +26,67 @@ def test_it_imports_with_no_native_library(module):
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_session_and_engine_use_only_what_a_user_could():
-    """They import only exported names from the core, and touch only their own private ones."""
-    package = ROOT / "pyllama"
-    files = [package / "session.py", *package.glob("engine/*.py"), *package.glob("generation/*.py")]
-    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text("utf-8")))]
-    imported = {
-        alias.name
-        for node in nodes
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("pyllama.core")
+def test_an_underscore_means_private_to_what_encloses_it():
+    """Ruff sees to attributes. This sees to modules, and to the names in them."""
+    parts = {part for path in MODULES for part in path.relative_to(ROOT).with_suffix("").parts}
+    assert {part for part in parts if part.startswith("_")} == {"_support", "__init__", "__main__"}
+    imported = [
+        f"{path.name}: {alias.name}"
+        for path in MODULES
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("pyllama")
         for alias in node.names
-    }
-    assert imported - set(pyllama.__all__) == {"MAX_SEQUENCES"}  # a documented limit
-    foreign = {
-        ast.unparse(node)
-        for node in nodes
-        if isinstance(node, ast.Attribute)
-        and node.attr.startswith("_")
-        and not node.attr.endswith("__")
-        and ast.unparse(node.value) != "self"
-    }
-    assert foreign == {"completion._stream"}
+        if alias.name.startswith("_")
+    ]
+    assert imported == []
+
+
+def test_what_differs_between_operating_systems_is_in_one_place():
+    specific = re.compile(
+        r"^\s*(?:import|from) (?:fcntl|resource)\b|register_at_fork|sys\.platform|/proc\b", re.M
+    )
+    folders = {path.parent for path in MODULES if specific.search(path.read_text("utf-8"))}
+    assert folders == {ROOT / "pyllama/_support/system"}
+
+
+def test_the_system_modules_import_without_posix():
+    script = (
+        "import os, sys; del os.register_at_fork; sys.modules.update(fcntl=None, resource=None)\n"
+        "from pyllama._support.system import file_lock, fork, machine, shared_libraries\n"
+        "import pyllama.ownership; assert machine.lockable_memory() is None"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_every_package_has_its_tests():
+    packages = {path.parent.name.lstrip("_") for path in ROOT.glob("pyllama/*/__init__.py")}
+    assert packages <= {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
 
 
 def test_every_exported_name_loads():
     assert all(getattr(pyllama, name) for name in pyllama.__all__)
-    assert set(pyllama._MODULES) <= set(pyllama.__all__)
+
+
+def test_a_type_checker_knows_the_parameters_and_the_pointers(tmp_path):
+    program = """
+        import pyllama
+        from pyllama.raw import lib
+        from pyllama.raw.types import llama_context_p
+
+        def size(ctx: llama_context_p) -> int:
+            return lib.llama_n_ctx(ctx)
+
+        model = pyllama.Model("a.gguf", use_mmap=False)
+        with pyllama.Context(model, n_batch=8).pointer() as raw, model.pointer() as weights:
+            size(raw)
+            size(weights)  # wrong
+        pyllama.Session(model, n_threads=1), pyllama.Engine(model, n_ubatch=8)
+        pyllama.Model("a.gguf", use_map=False)  # wrong
+        pyllama.Context(model, n_thread=1)  # wrong
+        pyllama.Session(model, n_thread=1)  # wrong
+        pyllama.Session(model, n_batch="8")  # wrong
+        pyllama.Engine(model, kv_unified=False)  # wrong
+    """.replace("\n        ", "\n")
+    found, _, _ = require_module("mypy.api").run(["--config-file=", "--strict", "-c", program])
+    flagged = {int(line.split(":")[1]) for line in found.splitlines() if ": error:" in line}
+    assert flagged == {n for n, line in enumerate(program.split("\n"), 1) if "# wrong" in line}

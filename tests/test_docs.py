@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
+import pyllama
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 # What the manual's pages take for granted. The README stands on its own.
 GIVEN = "import pyllama\nmodel = pyllama.Model.from_hub(pyllama.hub.DEFAULT_MODEL)\n"
 
@@ -44,4 +47,10 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_reference_lists_all_that_is_exported():
+    listed = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE))
+    exported = {name for name in pyllama.__all__ if not name.endswith("Error")}
+    assert {f"pyllama.{name}" for name in exported} <= listed

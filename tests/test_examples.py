@@ -1,10 +1,8 @@
 """Every file in examples/ runs, and does what it says."""
 
 import asyncio
-import os
 import re
 import runpy
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,25 +10,56 @@ from pathlib import Path
 import pytest
 
 from pyllama import Model, Session
-from tests.components import require_module
-from tests.waiting import eventually
+from pyllama.raw import lib
+from pyllama.testing import write_tiny_model
+from tests.components import converted
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 GENERATORS = ["ctypes_handle.py", "generate_ctypes.py", "generate_raw.py", "generate_safe.py"]
 
 
-def output_of(name, model_path):
-    return subprocess.check_output([sys.executable, EXAMPLES / name, model_path]).decode()
+def output_of(name, *paths):
+    return subprocess.check_output([sys.executable, EXAMPLES / name, *paths]).decode()
 
 
 def test_no_example_goes_untested():
     present = {each.name for each in EXAMPLES.iterdir()} - {"__pycache__"}
-    assert present == {*GENERATORS, "code_completion.py", "fastapi_server.py"}
+    others = {"code_completion.py", "retrieval.py", "tool_call.py", "train_checked.py"}
+    assert present == {*GENERATORS, *others}
 
 
 @pytest.mark.parametrize("name", GENERATORS)
 def test_a_generator_prints_the_reference(name, f16_path, reference):
+    if name != "generate_safe.py" and not hasattr(lib, "llama_process"):
+        pytest.skip("these headers do not declare llama_process")
     assert output_of(name, f16_path) == reference["continuations"][0]["greedy_text"] + "\n"
+
+
+@pytest.mark.skipif(
+    not hasattr(lib, "LLAMA_LOAD_MODE_NONE"), reason="these headers do not declare load modes"
+)
+def test_training_lowers_the_loss(tmp_path):
+    printed = output_of("train_checked.py", write_tiny_model(tmp_path / "tiny.gguf"))
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+    assert len(losses) == 10
+    assert losses == sorted(losses, reverse=True)
+    assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.real
+@pytest.mark.slow  # so that `-m "not slow"`, which replaces the default, leaves it out too
+def test_a_model_calls_a_tool_and_uses_its_result():
+    path = converted("smollm2-1.7b-instruct-q8_0")
+    call, answer = output_of("tool_call.py", path).split("\n", 1)
+    assert call.startswith("count_in_stock({'item': 'bolts'})")
+    assert "4172" in answer.replace(",", "")
+
+
+@pytest.mark.real
+@pytest.mark.slow
+def test_retrieval_finds_the_passage_and_answers_from_it():
+    names = ["all-minilm-l6-v2-f16", "ms-marco-minilm-l6-v2-f16", "smollm2-1.7b-instruct-q8_0"]
+    assert output_of("retrieval.py", *map(converted, names)).endswith("1871.\nAnswer(year=1871)\n")
 
 
 def test_code_completion_reuses_its_session(tiny_paths):
@@ -57,33 +86,3 @@ def test_code_completion_cancels_stale_requests_and_fills_in_the_middle(tiny_pat
         assert session.tokens[: len(prompt)] == prompt
         session.set_context(prompt)
         assert text == session.complete(32, stop="\n").result().text
-
-
-def test_the_server_streams_refuses_and_cancels(f16_path, reference):
-    httpx = require_module("httpx")
-    require_module("fastapi")
-    require_module("uvicorn")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, EXAMPLES / "fastapi_server.py", f16_path, str(port)]
-    with (
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client,
-    ):
-        try:
-            if hasattr(os, "sched_setaffinity"):  # one thread: more crawl on a busy machine
-                os.sched_setaffinity(server.pid, {min(os.sched_getaffinity(0))})
-            assert any(b"Uvicorn running" in line for line in server.stderr)
-            case = reference["continuations"][2]  # it lists the days of the week without end
-            request = {"prompt": case["prompt"], "max_tokens": 16, "temperature": 0}
-            assert client.post("/complete", json=request).text == case["greedy_text"]
-            assert client.post("/complete", json=request | {"max_tokens": -1}).status_code == 400
-
-            with client.stream("POST", "/complete", json=request | {"max_tokens": 4000}) as reply:
-                pieces = reply.iter_text()
-                next(pieces)
-                assert client.get("/stats").json()["running"] == 1
-            eventually(lambda: not client.get("/stats").json()["running"])
-            assert client.get("/stats").json()["generated_tokens"] < 500
-        finally:
-            server.kill()

@@ -1,8 +1,13 @@
 import os
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
+from tests.components import require_program
+
 CHECKOUT = Path(__file__).parents[2]
+PIP = (sys.executable, "-m", "pip")
 _BUILD_SETTINGS = ("LLAMA_CPP_PREFIX", "CMAKE_ARGS", "PYTHONPATH")
 
 
@@ -24,3 +29,37 @@ def refusal(*command, cwd, **settings):
     done = attempt(*command, cwd=cwd, **settings)
     assert done.returncode == 1, done.stdout + done.stderr
     return done.stderr.splitlines()[-1]
+
+
+def commit_working_tree(folder):
+    """A new repository with what `git add -A` would commit now."""
+    git = require_program("git")
+    listed = run(git, "ls-files", "-coz", "--exclude-standard", cwd=CHECKOUT)
+    for name in listed.split("\0"):
+        if (CHECKOUT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, folder / name)
+    run(git, "init", cwd=folder)
+    run(git, "add", ".", cwd=folder)
+    author = ("-c", "user.name=Test", "-c", "user.email=test@example.invalid")
+    run(git, *author, "commit", "--no-gpg-sign", "-m", "Snapshot", cwd=folder)
+    return folder
+
+
+class Installation:
+    def __init__(self, folder, requirement, python=sys.executable, **settings):
+        self.folder = folder
+        self.python = folder / "venv/bin/python"
+        run(python, "-m", "venv", "--without-pip", "venv", cwd=folder)
+        self.install(requirement, **settings)
+        shutil.copy(CHECKOUT / "examples/generate_raw.py", folder)
+
+    def install(self, *arguments, **settings):
+        command = (*PIP, "--python", self.python, "install", "--no-compile", *arguments)
+        run(*command, cwd=self.folder, **settings)
+
+    def main_job(self, model, *emulator, tokens=16):
+        """With no PATH, and so no compiler."""
+        options = ("--model", model, "--max-tokens", str(tokens), "--temperature", "0")
+        command = (*emulator, self.python, self.folder / "venv/bin/pyllama", "run", *options)
+        return run(*command, "The capital of France is", cwd=self.folder, PATH="").strip()

@@ -18,7 +18,7 @@ def refused(tmp_path):
     source = tmp_path / "source"
     for folder in ("pyllama", "llama_cpp_src"):
         shutil.copytree(CHECKOUT / folder, source / folder)
-    for file in ("setup.py", "build_ffi.py", "pyproject.toml", "README.md"):
+    for file in ("setup.py", "build_ffi.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(CHECKOUT / file, source)
     script = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     return lambda **settings: refusal(sys.executable, "-c", script, cwd=source, **settings)
@@ -62,3 +62,4 @@ def test_a_cached_llama_cpp_that_is_not_what_was_asked_for(refused, tmp_path, ar
     message = refused(PYTHONPATH=cached, CMAKE_ARGS=arguments)
     assert f"CMAKE_ARGS asks for {unmet}, but" in message
     assert "PIP_NO_CACHE_DIR=1" in message
+    assert "UV_NO_CACHE=1" in message

@@ -5,20 +5,18 @@ Two builds cover three routes: sdist -> wheel on the pinned llama.cpp, and a git
 
 import shutil
 import sys
-import venv
 import zipfile
 
 import pytest
 
 from llama_cpp_src import locate
 from tests.bindgen.support import other_prefix_path
-from tests.components import require_module, require_program
-from tests.install.support import CHECKOUT, refusal, run
+from tests.components import require_module
+from tests.install.support import PIP, Installation, commit_working_tree, refusal, run
 
 # The limit allows for compiling llama.cpp, which pip's cache has unless it was cleared.
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-PIP = (sys.executable, "-m", "pip")
 BOTH_PACKAGES = """
 import logging, runpy, sys
 for name in sys.argv[2:]:
@@ -45,40 +43,6 @@ assert ours and not theirs
 their_abort_callback = llama_cpp.llama_cpp._lib.ggml_set_abort_callback(None)
 assert not their_abort_callback and lib.ggml_set_abort_callback(ffi.NULL)
 """
-
-
-def commit_working_tree(folder):
-    """A new repository with what `git add -A` would commit now."""
-    git = require_program("git")
-    listed = run(git, "ls-files", "-coz", "--exclude-standard", cwd=CHECKOUT)
-    for name in listed.split("\0"):
-        if (CHECKOUT / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(CHECKOUT / name, folder / name)
-    run(git, "init", cwd=folder)
-    run(git, "add", ".", cwd=folder)
-    author = ("-c", "user.name=Test", "-c", "user.email=test@example.invalid")
-    run(git, *author, "commit", "--no-gpg-sign", "-m", "Snapshot", cwd=folder)
-    return folder
-
-
-class Installation:
-    def __init__(self, folder, requirement, **settings):
-        self.folder = folder
-        self.python = folder / "venv/bin/python"
-        venv.create(folder / "venv", symlinks=True)
-        self.install(requirement, **settings)
-        shutil.copy(CHECKOUT / "examples/generate_raw.py", folder)
-
-    def install(self, *arguments, **settings):
-        command = (*PIP, "--python", self.python, "install", "--no-compile", *arguments)
-        run(*command, cwd=self.folder, **settings)
-
-    def main_job(self, model):
-        """With no PATH, and so no compiler."""
-        options = ("--model", model, "--max-tokens", "16", "--temperature", "0")
-        command = (self.folder / "venv/bin/pyllama", "run", *options, "The capital of France is")
-        return run(*command, cwd=self.folder, PATH="").strip()
 
 
 @pytest.fixture(scope="module")

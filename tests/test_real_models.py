@@ -1,0 +1,75 @@
+"""Converted models at their own jobs, beside what transformers computes. `make test-real`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from pyllama import Context, Engine, Image, Model, Session, State
+from pyllama.cli.program import program
+from tests.components import converted
+from tests.generating import PATIENCE
+from tests.pictures import circle, data_url
+
+pytestmark = [pytest.mark.real, pytest.mark.slow]
+
+ROOT = Path(__file__).parents[1]
+REFERENCE = json.loads((ROOT / "tests/reference/converted.json").read_bytes())
+COLOURS = {"red": (220, 20, 20), "blue": (20, 20, 220)}
+QUESTION = "What color is the circle? Answer in one word."
+
+
+@pytest.fixture(scope="module")
+def smolvlm():
+    name = "smolvlm-256m-instruct-f16"
+    with Model(converted(name), mmproj=converted(f"mmproj-{name}")) as model:
+        yield model
+
+
+def about(colour):
+    picture = {"type": "image_url", "image_url": {"url": data_url(circle(COLOURS[colour]))}}
+    return [{"role": "user", "content": [picture, {"type": "text", "text": QUESTION}]}]
+
+
+def test_smolvlm_tells_a_red_circle_from_a_blue_one(smolvlm):
+    with Engine(smolvlm, 1024) as engine:
+        completions = {colour: engine.chat(about(colour), max_tokens=8) for colour in COLOURS}
+        for colour, completion in completions.items():
+            assert colour in completion.result(PATIENCE).text.lower()
+        again = engine.chat(about("red"), max_tokens=8).result(PATIENCE)
+        assert again.cached_tokens == again.prompt_tokens - 1
+        with Session(smolvlm, 512) as session:
+            assert session.chat(about("red"), max_tokens=8).result().text == again.text
+            saved = session.save().to_bytes()
+    with Session(smolvlm, 512) as session:
+        session.restore(State.from_bytes(saved))
+        assert session.chat(about("red"), max_tokens=8).result().cached_tokens > 64
+
+
+def test_the_command_line_asks_about_a_picture(tmp_path):
+    import PIL.Image
+
+    PIL.Image.fromarray(circle(COLOURS["blue"])).save(tmp_path / "circle.jpg")
+    assert Image(tmp_path / "circle.jpg").width == 256
+    name = "smolvlm-256m-instruct-f16"
+    arguments = ["run", "-m", converted(name), "--mmproj", converted(f"mmproj-{name}"), "-n", "8"]
+    arguments += ["--temperature", "0", "--image", tmp_path / "circle.jpg", QUESTION]
+    assert "blue" in CliRunner().invoke(program, list(map(str, arguments))).stdout.lower()
+
+
+def test_ranking_equals_transformers():
+    wanted = REFERENCE["cross-encoder/ms-marco-MiniLM-L6-v2"]
+    with Model(converted("ms-marco-minilm-l6-v2-f16")) as model:
+        scores = Context(model, embeddings=True, pooling="rank").rank(
+            wanted["query"], wanted["documents"]
+        )
+    assert scores.tolist() == pytest.approx(wanted["scores"], abs=0.02)
+
+
+def test_flan_t5_translates_and_scores_as_transformers_does():
+    with Model(converted("flan-t5-small-f32")) as model, Session(model) as session:
+        for wanted in REFERENCE["google/flan-t5-small"]:
+            session.set_context(wanted["prompt"])
+            assert session.complete(30).result().text == wanted["text"]
+            assert session.score([wanted["text"]]) == pytest.approx([wanted["logprob"]], abs=0.1)
