@@ -51,9 +51,17 @@ class Context(Handle):
 
     @borrows
     def likeliest_after(self, pointer, tokens):
-        array = (llama.llama_token * len(tokens))(*tokens)
-        if llama.llama_decode(pointer, llama.llama_batch_get_one(array, len(array))) != 0:
-            raise RuntimeError("decoding failed")
+        start = llama.llama_memory_seq_pos_max(llama.llama_get_memory(pointer), 0) + 1
+        batch = llama.llama_batch_ext_init(pointer)
+        try:
+            for position, token in enumerate(tokens, start):
+                index = llama.llama_batch_ext_add_token(batch, 0, token)
+                llama.llama_batch_ext_set_pos(batch, index, ctypes.byref(llama.llama_pos(position)))
+            llama.llama_batch_ext_set_output_logits(batch, index, True)
+            if llama.llama_process(pointer, llama.LLAMA_PROCESS_TYPE_DECODE, batch) != 0:
+                raise RuntimeError("decoding failed")
+        finally:
+            llama.llama_batch_ext_free(batch)
         logits = llama.llama_get_logits_ith(pointer, -1)[: self._n_vocab]
         return logits.index(max(logits))
 

@@ -28,19 +28,27 @@ vocab = llama.llama_model_get_vocab(model)
 params = llama.llama_context_default_params()
 params.n_threads = params.n_threads_batch = 1
 ctx = llama.llama_init_from_model(model, params)
+batch = llama.llama_batch_ext_init(ctx)
 sampler = llama.llama_sampler_init_greedy()
 
 tokens = (llama.llama_token * 64)()
 count = llama.llama_tokenize(vocab, PROMPT, len(PROMPT), tokens, len(tokens), True, False)
 piece = ctypes.create_string_buffer(256)
-text = b""
+pending, position, text = tokens[:count], llama.llama_pos(), b""
 for _ in range(16):
-    if llama.llama_decode(ctx, llama.llama_batch_get_one(tokens, count)) != 0:
+    llama.llama_batch_ext_clear(batch)
+    for token in pending:
+        index = llama.llama_batch_ext_add_token(batch, 0, token)
+        llama.llama_batch_ext_set_pos(batch, index, ctypes.byref(position))
+        position.value += 1
+    llama.llama_batch_ext_set_output_logits(batch, index, True)
+    if llama.llama_process(ctx, llama.LLAMA_PROCESS_TYPE_DECODE, batch) != 0:
         sys.exit("decoding failed")
-    tokens[0], count = llama.llama_sampler_sample(sampler, ctx, -1), 1
-    text += piece[: llama.llama_token_to_piece(vocab, tokens[0], piece, 256, 0, False)]
+    pending = [llama.llama_sampler_sample(sampler, ctx, -1)]
+    text += piece[: llama.llama_token_to_piece(vocab, pending[0], piece, 256, 0, False)]
 print(text.decode(errors="replace"))
 
 llama.llama_sampler_free(sampler)
+llama.llama_batch_ext_free(batch)
 llama.llama_free(ctx)
 llama.llama_model_free(model)

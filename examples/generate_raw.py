@@ -15,19 +15,27 @@ vocab = lib.llama_model_get_vocab(model)
 params = lib.llama_context_default_params()
 params.n_threads = params.n_threads_batch = 1
 ctx = lib.llama_init_from_model(model, params)
+batch = lib.llama_batch_ext_init(ctx)
 sampler = lib.llama_sampler_init_greedy()
 
 tokens = ffi.new("llama_token[]", 64)
 count = lib.llama_tokenize(vocab, PROMPT, len(PROMPT), tokens, len(tokens), True, False)
 piece = ffi.new("char[]", 256)
-text = b""
+pending, position, text = list(tokens[0:count]), ffi.new("llama_pos *"), b""
 for _ in range(16):
-    if lib.llama_decode(ctx, lib.llama_batch_get_one(tokens, count)) != 0:
+    lib.llama_batch_ext_clear(batch)
+    for token in pending:
+        index = lib.llama_batch_ext_add_token(batch, 0, token)
+        lib.llama_batch_ext_set_pos(batch, index, position)
+        position[0] += 1
+    lib.llama_batch_ext_set_output_logits(batch, index, True)
+    if lib.llama_process(ctx, lib.LLAMA_PROCESS_TYPE_DECODE, batch) != 0:
         sys.exit("decoding failed")
-    tokens[0], count = lib.llama_sampler_sample(sampler, ctx, -1), 1
-    text += ffi.unpack(piece, lib.llama_token_to_piece(vocab, tokens[0], piece, 256, 0, False))
+    pending = [lib.llama_sampler_sample(sampler, ctx, -1)]
+    text += ffi.unpack(piece, lib.llama_token_to_piece(vocab, pending[0], piece, 256, 0, False))
 print(text.decode(errors="replace"))
 
 lib.llama_sampler_free(sampler)
+lib.llama_batch_ext_free(batch)
 lib.llama_free(ctx)
 lib.llama_model_free(model)
