@@ -108,11 +108,12 @@ def result_fields(completion: Completion) -> dict[str, Any]:
         fields["message"] = result.message
     if result.dropped_messages:
         fields["dropped_messages"] = result.dropped_messages
-    if result.logprobs is not None:
-        fields["logprobs"] = [
-            {"id": token.id, "logprob": token.logprob, "top": list(map(list, token.top))}
-            for token in result.logprobs
-        ]
+    for name, tokens in ("logprobs", result.logprobs), ("prompt_logprobs", result.prompt_logprobs):
+        if tokens is not None:
+            fields[name] = [
+                {"id": token.id, "logprob": token.logprob, "top": list(map(list, token.top))}
+                for token in tokens
+            ]
     return fields
 
 

@@ -47,6 +47,11 @@ def _request(body: dict[str, Any]) -> dict[str, Any]:
     for name, only in _FIXED.items():
         if body.pop(name, only) != only:
             raise ValueError(f'"{name}" can only be {str(only).lower()} here; leave it out')
+    if "prompt_logprobs" in body:
+        raise ValueError(
+            'an answer in OpenAI\'s form has no place for "prompt_logprobs"; '
+            'give the request as a plain line, with no "body" around it'
+        )
     for synonym, name in _SYNONYMS.items():
         if synonym in body and body.setdefault(name, value := body.pop(synonym)) != value:
             raise ValueError(f'"{synonym}" and "{name}" differ; keep one')

@@ -43,6 +43,13 @@ def test_each_line_has_its_own_settings(batch, alone):
     assert len(records[2]["logprobs"][0]["top"]) == 2
 
 
+def test_a_prompt_can_be_scored(batch):
+    _, [record] = batch(json.dumps({"prompt": [65, 66, 67], "prompt_logprobs": 2}))
+    scored = record["prompt_logprobs"]
+    assert [each["id"] for each in scored] == [66, 67]
+    assert all(each["logprob"] < 0 and len(each["top"]) == 2 for each in scored)
+
+
 def test_a_bad_line_costs_no_other_result(batch, alone):
     bad = {
         b"Hello": "--format text",
@@ -190,6 +197,7 @@ def test_openai_lines_are_answered_in_kind(batch, alone):
         (openai_line(messages=[user("a")], top_logprobs=2), '"logprobs": true'),
         (openai_line(messages=[user("a")], temprature=1), "did you mean 'temperature'"),
         (openai_line(messages=[user("a")], max_input_tokens=2), "drop_oldest"),
+        (openai_line("/v1/completions", prompt="ab", prompt_logprobs=1), "no place"),
         (openai_line() | {"body": "a"}, '"body" must be'),
     ],
 )
