@@ -41,7 +41,9 @@ class Body(BaseModel):
                 continue
             name: str = _SYNONYMS.get(spelling) or spelling
             whole = int(value) if isinstance(value, float) and value.is_integer() else value
-            if fields.setdefault(name, whole) != whole:
+            if name not in fields:
+                fields[name] = whole
+            elif fields[name] != whole:
                 raise ValueError(f'"{spelling}" differs from another spelling of it; keep one')
         return fields
 

@@ -158,6 +158,11 @@ def test_a_bad_request_is_a_400_before_any_stream(server, path, fields, words):
     assert words in response.text
 
 
+def test_nan_is_refused_as_not_finite(server):
+    body, headers = b'{"prompt": "a", "top_p": NaN}', {"Content-Type": "application/json"}
+    assert "finite" in server.http.post(TEXT, content=body, headers=headers).text
+
+
 def test_what_is_no_request(server):
     def status(content, path=TEXT, kind="application/json"):
         response = server.http.post(path, content=content, headers={"Content-Type": kind})

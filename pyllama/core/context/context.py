@@ -113,7 +113,7 @@ class Context(Handle[NativeContext]):
         self._raw_adapters = native.pointer.raw_adapters
 
     def _follow_raw_settings(self) -> None:
-        with contextlib.suppress(OwnershipError):  # other threads get what the owner last saw
+        with contextlib.suppress(OwnershipError):  # in mid-call or on loan, the last values stand
             self._read_raw_settings()
 
     @property
@@ -277,7 +277,8 @@ class Context(Handle[NativeContext]):
         if self._max_length not in (native.model.n_ctx_train, parameters.MAX_BATCH):
             in_the_way = ["n_ctx"] if self._n_ctx == self._max_length else []
             in_the_way += self._batch_sizes_given if self._n_ubatch == self._max_length else []
-            advice = f"split it, pass truncate=True, or raise {' and '.join(in_the_way)}"
+            sizes = " and ".join(in_the_way) or "n_ctx"  # llama.cpp may have padded it
+            advice = f"split it, pass truncate=True, or raise {sizes}"
         return Inputs(native, flag("truncate", truncate), advice)
 
     def set_adapters(self, adapters: Adapters) -> None:

@@ -144,6 +144,11 @@ def test_a_long_text_is_told_which_size_is_in_the_way(tiny_of, kind, params, adv
         context(tiny_of(kind), embeddings=True, **params).embed([noise(300)])
 
 
+def test_a_long_text_is_told_of_an_n_ctx_that_was_padded(tiny_of):
+    with pytest.raises(ContextFullError, match=r"or raise n_ctx$"):
+        context(tiny_of("plain"), embeddings=True, n_ctx=4140).embed([noise(4141)])
+
+
 def test_an_engine_on_an_encoder_decoder_model(tiny_of):
     with pytest.raises(ValueError, match="no Engine can batch it; use a Session"):
         Engine(tiny_of("t5"), 256, n_threads=1)
