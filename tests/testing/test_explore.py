@@ -89,6 +89,19 @@ def test_all_that_it_patches_is_put_back():
     assert not races.MODULE_LOCK.locked()
 
 
+def test_what_the_threads_did_to_earlier_locks_is_not_undone():
+    pool, named, other = [threading.Lock()], {"gone": threading.Lock()}, object()
+    rebound = [threading.Lock()]
+
+    def change(_):
+        pool.clear()
+        named.clear()
+        rebound[0] = other
+
+    explore(list, change, len, runs=2)
+    assert (pool, named, rebound) == ([], {}, [other])
+
+
 def test_a_loop_that_waits_gives_way_and_one_that_never_ends_fails(monkeypatch):
     def spin(flags):
         while not flags:

@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 import sysconfig
+import threading
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,7 +13,9 @@ from click.testing import CliRunner
 
 from pyllama import testing
 from pyllama.cli.stress import stress as command
-from pyllama.testing import StressFailure, operation, stress
+from pyllama.testing import Actor, StressFailure, operation, stress
+from pyllama.testing.stress_test.operation_log import OperationLog
+from pyllama.testing.stress_test.report import failure
 from pyllama.testing.workloads import oracle
 from tests.testing import sabotage, workloads
 
@@ -75,6 +79,21 @@ def test_a_fault_comes_with_the_seed_the_operations_and_the_stacks(workload, hea
     if not (FREE_THREADED and workload is workloads.Crashing):  # there Python shows only that one
         assert "hread stress-" in report or workload is workloads.Wrong
     assert "stress_test" not in report and "threading.py" not in report
+
+
+@pytest.mark.parametrize("name", ["test_threading.py", "stress_test_cache.py", "stress_test/a.py"])
+def test_a_users_file_is_not_taken_for_the_harness(name, tmp_path):
+    frame = f'  File "{tmp_path / name}", line 1, in fault\n'
+    with closing(OperationLog(tmp_path / "log", 2)) as log:
+        assert frame in str(failure("a fault", frame, 1, log, ""))
+
+
+def test_an_operation_stays_with_its_thread_when_another_makes_a_choice(tmp_path):
+    with closing(OperationLog(tmp_path / "log", 2)) as log, Actor() as other:
+        log.note(1, "run")
+        other.do(lambda: log.rename(1, "run('read')"))
+        [entry] = log.entries(1)
+    assert (entry.ident, entry.name) == (threading.get_ident(), "run('read')")
 
 
 def test_a_report_starts_with_the_failure_and_says_what_was_chosen():

@@ -176,7 +176,14 @@ class Patches:
     ) -> None:
         with contextlib.suppress(AttributeError, TypeError):  # it cannot be changed
             put(owner, key, new)
-            self._undo.callback(put, owner, key, old)
+            self._undo.callback(_put_back, put, owner, key, old, new)
+
+
+def _put_back(put: Callable[..., None], owner: Any, key: Any, old: object, new: object) -> None:
+    """Unless the code under test has removed or replaced it since."""
+    with contextlib.suppress(LookupError, AttributeError, ValueError):  # the last: an empty cell
+        if (getattr(owner, key) if put is setattr else owner[key]) is new:
+            put(owner, key, old)
 
 
 def _slots(holder: Any) -> Iterator[tuple[Callable[..., None], Any, Any, object]]:

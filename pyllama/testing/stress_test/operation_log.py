@@ -3,18 +3,16 @@
 import mmap
 import struct
 import threading
-import time
 from pathlib import Path
 from typing import NamedTuple
 
-_RECORD = struct.Struct("<qdQ64s")
+_RECORD = struct.Struct("<qQ64s")
 _KEPT = 8
 IDLE = "(idle)"
 
 
 class Entry(NamedTuple):
     number: int  # among its thread's, from 1
-    began: float
     ident: int
     name: str
 
@@ -25,18 +23,20 @@ class OperationLog:
     def __init__(self, path: Path, workers: int) -> None:
         self.workers = workers
         self._written = [0] * workers
+        self._idents = [0] * workers
         with path.open("a+b") as file:
             file.truncate(workers * _KEPT * _RECORD.size)
             self._map = mmap.mmap(file.fileno(), 0)
 
     def note(self, worker: int, name: str) -> None:
         self._written[worker] += 1
+        self._idents[worker] = threading.get_ident()
         self.rename(worker, name)
 
     def rename(self, worker: int, name: str) -> None:
-        """Say more of the worker's latest operation."""
+        """Say more of the worker's latest operation, from any thread."""
         number = self._written[worker]
-        record = _RECORD.pack(number, time.monotonic(), threading.get_ident(), name.encode())
+        record = _RECORD.pack(number, self._idents[worker], name.encode())
         at = (worker * _KEPT + number % _KEPT) * _RECORD.size
         self._map[at : at + _RECORD.size] = record
 
@@ -45,8 +45,8 @@ class OperationLog:
         size = _KEPT * _RECORD.size
         records = sorted(_RECORD.iter_unpack(self._map[worker * size : (worker + 1) * size]))
         return [
-            Entry(number, began, ident, name.rstrip(b"\0").decode(errors="replace"))
-            for number, began, ident, name in records
+            Entry(number, ident, name.rstrip(b"\0").decode(errors="replace"))
+            for number, ident, name in records
             if number
         ]
 

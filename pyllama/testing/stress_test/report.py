@@ -9,7 +9,9 @@ from pyllama.testing.stress_test.operation_log import IDLE, OperationLog, worker
 
 # A frame of the harness or of `threading`, with the lines of source below it.
 _OWN_FRAME = re.compile(
-    r'^  File "(?:.*(?:stress_test.\w+|threading)\.py|<string>)".*\n(?:    .*\n)*', re.MULTILINE
+    r'^  File "(?:.*[/\\](?:pyllama.testing.stress_test.\w+|threading)\.py|<string>)"'
+    r".*\n(?:    .*\n)*",
+    re.MULTILINE,
 )
 _EMPTY_STACK = re.compile(r"^(?:Current t|T)hread .*:\n(?:\n|\Z)", re.MULTILINE)
 
