@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -28,14 +29,25 @@ def write_tiny_model(path: str | os.PathLike[str], seed: int = 0) -> Path:
     Its text is noise, but its logits depend on every earlier token and its position. Any text
     survives tokenizing, and greedy decoding never ends by itself.
     """
-    path = Path(path)
+    weights = llama_weights(RandomWeights(seed))
+    return write_model(Path(path), "tiny", "llama", llama_shape(), weights, vocabulary_metadata())
+
+
+def write_model(
+    path: Path,
+    name: str,
+    architecture: str,
+    shape: Mapping[str, Value],
+    weights: dict[str, NDArray[np.float32]],
+    vocabulary: Mapping[str, Value],
+) -> Path:
     metadata: dict[str, Value] = {
-        "general.architecture": "llama",
-        "general.name": "tiny",
-        **{f"llama.{key}": value for key, value in llama_shape().items()},
-        **vocabulary_metadata(),
+        "general.architecture": architecture,
+        "general.name": name,
+        **{f"{architecture}.{key}": value for key, value in shape.items()},
+        **vocabulary,
     }
-    path.write_bytes(gguf_bytes(metadata, llama_weights(RandomWeights(seed))))
+    path.write_bytes(gguf_bytes(metadata, weights))
     return path
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pyllama.testing.gguf_file import Value, gguf_bytes
 from pyllama.testing.tiny_architectures import ARCHITECTURES
-from pyllama.testing.tiny_model import WIDTH, RandomWeights
+from pyllama.testing.tiny_model import WIDTH, RandomWeights, write_model
 from pyllama.testing.tiny_vocabulary import vocabulary_metadata
 
 __all__ = ["VISION_KINDS", "write_tiny_projector", "write_tiny_vision_model"]
@@ -36,15 +36,8 @@ def write_tiny_vision_model(path: str | os.PathLike[str], kind: str, seed: int =
     """Write the text model for a projector of one of `VISION_KINDS`, and return its path."""
     architecture, _, markers = _KINDS[kind]
     shape, weights = ARCHITECTURES[architecture](RandomWeights(seed))
-    metadata: dict[str, Value] = {
-        "general.architecture": architecture,
-        "general.name": f"tiny {kind}",
-        **{f"{architecture}.{key}": value for key, value in shape.items()},
-        **vocabulary_metadata(markers),
-    }
-    path = Path(path)
-    path.write_bytes(gguf_bytes(metadata, weights))
-    return path
+    vocabulary = vocabulary_metadata(markers)
+    return write_model(Path(path), f"tiny {kind}", architecture, shape, weights, vocabulary)
 
 
 def write_tiny_projector(path: str | os.PathLike[str], kind: str, seed: int = 0) -> Path:

@@ -13,7 +13,7 @@ from pyllama.stores import MemoryStore
 from pyllama.testing import operation
 from pyllama.testing.gguf_file import Value, gguf_bytes
 from pyllama.testing.tiny_architectures import ARCHITECTURES
-from pyllama.testing.tiny_model import WIDTH, RandomWeights
+from pyllama.testing.tiny_model import WIDTH, RandomWeights, write_model
 from pyllama.testing.tiny_projector import write_tiny_projector, write_tiny_vision_model
 from pyllama.testing.tiny_vocabulary import vocabulary_metadata
 from pyllama.testing.workloads.base import OnTinyModel
@@ -36,14 +36,8 @@ def _picture(seed: int) -> Image:
 
 def _write(path: Path, architecture: str, more: dict[str, NDArray[np.float32]]) -> Path:
     shape, weights = ARCHITECTURES[architecture](RandomWeights(0))
-    metadata: dict[str, Value] = {
-        "general.architecture": architecture,
-        **{f"{architecture}.{key}": value for key, value in shape.items()},
-        **vocabulary_metadata(),
-        "tokenizer.ggml.token_type_count": 2,
-    }
-    path.write_bytes(gguf_bytes(metadata, weights | more))
-    return path
+    vocabulary = vocabulary_metadata() | {"tokenizer.ggml.token_type_count": 2}
+    return write_model(path, "tiny", architecture, shape, weights | more, vocabulary)
 
 
 def _write_adapter(path: Path, architecture: str) -> Path:
