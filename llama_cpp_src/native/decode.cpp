@@ -126,7 +126,7 @@ void Context::compute(const Entry * first, size_t count, bool encode, bool inter
         set_causal(!first->media || !first->media->non_causal);
         planning_thread = std::this_thread::get_id();
         if (replans) planning.lock();
-        threads.before_compute(count);
+        threads.before_compute();
         status = native_batch.process(first, count, encode);
         threads.after_compute();
         if (serialize) llama_synchronize(raw);

@@ -118,7 +118,7 @@ void Context::copy(int32_t source, int32_t target, int32_t length) {
         truncate(target, 0);
         if (unified) {
             llama_memory_seq_cp(memory, source, target, -1, -1);
-            if (from.own_cells() > 0) from.shared.push_back({blocks++, from.own_cells()});
+            mark_shared(source);
         } else if (from.cached > 0) {
             // seq_cp would put the copying off until the next decode, and copy unused cells too.
             std::vector<uint8_t> bytes(llama_state_seq_get_size(raw, source));

@@ -18,7 +18,7 @@ double now() {
 
 }  // namespace
 
-void Threads::before_compute(size_t) {
+void Threads::before_compute() {
     // A count that was set through the raw API is the user's own too.
     adaptive = adaptive && llama_n_threads(context) == policy.count() &&
                llama_n_threads_batch(context) == policy.count();

@@ -14,7 +14,7 @@ public:
         : context(context), adaptive(adaptive && llama_n_threads(context) > 1),
           policy(llama_n_threads(context)) {}
 
-    void before_compute(size_t n_tokens);
+    void before_compute();
     void after_compute();
 
 private:

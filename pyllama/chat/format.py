@@ -104,7 +104,6 @@ def prepare(
     response_format: object = None,
     continue_final_message: bool = False,
     template_variables: Mapping[str, Any] | None = None,
-    template: str | None = None,
     n_ctx: int | None = None,
     pictures: Pictures | None = None,
 ) -> PreparedChat:
@@ -126,10 +125,10 @@ def prepare(
         if pictures is None:
             pictures = Pictures(native)
             messages = pictures.take_out(messages)
-        if offered and not schemas and not ChatTemplate.of(native, template, True).writes_tools:
+        if offered and not schemas and not ChatTemplate.of(native, None, True).writes_tools:
             offered = []  # the prompt that lists them would tell the model to call one
         parts, syntax, start = _render(
-            native, template, messages, offered, template_variables, continues
+            native, None, messages, offered, template_variables, continues
         )
         size = sum(len(part) for part in parts if isinstance(part, str))
         if n_ctx is not None and size > native.tokenizer.longest_text(n_ctx):

@@ -70,8 +70,9 @@ def _size(model: Model, message: dict[str, Any], n_ctx: int, pictures: Pictures)
     """Roughly its tokens. Only the distance between cuts depends on it, which is under n_ctx."""
     calls = [str(call["function"]) for call in message.get("tool_calls") or ()]
     text = " ".join([message["role"], str(message.get("content") or ""), *calls])
-    texts = [piece for piece in pictures.split(text) if isinstance(piece, str)]
-    shown = _PICTURE_TOKENS * (len(pictures.split(text)) - len(texts))
+    pieces = pictures.split(text)
+    texts = [piece for piece in pieces if isinstance(piece, str)]
+    shown = _PICTURE_TOKENS * (len(pieces) - len(texts))
     return len(model.tokenize("".join(texts)[: 8 * n_ctx])) + shown + _MARKUP_TOKENS
 
 

@@ -50,7 +50,6 @@ class Request:
         sampling: Sampling | None = None,
         stop: str | Iterable[str] | None = (),
         conversation: str | None = None,
-        lark: Lark | None = None,
     ) -> Self:
         return cls(
             tuple(prompt),
@@ -58,7 +57,6 @@ class Request:
             GREEDY if sampling is None else instance("sampling", sampling, Sampling),
             _stop_strings(stop),
             None if conversation is None else instance("conversation", conversation, str),
-            lark,
         )
 
     def for_chat(

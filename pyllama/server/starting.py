@@ -112,8 +112,10 @@ class Starter:
         limit = body.max_tokens
         for index in range(body.n):
             own_seed = None if seed is None else (seed + index) % 2**64
+            if own_seed != sampling.seed:
+                sampling = dataclasses.replace(sampling, seed=own_seed)
             yield {
-                "sampling": dataclasses.replace(sampling, seed=own_seed),
+                "sampling": sampling,
                 "max_tokens": None if limit is None or limit < 0 else limit,
                 "stop": body.stop or (),
                 "conversation": None if index else body.prompt_cache_key,

@@ -118,6 +118,6 @@ def test_a_step_draws_through_a_draft_with_a_schema_and_logprobs(tiny):
 def test_a_request_carries_its_constraint_to_the_sampler(tiny, monkeypatch):
     of = Request.of
     grammar = Lark('start: "0123456789"')
-    monkeypatch.setattr(Request, "of", lambda *given, **named: of(*given, **named, lark=grammar))
+    monkeypatch.setattr(Request, "of", lambda *given: dataclasses.replace(of(*given), lark=grammar))
     with Engine(tiny, n_ctx=64, n_threads=1) as engine:
         assert engine.submit([1, 2, 3], 20).result().text == "0123456789"

@@ -54,7 +54,7 @@ class Inputs:
             text = str(self._bounded(name, instance(name, document, str)))
             ids = pair(text)
             if self._truncate and len(ids) > self._room:
-                ids = self._longest_that_fits(pair, text)
+                ids = self._longest_that_fits(ids, pair(""))
             self._add(f"the query with {name}", token_array(ids))
 
     def compute(self, width: int, abort: Abort | None) -> npt.NDArray[np.float32]:
@@ -70,9 +70,8 @@ class Inputs:
             raise NativeError("the embeddings hold NaN or infinity: the model file is damaged")
         return rows
 
-    def _longest_that_fits(self, pair: Callable[[str], list[int]], text: str) -> list[int]:
+    def _longest_that_fits(self, whole: list[int], empty: list[int]) -> list[int]:
         """Tokens go from the end of the document, which is where it parts from the empty one."""
-        whole, empty = pair(text), pair("")
         if len(empty) >= self._room:
             raise ContextFullError(
                 f"the query takes all the {self._room} tokens that this context has; shorten it"

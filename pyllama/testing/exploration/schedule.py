@@ -5,7 +5,6 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-MAX_PREEMPTIONS = 3
 _DEPTHS = (1, 2, 1, 3)  # most races need one preemption, so half of the runs have just that
 
 
@@ -67,7 +66,7 @@ class Search:
 
     def learn(self, schedule: Schedule, points: list[Point], n_threads: int) -> None:
         """`points` are those after the run's last preemption."""
-        if (depth := len(schedule.preemptions) + 1) <= MAX_PREEMPTIONS:
+        if (depth := len(schedule.preemptions) + 1) in _DEPTHS:
             self._untried[depth] += ((schedule, point) for point in points)
         if depth == 1 and n_threads > self._n_threads and not schedule.background:
             self._orders.append(schedule._replace(background=self._n_threads + 1))

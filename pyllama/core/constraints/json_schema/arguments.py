@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from pyllama.core.constraints.json_schema.checks import MAX_LENGTH, enforceable, parsed
-from pyllama.core.constraints.json_schema.closing import close_objects
+from pyllama.core.constraints.json_schema.closing import close_objects, member_names
 from pyllama.core.constraints.json_schema.leftovers import Patterns, member_rules
 from pyllama.core.constraints.json_schema.parts import (
     ENFORCED,
@@ -75,9 +75,8 @@ def arguments_of(parameters_json: str) -> list[Argument]:
         problem = "this model writes each argument by itself, and so cannot choose among objects"
         raise refusal("#", f"{problem}; move the anyOf or oneOf into one property")
     required = [str(name) for part in group for name in as_list(part.get("required"))]
-    listed = [name for part in group for name in as_dict(part.get("properties"))]
     arguments, patterns = [], Patterns()
-    for name in dict.fromkeys([*listed, *required]):
+    for name in member_names(group):
         rules = [r for part in group for r in member_rules(part, name, patterns) if r is not True]
         schema = rules[0] if len(rules) == 1 else {"allOf": rules or [True]}
         if types := resolver.types_of(schema):

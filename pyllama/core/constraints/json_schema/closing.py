@@ -22,7 +22,7 @@ def close_objects(root: Schema) -> None:
         if id(part) in halves or "additionalProperties" in part:
             continue
         group = resolver.applied(part) if _factors(resolver, part) > 1 else [part]
-        names = _names(group)
+        names = member_names(group)
         if any(key in other for other in group[1:] for key in _ON_OTHER_KEYS):
             continue
         if any("patternProperties" in other for other in group[1:]):
@@ -36,7 +36,7 @@ def close_objects(root: Schema) -> None:
                 part["additionalProperties"] = False
 
 
-def _names(group: list[Schema]) -> list[str]:
+def member_names(group: list[Schema]) -> list[str]:
     listed = [name for part in group for name in as_dict(part.get("properties"))]
     required = [str(name) for part in group for name in as_list(part.get("required"))]
     return list(dict.fromkeys([*listed, *required]))
