@@ -8,13 +8,15 @@ import tempfile
 from pathlib import Path
 
 import pyllama
-from pyllama import Batch, Context, Engine, Feed, Model, Sampler, Sampling, Session, errors
+from pyllama import Batch, Context, Engine, Feed, Image, Model, Sampler, Sampling, Session, errors
 from pyllama.stores import DirectoryStore, RedisStore
 from pyllama.testing import StressFailure, StressReport, write_tiny_model
 from tests.models import write_model
+from tests.pictures import picture, write_vision_pair
 from tests.redis_server import RedisServer
 
 PROMPT = [281, 72, 105]
+LONG_PROMPT = [281, *range(65, 85)]  # long enough for a recurrent model to take a checkpoint
 CONVERSATION = "Zoë's chat"
 SAMPLING = {"temperature": 0.5, "seed": 7, "logit_bias": {65: 2.0}, "logprobs": 2}
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}
@@ -22,10 +24,29 @@ SCHEMA = {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}
 CHAT = ["chat", "--threads", "1", "--temperature", "0", "--max-tokens", "2"]
 
 
-def state_of(model):
+def state_of(model, prompt=PROMPT):
     with Session(model, n_threads=1) as session:
-        session.advance(PROMPT)
+        session.advance(prompt)
         return session.save()
+
+
+def picture_prompt():
+    return [PROMPT, Image(picture(1)), [65]]
+
+
+def picture_options(paths, folder):
+    """Those of a chat that sees pictures. The last two show it one."""
+    import PIL.Image
+
+    PIL.Image.fromarray(picture(1)).save(folder / "picture.png")
+    options = ["--model", paths[0], "--mmproj", paths[1], "--image", folder / "picture.png"]
+    return list(map(str, options))
+
+
+def saved_chat(options, file):
+    command = [sys.executable, "-m", "pyllama", *CHAT, *options, "--save", file]
+    subprocess.run(command, input=b"Hi\n", check=True)
+    return file.read_bytes()
 
 
 def converse(model, store):
@@ -65,14 +86,17 @@ def files(scratch):
 
     with Model(write_model(scratch / "recurrent.gguf", "recurrent")) as model:
         yield "state-recurrent", state_of(model).to_bytes()
+        yield "state-checkpoints", state_of(model, LONG_PROMPT).to_bytes()
+    paths = write_vision_pair(scratch, "idefics3")
+    with Model(paths[0], mmproj=paths[1]) as model:
+        yield "state-picture", state_of(model, picture_prompt()).to_bytes()
+    yield "chat-picture", saved_chat(picture_options(paths, scratch), scratch / "chat-picture")
     with Model(write_tiny_model(scratch / "tiny.gguf")) as model:
         yield "state-plain", state_of(model).to_bytes()
         for name, value in values(model).items():
             yield f"pickles/{name}", pickle.dumps(value)
 
-        command = [sys.executable, "-m", "pyllama", *CHAT, "--model", model.path]
-        subprocess.run([*command, "--save", scratch / "chat"], input=b"Hi\n", check=True)
-        yield "chat", (scratch / "chat").read_bytes()
+        yield "chat", saved_chat(["--model", model.path], scratch / "chat")
 
         converse(model, DirectoryStore(scratch / "store"))
         for file in (scratch / "store").iterdir():
