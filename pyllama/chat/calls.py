@@ -27,7 +27,6 @@ class Tool(NamedTuple):
 class Call(NamedTuple):
     name: str
     arguments: dict[str, object]
-    id: str | None
 
 
 def _any_of(patterns: Iterable[str]) -> str:
@@ -45,8 +44,7 @@ class CallReader:
         self._syntax, self._markup, self._tools, self._text = syntax, markup, tools, text
         names = _any_of(map(re.escape, tools))
         self._slots = {NAME: rf"(?P<name>{names})(?![\w-])", INDEX: "[0-9]+", KEY: ".{1,256}?"}
-        self._slots[ID] = r"(?P<id>[\w:.-]{1,256})"
-        self._id: str | None = None
+        self._slots[ID] = r"[\w:.-]{1,256}"
         quote = syntax.key_values.quote if syntax.key_values else ""
         self._literals = LiteralReader(text, markup.spell, quote)
 
@@ -82,12 +80,10 @@ class CallReader:
         matches = [found for marker in markers if (found := self._match(marker, at))]
         if not matches:
             raise ValueError("a marker is missing")
-        found = max(matches, key=lambda each: each.end())
-        self._id = found.groupdict().get("id") or self._id
-        return found
+        return max(matches, key=lambda each: each.end())
 
     def _call(self, leads: Iterable[str], at: int) -> tuple[Call, int]:
-        syntax, self._id = self._syntax, None
+        syntax = self._syntax
         head = self._expect([lead + head for lead in leads for head in syntax.heads], at)
         tool = self._tools[head["name"]]
         arguments: object
@@ -99,7 +95,7 @@ class CallReader:
         if not isinstance(arguments, dict):
             raise ValueError("the arguments are not an object")
         check_unenforced(tool.schema, arguments)
-        return Call(head["name"], arguments, self._id), at
+        return Call(head["name"], arguments), at
 
     def _call_as_object(self, leads: Iterable[str], at: int) -> tuple[Call, int]:
         """JSON with other keys than the template's, or in another order. No grammar held it."""
@@ -107,7 +103,7 @@ class CallReader:
         fields, at = self._literals.read(self._expect(openings, at).end())
         if not isinstance(fields, dict) or fields.pop("type", "function") != "function":
             raise ValueError("not a function's call")
-        name, id_ = fields.pop("name", None), fields.pop("id", None)
+        name, _ = fields.pop("name", None), fields.pop("id", None)
         key, arguments = fields.popitem() if fields else (None, None)
         if fields or key not in ARGUMENT_KEYS or not isinstance(name, str):
             raise ValueError("not a name and its arguments")
@@ -115,7 +111,7 @@ class CallReader:
             raise ValueError("no tool takes this")
         check_fits(self._tools[name].schema, arguments)
         at = self._expect([self._syntax.closer.partition("}")[2]], at).end()
-        return Call(name, arguments, id_ if isinstance(id_, str) else None), at
+        return Call(name, arguments), at
 
     def _key_values(
         self, syntax: KeyValues, known: Mapping[str, Argument], at: int

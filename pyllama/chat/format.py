@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import functools
 import json
-from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,7 +22,6 @@ from pyllama.core.model.chat.generic_tools import with_tool_prompt
 from pyllama.core.model.chat.messages import normalize_messages, normalize_tools
 from pyllama.core.model.chat.pictures import Pictures
 from pyllama.core.model.chat.template import ChatTemplate, encode
-from pyllama.core.model.media import MediaToken
 from pyllama.core.model.model import Model, native_model
 from pyllama.core.model.native import NativeModel
 from pyllama.core.model.vocabulary import Vocabulary
@@ -53,9 +51,7 @@ class PreparedChat:
             if calls and calls.key_values:
                 with contextlib.suppress(GrammarError):  # its values are then typed by their look
                     tools[name] = Tool(schema, {each.name: each for each in arguments_of(schema)})
-        # The ids of a reply's calls follow from it, and a picture's id differs by process.
-        seed = [-1 if type(token) is MediaToken else token for token in self.prompt]
-        return ReplyParser(self._syntax, tools, self._start, array("i", seed).tobytes())
+        return ReplyParser(self._syntax, tools, self._start)
 
 
 class ChatFormat:
@@ -77,12 +73,9 @@ class ChatFormat:
         """The assistant's message in `tokens`, generated for these messages and tools."""
         model = native_model(self._model)
         offered = normalize_tools(tools) if tools else []
-        pictures = Pictures(model)
-        messages = pictures.take_out(messages)
-        parts, syntax, start = _render(model, self._template, messages, offered, template_variables)
-        parser = PreparedChat(
-            encode(model, parts, pictures), None, None, _schemas(offered), syntax, start
-        ).parser()
+        messages = Pictures(model).take_out(messages)
+        _, syntax, start = _render(model, self._template, messages, offered, template_variables)
+        parser = PreparedChat([], None, None, _schemas(offered), syntax, start).parser()
         texts, decode = (
             model.vocabulary.texts,
             codecs.getincrementaldecoder("utf-8")("replace").decode,

@@ -1,9 +1,9 @@
 """Reading a reply as it is generated: its reasoning, its content and its tool calls."""
 
 import enum
-import hashlib
 import json
 import re
+import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +41,8 @@ class _Markers:
     def __init__(self, *groups: tuple[Iterable[str], Part]) -> None:
         self._next = {squeeze(marker): part for markers, part in groups for marker in markers}
         self._next.pop("", None)
+        self.opening = {marker for marker, part in self._next.items() if part is not Part.BETWEEN}
+        """Those that open a part, and do not just close one."""
         self._starts = {marker[:size] for marker in self._next for size in range(1, len(marker))}
         firsts = "".join({re.escape(marker[0]) for marker in self._next})
         self.first_character = re.compile(f"[{firsts}]" if firsts else "(?!)")
@@ -99,11 +101,12 @@ class ReplyParser:
     Calls are held back until the reply ends, since only then is it known that they are whole.
     """
 
-    def __init__(self, syntax: Syntax, tools: Mapping[str, Tool], start: Part, salt: bytes) -> None:
-        self._syntax, self._tools, self._part, self._salt = syntax, tools, start, salt
+    def __init__(self, syntax: Syntax, tools: Mapping[str, Tool], start: Part) -> None:
+        self._syntax, self._tools, self._part = syntax, tools, start
         self._markers = _markers(syntax, tools)
         self._control_tokens = dict.fromkeys(map(ord, syntax.markup.tokens))
         self._unread: list[str] = []
+        self._n_unread = 0  # characters in `_unread`, without control tokens
         self._space: list[str] = []  # held back, as white space beside a marker is not text
         self._fresh = start is not Part.CONTENT  # no text of this part has been given out
         self._deltas: list[Delta] = []
@@ -114,9 +117,32 @@ class ReplyParser:
         """Take text, or a control token."""
         characters = self._syntax.markup.characters
         self._unread.append(piece if isinstance(piece, str) else characters.get(piece, ""))
-        if self._part is not Part.CALLS:
-            text = "".join(self._unread)
-            self._unread = [text[self._scan(text, 0, final=False) :]]
+        self._n_unread += len(piece) if isinstance(piece, str) else 0
+        self._read(final=False)
+        return self._take_deltas()
+
+    @property
+    def n_held(self) -> int:
+        """How many characters at the end of the text may yet turn out to be content."""
+        return self._n_unread + len(self.held_space())
+
+    def held_space(self) -> str:
+        """The white space after the content so far, which is content unless a marker follows."""
+        return "".join(self._space) if self._part is Part.CONTENT and not self._fresh else ""
+
+    def takes_as_content(self, token: int) -> bool:
+        """Whether this control token, if it came next, would be a part of the content."""
+        if self._part not in (Part.BETWEEN, Part.CONTENT):
+            return False
+        character = self._syntax.markup.characters.get(token)
+        return not character or not any(character in it for it in self._markers[self._part].opening)
+
+    def flush(self) -> list[Delta]:
+        """Give out the content that is held back, without waiting for a marker to follow it."""
+        self._read(final=True)
+        if space := self.held_space():
+            self._emit(space)
+            self._space = []
         return self._take_deltas()
 
     def finish(self) -> list[Delta]:
@@ -137,7 +163,7 @@ class ReplyParser:
         if self._part is Part.CONTENT and not self._fresh:
             own = next(iter(atoms(syntax.content_end)), "")
             self._emit("".join(self._space).removesuffix(own))
-        self._unread, self._space = [], []
+        self._unread, self._space, self._n_unread = [], [], 0
         return self._take_deltas()
 
     def message(self) -> dict[str, Any]:
@@ -146,6 +172,12 @@ class ReplyParser:
         reasoning = "".join(self._texts[Part.REASONING])
         extras = {"reasoning_content": reasoning, "tool_calls": self._calls}
         return message | {name: value for name, value in extras.items() if value}
+
+    def _read(self, final: bool) -> None:
+        if self._part is not Part.CALLS:
+            text = "".join(self._unread)
+            rest = text[self._scan(text, 0, final) :]
+            self._unread, self._n_unread = [rest], len(rest.translate(self._control_tokens))
 
     def _scan(self, text: str, at: int, final: bool) -> int:
         """Read on until calls begin, or until what is left may be the start of a marker."""
@@ -192,11 +224,10 @@ class ReplyParser:
 
     def _add(self, call: Call) -> None:
         index, arguments = len(self._calls), json.dumps(call.arguments, ensure_ascii=False)
-        digest = hashlib.sha256(self._salt + f"{index} {call.name} {arguments}".encode())
-        taken = call.id is None or any(each["id"] == call.id for each in self._calls[-64:])
         self._calls.append(
             {
-                "id": f"call_{digest.hexdigest()[:24]}" if taken else call.id,
+                # Clients key results by id, so not even the same reply may repeat one.
+                "id": f"call_{secrets.token_hex(12)}",
                 "type": "function",
                 "function": {"name": call.name, "arguments": arguments},
             }

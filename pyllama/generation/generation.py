@@ -13,7 +13,6 @@ from pyllama.core.model.model import Model
 from pyllama.core.sampling.logprobs import Token
 from pyllama.core.sampling.sampler import Sampler, forced_draft, latest_logprobs
 from pyllama.errors import MovedError
-from pyllama.generation.reply import Reply
 from pyllama.generation.request import Request
 from pyllama.generation.result import FinishReason, Result
 from pyllama.generation.scoring import extend, scored
@@ -23,6 +22,7 @@ from pyllama.generation.text import Detokenizer
 
 if TYPE_CHECKING:
     from pyllama.chat.parser import Delta
+    from pyllama.generation.reply import Reply
 
 
 class Generation:
@@ -59,10 +59,13 @@ class Generation:
         self._detokenizer = Detokenizer(
             model, request.stop, starts_text=bool(request.encoder_input)
         )
-        self._pieces = model.pieces
-        self._reply = request.chat and Reply(request.chat.parser(), self._detokenizer.filter)
-        if self._reply:
+        self._reply: Reply | None = None
+        if request.chat:
+            from pyllama.generation import reply  # with Jinja, which is slow to import
+
+            self._reply = reply.Reply(model, request.chat.parser(), request.stop)
             stream.deltas = []
+        self._stops = (self._reply or self._detokenizer).filter
         self._endings = model.special_tokens.endings
         self._speculation = speculate(request.sampling)
         if request.sampling.logprobs is not None:
@@ -124,9 +127,7 @@ class Generation:
                 draft = exit_waits_for(self._speculation.draft, tokens, room)
             except BaseException as error:  # the user's drafter: it ends this completion alone
                 self.error = error
-        return Feed(
-            tokens[held:], seq, self.sampler, limit, draft, self._detokenizer.filter.last_bytes
-        )
+        return Feed(tokens[held:], seq, self.sampler, limit, draft, self._stops.last_bytes)
 
     def take(self, drawn: Drawn) -> None:
         """Publish what was sampled, and see whether it is the end."""
@@ -143,7 +144,7 @@ class Generation:
             else:
                 self._end_token = Token(token) if stream.logprobs is None else details[index]
             self._read(token)
-            if self._detokenizer.filter.stopped:
+            if self._stops.stopped:
                 self.ending = "stop"
             elif token in self._endings:
                 self.ending = "eos"
@@ -157,10 +158,8 @@ class Generation:
             stream.producer.will_wake(stream.readers)
 
     def _read(self, token: int) -> None:
-        text, reply = self._detokenizer.push(token), self._reply
-        # The parser reads what `Result.tokens` holds, and so no end-of-generation token.
-        control = None if self._pieces[token] or token in self._endings else token
-        self._publish(text, reply.push(text, control) if reply else [])
+        reply = self._reply
+        self._publish(*reply.push(token) if reply else (self._detokenizer.push(token), []))
 
     def _publish(self, text: str, deltas: "list[Delta]") -> None:
         stream = self.stream
@@ -188,11 +187,13 @@ class Generation:
 
     def _result(self) -> Result:
         stream, request, reply = self.stream, self.request, self._reply
-        rest = self._detokenizer.filter.push(b"", final=True)
-        self._publish(rest, reply.finish(rest) if reply else [])
+        self._publish(*reply.finish() if reply else (self._detokenizer.finish(), []))
+        if self.ending == "eos" and self._stops.stopped:  # in text that was held back until now
+            self.ending = "stop"
         text, message, reason = "".join(stream.text), None, self.ending or "cancelled"
         if reply and request.chat:
-            text, message = "".join(each.content for each in stream.deltas or ()), reply.message()
+            message = reply.message()
+            text = message["content"] or ""
             if message.get("tool_calls") and reason in ("eos", "stop"):
                 reason = "tool_calls"
             if reason == "eos":

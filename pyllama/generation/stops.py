@@ -71,6 +71,8 @@ class StopFilter:
         self.stopped = False
         self.last_bytes = bytes({stop.encode()[-1] for stop in stops})
         """Only a token with one of these can complete a stop string."""
+        self.ends_in_space = any(stop[-1].isspace() for stop in stops)
+        """Whether some stop string does."""
         self._stops = sorted(stops)
         self._searches = [_Search(self._stops, stops)]
         self._is_spelled: dict[str, bool] = {}  # for each control token so far
@@ -78,15 +80,9 @@ class StopFilter:
         self._decode = _Decoder("replace").decode
         self._held = ""
 
-    @property
-    def n_held(self) -> int:
-        """How many characters it has not released."""
-        return len(self._held)
-
-    @property
-    def holds_control(self) -> bool:
-        """Whether a control token is part of a stop string, or may yet turn out to be."""
-        return self._searches[-1].n_visible < len(self._searches[-1].tail)
+    def would_stop(self, text: str) -> bool:
+        """Whether pushing this text would complete a stop string."""
+        return any(stop in self._held + text for stop in self._stops)
 
     def push(self, data: bytes, final: bool = False) -> str:
         """The text that can now be released."""
@@ -102,8 +98,15 @@ class StopFilter:
 
     def push_control(self, spelling: str, ends_text: bool = False) -> str:
         """Like `push`, for a token that adds nothing to the text."""
+        if self.stopped or not self.is_spelled(spelling, ends_text):
+            return ""
+        self._searches[1].add(spelling, visible=False)
+        return self._release(final=False)
+
+    def is_spelled(self, spelling: str, ends_text: bool) -> bool:
+        """Whether a stop string spells this control token. If so, it is looked for from now on."""
         if spelling not in self._is_spelled:
-            stops = {stop for stop in self._stops if spelling in stop}
+            stops = {stop for stop in self._stops if spelling and spelling in stop}
             if ends_text:
                 stops.discard(spelling)  # it asks for what happens anyway
             self._is_spelled[spelling] = bool(stops)
@@ -112,10 +115,7 @@ class StopFilter:
                 if len(self._searches) == 1:
                     self._searches.append(_Search(self._stops, (), self._held))
                 self._searches[1].look_for(self._spelling_stops)
-        if self.stopped or not self._is_spelled[spelling]:
-            return ""
-        self._searches[1].add(spelling, visible=False)
-        return self._release(final=False)
+        return self._is_spelled[spelling]
 
     def _release(self, final: bool) -> str:
         found = [search for search in self._searches if search.found]

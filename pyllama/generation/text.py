@@ -23,3 +23,7 @@ class Detokenizer:
         if self.filter.last_bytes and (spelling := self._model.detokenize([token], special=True)):
             return self.filter.push_control(spelling, ends_text)
         return ""
+
+    def finish(self) -> str:
+        """The text that was still held back."""
+        return self.filter.push(b"", final=True)
