@@ -68,7 +68,7 @@ def pieces_of(model, reply):
 
 
 def read(chat, pieces):
-    """The message, once it is checked that the deltas join to it."""
+    """The message without its random ids, once it is checked that the deltas join to it."""
     parser = chat.parser()
     deltas = [delta for piece in pieces for delta in parser.push(piece)] + parser.finish()
     message = parser.message()
@@ -77,6 +77,8 @@ def read(chat, pieces):
     calls = [{"index": at, **each} for at, each in enumerate(message.get("tool_calls", []))]
     assert [each for delta in deltas for each in delta.tool_calls] == calls
     json.dumps(message, ensure_ascii=False).encode()  # no stand-in for a control token is left
+    for each in message.get("tool_calls", []):
+        del each["id"]
     return message
 
 
@@ -164,6 +166,8 @@ def test_a_call_that_breaks_a_rule_no_grammar_holds_is_content(model):
 
 def test_tools_are_listed_for_a_template_that_only_writes_calls(tmp_path):
     with load("deepseek-ai-DeepSeek-V3.1", tmp_path) as model:
-        prompt = model.detokenize(prepare(model, QUESTION, tools=TOOLS).prompt, special=True)
+        tokens = prepare(model, QUESTION, tools=TOOLS).prompt
+        prompt, (separator,) = model.detokenize(tokens, True), tokens_of(model, "<｜tool▁sep｜>")
     assert '"name": "book_all"' in prompt
     assert '<｜tool▁call▁begin｜>tool_name<｜tool▁sep｜>{"argument1": "value1"}' in prompt
+    assert separator in tokens, "the example must show the very token that a call has"

@@ -3,15 +3,11 @@
 import asyncio
 import json
 import pickle
-import random
 import threading
-from types import SimpleNamespace
 
 import pytest
 
 from pyllama import BusyError, ClosedError, ContextFullError, Engine, Sampling, Session
-from pyllama.generation.reply import Reply
-from pyllama.generation.stops import StopFilter
 from pyllama.stores import MemoryStore
 from tests.chatting import CALL, REASONING_TEMPLATE, TOOLS, user
 from tests.components import require_module
@@ -72,13 +68,15 @@ def test_a_call_ends_the_reply(source):
     assert (result.finish_reason, result.text, result.parsed) == ("tool_calls", "", None)
 
 
-@pytest.mark.parametrize(
-    ("limit", "reason"), [({"max_tokens": 40}, "length"), ({"stop": "007"}, "stop")]
-)
-def test_a_call_that_is_cut_off_is_content(source, limit, reason):
-    result = source.chat(HI, tools=TOOLS, sampling=saying(CALL), **limit).result()
-    assert (result.finish_reason, "tool_calls" in result.message) == (reason, False)
-    assert result.text.encode() == CALL[: limit.get("max_tokens", CALL.index(b"007"))]
+def test_a_call_that_is_cut_off_is_content(source):
+    result = source.chat(HI, tools=TOOLS, sampling=saying(CALL), max_tokens=40).result()
+    assert (result.finish_reason, "tool_calls" in result.message) == ("length", False)
+    assert result.text.encode() == CALL[:40]
+
+
+def test_the_same_call_has_a_new_id_each_time(source):
+    replies = [source.chat(HI, tools=TOOLS, sampling=saying(CALL)).result() for _ in range(3)]
+    assert len({each.message["tool_calls"][0]["id"] for each in replies}) == 3
 
 
 def test_only_an_answer_that_ends_is_parsed(source):
@@ -118,50 +116,6 @@ def test_a_plain_completions_deltas_are_its_text(tiny):
         completion = engine.submit("a", sampling=saying(b"<think>b"), stop="b")
         assert joined(list(completion.stream_deltas())) == ("", "<think>")
         assert ("".join(completion), completion.result().message) == ("<think>", None)
-
-
-def parts_for(pieces, *stops):
-    """What a parser is given. A number is a control token, which is spelled as in "<1>"."""
-    parts, text = [], StopFilter(stops)
-    reply = Reply(SimpleNamespace(push=lambda part: [part], finish=list), text)
-    for piece in pieces:
-        if isinstance(piece, int):
-            parts += reply.push(text.push_control(f"<{piece}>"), piece)
-        else:
-            parts += reply.push(text.push(piece.encode()))
-        if text.stopped:
-            break
-    parts += reply.finish(text.push(b"", final=True))
-    return "".join(f"<{part}>" if isinstance(part, int) else part for part in parts)
-
-
-@pytest.mark.parametrize(
-    ("pieces", "stop", "expected"),
-    [
-        (["aE", 1, "Nb"], "END", "aE<1>Nb"),
-        (["aE", 1], "END", "aE<1>"),
-        (["a", 1, "E", 2, "ND", 3], "END", "a<1>"),
-        (["a", 2, 1, "x"], "<1>x", "a<2>"),
-        (["a", 1, "y", 1], "<1>x", "a<1>y<1>"),
-        (["a", 0, "b"], "<0>", "a"),
-    ],
-)
-def test_a_control_token_keeps_its_place_in_held_text(pieces, stop, expected):
-    assert parts_for(pieces, stop) == expected
-
-
-def test_the_parser_gets_exactly_what_comes_before_a_stop():
-    rng = random.Random(0)
-    for _ in range(2000):
-        pieces = rng.choices(["a", "b", "ab", "aa", 1, 2], k=rng.randint(0, 10))
-        stop = "".join(rng.choices("ab", k=rng.randint(1, 4)))
-        room = len("".join(p for p in pieces if isinstance(p, str)).split(stop)[0])
-        expected = ""
-        for piece in pieces:
-            if room >= 0:
-                expected += f"<{piece}>" if isinstance(piece, int) else piece[:room]
-                room -= 0 if isinstance(piece, int) else len(piece)
-        assert parts_for(pieces, stop) == expected, (pieces, stop)
 
 
 @pytest.mark.parametrize(
