@@ -15,7 +15,7 @@ from pyllama.errors import GrammarError
 @dataclass(frozen=True)
 class AnswerFormat:
     schema: str
-    """JSON text, for `lark.json_value(schema, checked_later=True)`: `parse` is that check."""
+    """JSON text, of which the grammar may enforce only a part. `parse` checks the rest."""
     pydantic_class: Any = None
 
     def parse(self, text: str) -> object:

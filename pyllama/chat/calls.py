@@ -9,7 +9,8 @@ from pyllama.chat.markup import ID, INDEX, KEY, MAX_SPACE, NAME, Markup, atoms, 
 from pyllama.chat.syntax import CDATA, Calls, KeyValues
 from pyllama.chat.values import LiteralReader, typed, unescape
 from pyllama.core.constraints.json_schema.arguments import Argument
-from pyllama.core.constraints.json_schema.leftovers import check_fits, check_unenforced
+from pyllama.core.constraints.json_schema.leftovers import check_fits
+from pyllama.core.model.markers import any_of
 
 ARGUMENT_KEYS = "arguments", "parameters"
 _NAME_IN_OBJECT = re.compile(r'\{\s*"name":\s*"\Z')
@@ -20,7 +21,7 @@ _ANY_KEY = r"[\w.$-]{1,256}"
 
 class Tool(NamedTuple):
     schema: str
-    arguments: Mapping[str, Argument]
+    arguments: Mapping[str | None, Argument]
     """Needed only where they are written one by one."""
 
 
@@ -94,7 +95,7 @@ class CallReader:
             at = self._expect([syntax.closer], at).end()
         if not isinstance(arguments, dict):
             raise ValueError("the arguments are not an object")
-        check_unenforced(tool.schema, arguments)
+        check_fits(tool.schema, arguments)
         return Call(head["name"], arguments), at
 
     def _call_as_object(self, leads: Iterable[str], at: int) -> tuple[Call, int]:
@@ -114,12 +115,12 @@ class CallReader:
         return Call(name, arguments), at
 
     def _key_values(
-        self, syntax: KeyValues, known: Mapping[str, Argument], at: int
+        self, syntax: KeyValues, known: Mapping[str | None, Argument], at: int
     ) -> tuple[dict[str, object], int]:
         values: dict[str, object] = {}
         if empty := self._match(syntax.no_arguments, at):
             return values, empty.end()
-        key = "|".join([*sorted(map(re.escape, known), key=len, reverse=True), _ANY_KEY])
+        key = f"{any_of(name for name in known if name)}|{_ANY_KEY}"
         before = _any_of(pattern(it) + _space_at(it, -1) for it in syntax.before_value.values())
         argument = f"{_SPACE}(?P<key>{key}){_SPACE}(?P<before>{before})"
         found = re.compile(_SPACE + self._regex(syntax.first_key) + argument).match(self._text, at)
@@ -133,7 +134,8 @@ class CallReader:
                 last += f"(?={_SPACE}{_any_of([*going_on, _END])})"
             ending = f"(?:{more}{argument}|{last})"
             if is_string:
-                values[name], found = self._string(syntax, known.get(name), found.end(), ending)
+                described = known.get(name) or known.get(None)
+                values[name], found = self._string(syntax, described, found.end(), ending)
             else:
                 values[name], found = self._literal(found.end(), ending)
         if not found:

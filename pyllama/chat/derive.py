@@ -22,6 +22,7 @@ from pyllama.chat.markup import (
     tags,
 )
 from pyllama.chat.syntax import CDATA, Calls, Ends, KeyValues, Leads, Reasoning, Syntax
+from pyllama.core.model.chat.reasoning import tags_mentioned_in
 from pyllama.core.model.chat.template import ChatTemplate
 from pyllama.core.model.vocabulary import Vocabulary
 
@@ -40,7 +41,6 @@ _SPELLED_VALUE = re.compile(rf"""{_STRING}|7717|77\.25|\b([Tt]rue|[Nn]one|null)(
 _OPEN_TAG = re.compile(r"\s*<\w+=")
 _ESCAPABLE = "z\nz"
 _THINKING_SWITCHES: list[dict[str, Any]] = [{"enable_thinking": True}, {"thinking": True}]
-_THINK_CLOSER = re.compile(r"([<\[])/([\w:|]*think[\w:]*[>\]])", re.IGNORECASE)
 
 
 class _Probe:
@@ -93,7 +93,7 @@ def derive(
     """A `ValueError` if the template's calls are of no form that can be told."""
     markup = Markup(vocabulary)
     options: dict[str, Any] = {}
-    if with_tools and (generic_tools or template.writes_tools):
+    if with_tools and (generic_tools or template.capabilities.shows_tools):
         options = {"tools": _probe_tools(), "generic_tools": generic_tools}
     probe = _Probe(template, markup, variables, **options)
     before_content, _, content_end = probe.reply(_CONTENT).partition(_CONTENT)
@@ -106,9 +106,9 @@ def derive(
             thinking = _Probe(template, markup, {**variables, **switch}, **options)
             if reasoning := _reasoning(thinking, probe, with_tools, first):
                 break
-    if not reasoning and (found := _THINK_CLOSER.search(template.source)):
+    if not reasoning and (mentioned := tags_mentioned_in(template.source)):
         # It only strips reasoning from past replies, and so shows no more than the closing tag.
-        opener, closer = (markup.from_spelling(tag) for tag in (found[1] + found[2], found[0]))
+        opener, closer = map(markup.from_spelling, mentioned)
         reasoning = Reasoning(opener, opener, closer, first)
     if reasoning:
         first = Leads(*(_without_empty_block(reasoning, lead) for lead in first))
@@ -255,11 +255,10 @@ def _key_values(render: Callable[[dict[str, object]], str]) -> KeyValues:
     first_key = render({first: _STRING}).partition(first)[0]
     escapes = _ESCAPABLE not in render({first: _ESCAPABLE})
     cdata = CDATA[0] in render({first: "&"})
-    sorts = render({second: _STRING, first: _STRING}) == render({first: _STRING, second: _STRING})
     quote = before["string"].removeprefix(before["integer"])
     quote = "" if quote in (before["string"], "'", '"') else quote
     return KeyValues(
-        first_key, render({}), before, after_string, after_other, escapes, cdata, sorts, quote
+        first_key, render({}), before, after_string, after_other, escapes, cdata, quote
     )
 
 

@@ -18,8 +18,7 @@ from pyllama.chat.parser import Part, ReplyParser
 from pyllama.chat.syntax import Syntax
 from pyllama.core.constraints.json_schema.arguments import arguments_of, closed
 from pyllama.core.constraints.lark import Lark
-from pyllama.core.model.chat.generic_tools import with_tool_prompt
-from pyllama.core.model.chat.messages import normalize_messages, normalize_tools
+from pyllama.core.model.chat.messages import normalize_tools
 from pyllama.core.model.chat.pictures import Pictures
 from pyllama.core.model.chat.template import ChatTemplate, encode
 from pyllama.core.model.model import Model, native_model
@@ -118,7 +117,7 @@ def prepare(
         if pictures is None:
             pictures = Pictures(native)
             messages = pictures.take_out(messages)
-        if offered and not schemas and not ChatTemplate.of(native, None, True).writes_tools:
+        if offered and not schemas and not ChatTemplate.of(native, None, True).teaches_calls:
             offered = []  # the prompt that lists them would tell the model to call one
         parts, syntax, start = _render(
             native, None, messages, offered, template_variables, continues
@@ -186,18 +185,14 @@ def _render(
     parts = render(messages, tools or None)  # first, so that bad input is refused in its own words
     settings = json.dumps(dict(variables or {}), default=dict)
     syntax, generic = _syntax(template, model.vocabulary, settings, bool(tools))
-    if generic and template.writes_tools:
+    if generic and template.capabilities.shows_tools:
         parts = render(messages, tools, generic_tools=True)
-    elif syntax.calls and not generic and not template.writes_tools:
-        example = syntax.markup.spell(syntax.calls.example())
-        parts = render(with_tool_prompt(normalize_messages(messages), tools, example), None)
+    elif syntax.calls and not generic and not template.capabilities.shows_tools:
+        parts = render(messages, tools, call_example=syntax.markup.spell(syntax.calls.example()))
     start = Part.CONTENT if continues else Part.BETWEEN
     if syntax.reasoning and not continues:
-        characters = syntax.markup.characters
-        tail = [
-            it if isinstance(it, str) else characters.get(it, "") for it in parts[-_PROMPT_TAIL:]
-        ]
-        reasoning, tail_text = syntax.reasoning, squeeze("".join(tail)[-1000:])
+        reasoning = syntax.reasoning
+        tail_text = squeeze(syntax.markup.read(parts[-_PROMPT_TAIL:])[-1000:])
         if tail_text.endswith(squeeze(reasoning.open_prompt)):
             start = Part.REASONING
         elif tail_text.endswith(reasoning.closer) and reasoning.closer not in syntax.content_end:
@@ -211,7 +206,8 @@ def _syntax(
 ) -> tuple[Syntax, bool]:
     """And whether tools go through the plain system prompt, for want of calls that can be read."""
     learn = functools.partial(derive, template, vocabulary, json.loads(variables), with_tools)
-    if with_tools and template.capabilities.writes_calls:
+    can = template.capabilities
+    if with_tools and (can.writes_calls or can.shows_tools):
         with contextlib.suppress(ValueError):
             return learn(False), False
     return learn(True), with_tools

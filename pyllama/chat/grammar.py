@@ -1,12 +1,12 @@
 """The grammar that makes a reply valid by construction, in the template's own syntax."""
 
 from collections.abc import Callable, Mapping
-from itertools import combinations
 
 from pyllama.chat.markup import CONTROL, ID, INDEX, KEY, MAX_SPACE, NAME, atoms, common_start, tags
 from pyllama.chat.members import members_of
 from pyllama.chat.parser import Part
 from pyllama.chat.syntax import Calls, KeyValues, Leads, Syntax
+from pyllama.core.constraints.any_order import Member, Spelling, any_order
 from pyllama.core.constraints.json_schema.arguments import (
     Argument,
     arguments_of,
@@ -14,14 +14,14 @@ from pyllama.core.constraints.json_schema.arguments import (
     of_types,
 )
 from pyllama.core.constraints.json_schema.leftovers import check_fits
-from pyllama.core.constraints.lark import Lark, json_value, literal
+from pyllama.core.constraints.json_schema.unordered import unordered_json
+from pyllama.core.constraints.lark import Lark, literal
 from pyllama.errors import GrammarError
 
-_SETS_PER_TOOL, _SETS_IN_ALL = 64, 1024  # of arguments; a grammar holds only 65,000 symbols
 _DEEPEST, _MOST_RULES = 3, 1500  # a schema may hold itself
 _ANY_TEXT = "/(?s:.*)/"
 _ESCAPED_TEXT = r"/([^\\'\x22\n]|\\[nrt\\'\x22])*/"
-_SLOTS = {ID: "/[A-Za-z0-9]{9}/", INDEX: "/[0-9]{1,3}/"}
+_SLOTS = {ID: "/[A-Za-z0-9]{9}/", INDEX: "/[0-9]{1,3}/", KEY: "/[A-Za-z0-9_.$-]{1,256}/"}
 _SPACE = rf"/\s{{0,{MAX_SPACE}}}/"
 _BEFORE_LEAD = r"/[ \n]{0,3}/"
 
@@ -43,13 +43,13 @@ class ReplyGrammar:
         self._calls = self._further_calls = ""
         self._names: dict[tuple[str, bool, bool], str] = {}
         self._arguments: dict[str, str] = {}
-        self._most_sets = min(_SETS_PER_TOOL, _SETS_IN_ALL // (len(tools) or 1))
         if syntax.calls and tools:
             self._define_calls(syntax.calls, tools, many)
 
     def exact(self, answer: str | None, may_call: bool) -> Lark:
         """After any reasoning: an answer that fits the schema, or calls."""
-        json = answer and self._json(answer)
+        # People order an answer's fields on purpose, such as the reasons before the verdict.
+        json = answer and self._rule(unordered_json(answer, required_in_order=True))
         end = self._terms(self._writable(self._syntax.content_end))
 
         def body(leads: Leads) -> str:
@@ -136,42 +136,35 @@ class ReplyGrammar:
         self._calls = f"{call} {self._further_calls}"
 
     def _json(self, schema: str) -> str:
-        return self._rule(json_value(schema, checked_later=True))
+        return self._rule(unordered_json(schema))
 
     def _key_values(self, syntax: KeyValues, arguments: list[Argument]) -> str:
-        """A rule for each set of arguments that may be left, built from the smallest."""
-        if syntax.sorts:
-            arguments = sorted(arguments, key=lambda each: each.name.lower())
-        ways = [self._values(syntax, each) for each in arguments]
-        every = tuple(range(len(arguments)))
-        if any_order := 2 ** len(every) <= self._most_sets:
-            sets = [left for size in every for left in combinations(every, size + 1)]
-        else:
-            sets = [every[start:] for start in reversed(every)]
-        rules: dict[tuple[int, ...], str] = {(): ""}
-        for left in sets:
-            options = []
-            for at, index in enumerate(left if any_order else left[:1]):
-                rest, argument = left[:at] + left[at + 1 :], arguments[index]
-                may_end = not any(arguments[each].required for each in rest)
-                for value, more, last in ways[index]:
-                    ends = [f"{more} {rules[rest]}"] * bool(rest) + [last] * may_end
-                    options.append(f"{value} ({' | '.join(ends)})")
-                options += [rules[rest]] if rest and not (any_order or argument.required) else []
-            rules[left] = self._rule(" | ".join(options))
-        following, may_end = rules[every], not any(each.required for each in arguments)
-        options = [f"{self._terms(syntax.first_key)} {following}"] * bool(following)
-        return f"({' | '.join(options + [self._terms(syntax.no_arguments)] * may_end)})"
+        """The arguments in any order, up to the end of the call."""
+        names = [each.name for each in arguments if each.name is not None]
+        members = [self._member(syntax, each, names) for each in arguments]
+        options = []
+        if members:
+            term, rules = any_order(f"members_{len(self._rules)}", members)
+            self._rules += rules
+            options.append(f"{self._terms(syntax.first_key)} {term}")
+        if not any(each.required for each in arguments):
+            options.append(self._terms(syntax.no_arguments))
+        return f"({' | '.join(options)})"
 
-    def _values(self, syntax: KeyValues, argument: Argument) -> list[tuple[str, ...]]:
-        """For each way to write it: rules for key and value, for more keys, and for the end."""
-        return [
-            (
-                self._rule(f"{literal(argument.name)} {self._rule(self._terms(before))} {value}"),
-                *(self._rule(self._terms(end, {KEY: argument.name})) for end in ends),
+    def _member(self, syntax: KeyValues, argument: Argument, listed: list[str]) -> Member:
+        if argument.name is None:
+            unlisted = f" & ~({' | '.join(map(literal, listed))})" if listed else ""
+            key, names = self._rule(_SLOTS[KEY] + unlisted, lexeme=True), {}
+        else:
+            key, names = literal(argument.name), {KEY: argument.name}
+        spellings = [
+            Spelling(
+                self._rule(f"{key} {self._rule(self._terms(before))} {value}"),
+                *(self._rule(self._terms(end, names)) for end in ends),
             )
             for before, value, ends in self._spellings(syntax, argument)
         ]
+        return Member(spellings, argument.required, repeats=argument.name is None)
 
     def _spellings(
         self, syntax: KeyValues, argument: Argument

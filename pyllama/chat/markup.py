@@ -30,7 +30,21 @@ class Markup:
         self.tokens: dict[str, int] = {}
 
     def join(self, parts: Iterable[str | int]) -> str:
-        return "".join(part if isinstance(part, str) else self._character(part) for part in parts)
+        """From now on, the control tokens among the parts have characters."""
+        parts = list(parts)
+        for token in (part for part in parts if isinstance(part, int)):
+            if not self._vocabulary.texts[token] and token not in self.characters:
+                self.characters[token] = character = chr(0xD800 + len(self.characters))
+                self.tokens[character] = token
+        return self.read(parts)
+
+    def read(self, parts: Iterable[str | int]) -> str:
+        """As the parser sees them: a user-defined tag is text, and an unknown token is nothing."""
+        texts = self._vocabulary.texts
+        return "".join(
+            it if isinstance(it, str) else self.characters.get(it) or texts[it].decode()
+            for it in parts
+        )
 
     def from_spelling(self, text: str) -> str:
         parts = self._vocabulary.control_pattern.split(text)
@@ -46,12 +60,6 @@ class Markup:
         endings = self._vocabulary.special.endings
         ends = (at.start() for at in CONTROL.finditer(text) if self.tokens[at[0]] in endings)
         return text[: next(ends, None)]
-
-    def _character(self, token: int) -> str:
-        if token not in self.characters:
-            self.characters[token] = character = chr(0xD800 + len(self.characters))
-            self.tokens[character] = token
-        return self.characters[token]
 
 
 def atoms(text: str) -> list[str]:

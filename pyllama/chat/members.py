@@ -26,6 +26,6 @@ def members_of(argument: Argument) -> tuple[str, list[Argument]]:
     is_listed = part.get("properties") and part.get("additionalProperties", False) is False
     if kinds == {"object"} and is_listed and rules <= _OF_A_PLAIN_OBJECT:
         members = arguments_of(json.dumps(part | definitions))
-        if all(_BARE_KEY.fullmatch(each.name) for each in members):
+        if all(_BARE_KEY.fullmatch(each.name or "") for each in members):
             return "object", members
     raise ValueError("not a plain list or object")

@@ -48,8 +48,6 @@ class KeyValues:
     """Whether a string is written with backslash escapes, or just as it is."""
     cdata: bool
     """Whether a string may stand in a CDATA section."""
-    sorts: bool
-    """Whether keys are written in alphabetical order."""
     quote: str
     """The family's own mark around strings, if any, which also stands inside lists and objects."""
     depth: int = 0

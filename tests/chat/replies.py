@@ -74,7 +74,7 @@ def written(model, reply, tools=None):
     Templates leave some parts of a message out, and some have opened reasoning in the prompt.
     """
     template = chat_template(model)
-    if not template.writes_tools and template.capabilities.writes_calls:
+    if template.capabilities.writes_calls and not template.capabilities.shows_tools:
         tools = None
 
     def after_question(*replies):

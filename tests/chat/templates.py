@@ -13,6 +13,7 @@ from pyllama.testing.tiny_vocabulary import CONTROL, vocabulary_metadata
 from tests.components import missing
 
 FOLDER = Path(__file__).parents[2] / ".cache/llama.cpp/models/templates"
+_USER_DEFINED = 4
 _CANNOT_CHAT = re.compile(r"-tts$|translategemma")
 _MARKER = re.compile(
     r"<[|｜][^\s<>'\"{}]+[|｜]>|<\|\"\|>|<\|\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]|\]~!?b[\[\]]|\[e~\["
@@ -38,9 +39,10 @@ def markers(source, tags=False):
     return sorted({*_MARKER.findall(source), *(_TAG.findall(source) if tags else ())})
 
 
-def write_model(path, source, control=None, endings=()):
+def write_model(path, source, control=None, endings=(), user_defined=()):
     """A tiny model with this template, in which `control` (or its markers) are control tokens.
 
+    `user_defined` are tokens that llama.cpp makes of any text that spells them, as Qwen's tags are.
     The first two `endings` end generation, as do the spellings that llama.cpp knows.
     """
     control = markers(source) if control is None else control
@@ -52,8 +54,9 @@ def write_model(path, source, control=None, endings=()):
         "tokenizer.chat_template": source,
     }
     tokens, types = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]
+    types += types[-1:] * len(added) + [_USER_DEFINED] * len(user_defined)
+    added += user_defined
     tokens += added
-    types += types[-1:] * len(added)
     for kind, spelling in zip(("eot", "eom"), endings, strict=False):
         metadata[f"tokenizer.ggml.{kind}_token_id"] = tokens.index(spelling)
     weights = llama_weights(RandomWeights(0))

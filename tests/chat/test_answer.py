@@ -16,7 +16,8 @@ import pytest
 
 import pyllama
 from pyllama.chat.answer import answer_format
-from pyllama.core.constraints.lark import Lark, json_value
+from pyllama.core.constraints.json_schema.unordered import unordered_json
+from pyllama.core.constraints.lark import Lark
 from pyllama.errors import GrammarError
 from tests.components import require_module
 from tests.core.constraints.driving import matches, random_text
@@ -33,7 +34,7 @@ def tiny(tiny_paths):
 
 
 def constrained(model, answer):
-    grammar = Lark(f"start: {json_value(answer.schema, checked_later=True)}")
+    grammar = Lark(f"start: {unordered_json(answer.schema, required_in_order=True)}")
     return pyllama.Sampler(model, _lark=grammar)
 
 

@@ -5,12 +5,13 @@ import os
 from dataclasses import dataclass
 
 from pyllama._support.extras import needs_extra
-from pyllama.core.constraints.json_schema.parts import quoted
+from pyllama.core.constraints.json_schema.parts import Schema, quoted
 from pyllama.errors import GrammarError
 
 MAX_INDENT = 16
 
-_OPTIONS = {"whitespace_pattern": rf" |\n[ \t]{{0,{MAX_INDENT}}}"}
+JSON_SPACE = rf" |\n[ \t]{{0,{MAX_INDENT}}}"
+"""The white space that may stand between two parts of a JSON value."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,16 +37,16 @@ def literal(text: str) -> str:
     return quoted(text)
 
 
-def json_value(schema_json: str, *, checked_later: bool = False) -> str:
-    """The term that matches the values of a JSON schema, or a `GrammarError` if none can.
-
-    A caller who gives the value to `check_unenforced` says `checked_later`, and may then have
-    keywords such as `uniqueItems`.
-    """
+def json_value(schema_json: str) -> str:
+    """The term that matches just the values of a JSON schema, or a `GrammarError` if none can."""
     from pyllama.core.constraints.json_schema.checks import enforceable
 
-    schema = enforceable(schema_json, checked_later=checked_later)
-    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})
+    return json_term(enforceable(schema_json))
+
+
+def json_term(schema: Schema) -> str:
+    """The term for a schema that `enforceable` gave, or for a part of one."""
+    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": JSON_SPACE}})
 
 
 def llguidance_library(subject: str) -> bytes:

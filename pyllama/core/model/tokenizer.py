@@ -31,6 +31,10 @@ class Tokenizer:
         self._n_ctx_train = lib.llama_model_n_ctx_train(model.raw)
         bos = vocabulary.special.bos
         self.start = [bos] if bos is not None and lib.llama_vocab_get_add_bos(model.vocab) else []
+        # The other kinds of tokenizer give their unknown token for what they cannot spell.
+        spells_bytes = lib.LLAMA_VOCAB_TYPE_BPE, lib.LLAMA_VOCAB_TYPE_SPM
+        drops_bytes = lib.llama_vocab_type(model.vocab) in spells_bytes
+        self._missing_bytes = vocabulary.missing_bytes if drops_bytes else b""
         # SentencePiece and WordPiece tokenizers put a space before any text.
         try:
             probe = self.encode("a")
@@ -39,7 +43,34 @@ class Tokenizer:
         self._adds_space = b"".join(map(vocabulary.spelling, probe)) == b" a"
 
     def encode(self, text: object, add_special: bool = False, parse: bool = False) -> list[int]:
-        data = _utf8(text)
+        return self._tokenize(self._with_losses_marked(_utf8(text)), add_special, parse)
+
+    def _with_losses_marked(self, data: bytes) -> bytes:
+        """Replace the characters that llama.cpp would drop, so that "10\\x1d5" is not "105"."""
+        missing = self._missing_bytes
+        if not missing or len(data.translate(None, missing)) == len(data):
+            return data
+        text = data.decode()
+        lost = [each for each in set(text) if self._loses(each)]
+        if not lost:
+            return data
+        for mark in "\N{REPLACEMENT CHARACTER}?":
+            if not self._loses(mark):
+                return text.translate(dict.fromkeys(map(ord, lost), mark)).encode()
+        raise ValueError(f"this model has no token for {min(lost)!r}; take it out of the text")
+
+    def _loses(self, character: str) -> bool:
+        data = character.encode()
+        if set(data).isdisjoint(self._missing_bytes):
+            return False
+        if character.isspace() and b" " in self._missing_bytes:  # it splits words at white space
+            return False
+        try:  # a longer token may still spell the whole character
+            return not b"".join(map(self._vocabulary.spelling, self._tokenize(data))).decode()
+        except (UnicodeDecodeError, NativeError):  # a part of it is left, or SentencePiece throws
+            return True
+
+    def _tokenize(self, data: bytes, add_special: bool = False, parse: bool = False) -> list[int]:
         count = -(len(data) + 8)  # enough, unless the tokenizer spells some bytes out
         while count < 0:
             tokens = np.empty(-count, np.int32)
@@ -57,6 +88,10 @@ class Tokenizer:
             if tokens[: len(lead)] == lead:
                 return tokens[len(lead) :]
         return self.encode(text)
+
+    def encode_part(self, text: str, follows_text: bool) -> list[int]:
+        """A text of a prompt, which either follows a marker or goes on from another text."""
+        return self.encode_continuation(text) if follows_text else self.encode(text)
 
     def decode(self, tokens: Tokens, special: bool) -> str:
         ids = token_array(tokens)

@@ -95,9 +95,12 @@ class Vocabulary:
 
     @_OnFirstUse
     def control_by_spelling(self) -> dict[str, int]:
-        spelled = {self.spelling(token).decode(errors="replace"): token for token in self.control}
-        spelled.pop("", None)
-        return spelled
+        return self._by_spelling(self.control)
+
+    @_OnFirstUse
+    def user_defined_by_spelling(self) -> dict[str, int]:
+        tokens = np.flatnonzero(self.attributes & lib.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        return self._by_spelling(tokens.tolist())
 
     @_OnFirstUse
     def control_pattern(self) -> re.Pattern[str]:
@@ -105,9 +108,16 @@ class Vocabulary:
         return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     @_OnFirstUse
-    def control_beginnings(self) -> frozenset[str]:
-        spellings = self.control_by_spelling
-        return frozenset(each[:stop] for each in spellings for stop in range(1, len(each)))
+    def missing_bytes(self) -> bytes:
+        """The bytes that UTF-8 uses, and that no token spells by itself."""
+        single = np.flatnonzero(np.diff(self._offsets) == 1)
+        spelled = set(np.frombuffer(self._bytes, np.uint8)[self._offsets[single]].tolist())
+        return bytes({*range(0xC0), *range(0xC2, 0xF5)} - spelled)
+
+    def _by_spelling(self, tokens: list[int]) -> dict[str, int]:
+        spelled = {self.spelling(token).decode(errors="replace"): token for token in tokens}
+        spelled.pop("", None)
+        return spelled
 
     def find(self, spelling: str) -> int | None:
         if spelling in self.control_by_spelling:

@@ -9,7 +9,8 @@ from pyllama.core.constraints.json_schema.arguments import (
     closed,
     of_types,
 )
-from pyllama.core.constraints.json_schema.leftovers import check_unenforced
+from pyllama.core.constraints.json_schema.leftovers import check_fits
+from pyllama.core.constraints.json_schema.unordered import unordered_json
 from pyllama.core.constraints.lark import Lark, json_value
 from pyllama.errors import GrammarError
 from tests.components import require_module
@@ -24,7 +25,7 @@ B = {"type": "object", "properties": {"b": INTEGER}, "required": ["b"]}
 
 
 def constrained(model, schema_json):
-    return Sampler(model, _lark=Lark(f"start: {json_value(schema_json, checked_later=True)}"))
+    return Sampler(model, _lark=Lark(f"start: {unordered_json(schema_json)}"))
 
 
 @pytest.mark.parametrize(
@@ -139,8 +140,8 @@ EITHER = {"anyOf": [SET, {"type": "array", "items": STRING | {"pattern": "^a"}}]
 def test_what_is_not_enforced_is_checked_at_the_end(tiny, schema, valid, invalid, message):
     text = json.dumps(schema)
     assert matches(constrained(tiny, text), json.dumps(valid))
-    check_unenforced(text, valid)
+    check_fits(text, valid)
     with pytest.raises(ValueError, match=message):
-        check_unenforced(text, invalid)
+        check_fits(text, invalid)
     with pytest.raises(GrammarError, match="as response_format"):
         json_value(text)

@@ -55,7 +55,7 @@ def test_no_text_becomes_a_control_token_even_in_parts(tiny_paths, parts):
     ("edit", "content"),
     [
         (".replace('/think', '')", "</think|im_end|>"),
-        (".split('</think>') | join", "<|im_</think>end|>"),
+        (".split('--') | join", "<|im_--end|>"),
         (" | lower", "<|IM_END|>"),
     ],
 )

@@ -5,7 +5,12 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from pyllama.core.constraints.json_schema.checks import MAX_LENGTH, enforceable, parsed
+from pyllama.core.constraints.json_schema.checks import (
+    MAX_LENGTH,
+    check_keywords,
+    enforceable,
+    parsed,
+)
 from pyllama.core.constraints.json_schema.closing import close_objects, member_names
 from pyllama.core.constraints.json_schema.leftovers import Patterns, member_rules
 from pyllama.core.constraints.json_schema.parts import (
@@ -40,7 +45,8 @@ _IN_LARK = {
 
 
 class Argument(NamedTuple):
-    name: str
+    name: str | None
+    """None stands for all the keys that the schema allows without listing them."""
     required: bool
     types: frozenset[str]
     """The JSON types that it allows. Where any number fits, "integer" is there with "number"."""
@@ -74,13 +80,20 @@ def arguments_of(parameters_json: str) -> list[Argument]:
     if any("anyOf" in part or "oneOf" in part for part in group):
         problem = "this model writes each argument by itself, and so cannot choose among objects"
         raise refusal("#", f"{problem}; move the anyOf or oneOf into one property")
+    for part in group:
+        check_keywords("#", part)
     required = [str(name) for part in group for name in as_list(part.get("required"))]
     arguments, patterns = [], Patterns()
-    for name in member_names(group):
-        rules = [r for part in group for r in member_rules(part, name, patterns) if r is not True]
+    rules_by_name: dict[str | None, list[object]] = {
+        name: [rule for part in group for rule in member_rules(part, name, patterns)]
+        for name in member_names(group)
+    }
+    rules_by_name[None] = [_rule_for_other_keys(part) for part in group]
+    for name, every_rule in rules_by_name.items():
+        rules = [rule for rule in every_rule if rule is not True]
         schema = rules[0] if len(rules) == 1 else {"allOf": rules or [True]}
         if types := resolver.types_of(schema):
-            text = json.dumps(_standing_alone(root, schema))
+            text = json.dumps(standing_alone(root, schema))
             resolver.spend(len(text) // _CHARACTERS_PER_STEP)
             arguments.append(Argument(name, name in required, types, text))
         elif name in required:
@@ -88,14 +101,24 @@ def arguments_of(parameters_json: str) -> list[Argument]:
     return arguments
 
 
+def _rule_for_other_keys(part: Schema) -> object:
+    """Whether a key matches the pattern that its value fits is left to the check at the end."""
+    by_pattern, other = (
+        as_dict(part.get("patternProperties")),
+        part.get("additionalProperties", True),
+    )
+    return {"anyOf": [*by_pattern.values(), other]} if by_pattern else other
+
+
 def of_types(schema_json: str, types: Collection[str]) -> str:
     """The same schema, narrowed to these JSON types."""
     root = parsed(schema_json)
     narrowed = {"allOf": [root, {"type": sorted(types)} if types else False]}
-    return json.dumps(_standing_alone(root, narrowed))
+    return json.dumps(standing_alone(root, narrowed))
 
 
-def _standing_alone(root: Schema, start: object) -> Schema:
+def standing_alone(root: Schema, start: object) -> Schema:
+    """A copy of a part, with a copy of all that it refers to."""
     names: dict[str, str] = {}
     todo: list[str] = []
 

@@ -4,6 +4,7 @@ import decimal
 import json
 import math
 from collections import defaultdict
+from collections.abc import Container
 
 from pyllama.core.constraints.json_schema.cost import check_cost
 from pyllama.core.constraints.json_schema.formats import write_as_patterns
@@ -30,12 +31,13 @@ MAX_DIGITS = 15  # it also holds every number as a double
 MAX_INTEGER = 10**MAX_DIGITS - 1
 
 # llguidance refuses these too, but only if the draft that `$schema` names has them.
-_NOT_ENFORCED = {
-    *("not", "if", "then", "else", "contains", "minContains", "maxContains"),
-    *("dependencies", "dependentRequired", "dependentSchemas"),
+NOT_SUPPORTED = {
+    *("contains", "minContains", "maxContains"),
     *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
 }
+_CONDITIONS = ("not", "if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas")
 _WHY_LEFT_OVER = {
+    **dict.fromkeys(_CONDITIONS, "is not supported while text is generated"),
     "uniqueItems": "is enforced only on a short list of values",
     "propertyNames": "is enforced only as a list of names, one pattern or a length",
     "minProperties": "could be met by writing one name twice",
@@ -66,7 +68,7 @@ def parsed(schema_json: str) -> Schema:
 def enforceable(schema_json: str, *, checked_later: bool = False) -> Schema:
     """Parse a schema, and return one that llguidance can enforce and that allows no more.
 
-    With `checked_later` it may allow more, where `leftovers.check_unenforced` would tell.
+    With `checked_later` it may allow more, where `leftovers.check_fits` would tell.
     """
     root = parsed(schema_json)
     rewrite(root, reachable(root))
@@ -74,7 +76,7 @@ def enforceable(schema_json: str, *, checked_later: bool = False) -> Schema:
     drafts = " ".join({str(part["$schema"]) for part in parts.values() if "$schema" in part})
     missing = {key for key, old in _MISSING_FROM_DRAFTS.items() if any(d in drafts for d in old)}
     for path, part in parts.items():
-        _check_keywords(path, part, missing)
+        check_keywords(path, part, missing)
         _check_properties(path, part)
         _drop_leftovers(path, part, checked_later)
     parts = reachable(root)
@@ -90,10 +92,10 @@ def enforceable(schema_json: str, *, checked_later: bool = False) -> Schema:
     return root
 
 
-def leftover_keywords(part: Schema) -> list[str]:
+def _leftover_keywords(part: Schema) -> list[str]:
     """Those of a rewritten part that only a finished value can be checked for."""
     keywords: list[str] = [
-        keyword for keyword in ("uniqueItems", "propertyNames") if keyword in part
+        keyword for keyword in (*_CONDITIONS, "uniqueItems", "propertyNames") if keyword in part
     ]
     least = part.get("minProperties")
     if is_number(least) and least > max(1, len(as_list(part.get("required")))):
@@ -102,7 +104,7 @@ def leftover_keywords(part: Schema) -> list[str]:
 
 
 def _drop_leftovers(path: str, part: Schema, checked_later: bool) -> None:
-    for keyword in leftover_keywords(part):
+    for keyword in _leftover_keywords(part):
         if not checked_later:
             way_out = "remove it, or give the schema to chat() as response_format, which checks it"
             raise refusal(path, f"{keyword!r} {_WHY_LEFT_OVER[keyword]}; {way_out} at the end")
@@ -111,9 +113,9 @@ def _drop_leftovers(path: str, part: Schema, checked_later: bool) -> None:
             del part[keyword]
 
 
-def _check_keywords(path: str, part: Schema, missing: set[str]) -> None:
+def check_keywords(path: str, part: Schema, missing: Container[str] = ()) -> None:
     for keyword in part:
-        if keyword in _NOT_ENFORCED:
+        if keyword in NOT_SUPPORTED:
             way_out = "remove it, and check the result for it afterwards"
             raise refusal(path, f"{keyword!r} is not supported; {way_out}")
         if keyword in missing:

@@ -5,6 +5,7 @@ from pyllama.core.constraints.json_schema.parts import (
     as_dict,
     as_list,
     children,
+    dependencies,
     is_number,
     reachable,
 )
@@ -37,6 +38,11 @@ def close_objects(root: Schema) -> None:
 
 
 def member_names(group: list[Schema]) -> list[str]:
+    """The keys that these parts name, even if only under a condition."""
+    conditional = [as_dict(part.get(key)) for part in group for key in ("then", "else")]
+    for _, needed in (pair for part in group for pair in dependencies(part)):
+        conditional.append({"required": needed} if isinstance(needed, list) else as_dict(needed))
+    group = [*group, *conditional]
     listed = [name for part in group for name in as_dict(part.get("properties"))]
     required = [str(name) for part in group for name in as_list(part.get("required"))]
     return list(dict.fromkeys([*listed, *required]))

@@ -8,12 +8,13 @@ from fractions import Fraction
 from typing import Any
 
 from pyllama._support.extras import needs_extra
-from pyllama.core.constraints.json_schema.checks import leftover_keywords, parsed
+from pyllama.core.constraints.json_schema.checks import check_keywords, parsed
 from pyllama.core.constraints.json_schema.formats import write_as_patterns
 from pyllama.core.constraints.json_schema.parts import (
     Schema,
     as_dict,
     as_list,
+    dependencies,
     escaped,
     is_number,
     quoted,
@@ -36,16 +37,16 @@ _BOUNDS = {
 _COUNTED = {str: "Length", list: "Items", dict: "Properties"}
 
 
-def check_unenforced(schema_json: str, value: object) -> None:
-    """A `ValueError` if a value that the constraint allowed does not fit the schema after all."""
-    root = _rewritten(schema_json)
-    if any(leftover_keywords(part) or _holds_json(part) for part in reachable(root).values()):
-        _check(root, value)
-
-
 def check_fits(schema_json: str, value: object) -> None:
     """A `ValueError` if the value does not fit the schema, for whatever keyword."""
-    _check(_rewritten(schema_json), value)
+    root = parsed(schema_json)
+    rewrite(root, reachable(root))
+    try:
+        problem = _Validator(root).problem(root, value, "#")
+    except RecursionError:
+        problem = "it is nested too deeply to check"
+    if problem:
+        raise ValueError(f"the value does not fit its JSON schema: {problem}")
 
 
 def member_rules(part: Schema, name: str, patterns: "Patterns") -> list[object]:
@@ -77,38 +78,25 @@ class Patterns:
         return bool(matcher.try_consume_tokens(tokens) == len(tokens))
 
 
-def _rewritten(schema_json: str) -> Schema:
-    root = parsed(schema_json)
-    rewrite(root, reachable(root))
-    return root
-
-
 def _holds_json(part: Schema) -> bool:
     return part.get("contentMediaType") == "application/json" and "contentEncoding" not in part
-
-
-def _check(root: Schema, value: object) -> None:
-    for part in reachable(root).values():
-        write_as_patterns(part)
-    try:
-        problem = _Validator(root).problem(root, value, "#")
-    except RecursionError:
-        problem = "it is nested too deeply to check"
-    if problem:
-        raise ValueError(f"the value does not fit its JSON schema: {problem}")
 
 
 class _Validator:
     def __init__(self, root: Schema) -> None:
         self._resolver = Resolver(root)
         self._patterns = Patterns()
-        self._known: dict[
-            tuple[int, str], str | None
-        ] = {}  # or nested unions take exponential time
+        self._prepared: set[int] = set()
+        # Without it, nested unions take exponential time.
+        self._known: dict[tuple[int, str], str | None] = {}
 
     def problem(self, part: object, value: object, at: str) -> str | None:
         if not isinstance(part, dict):
             return f"{at} is not allowed" if part is False else None
+        if id(part) not in self._prepared:
+            self._prepared.add(id(part))
+            check_keywords("#", part)
+            write_as_patterns(part)
         if (key := (id(part), at)) not in self._known:
             self._known[key] = f"{at} fits no branch"  # going round a circle adds no value
             self._known[key] = next(filter(None, self._problems(part, value, at)), None)
@@ -133,6 +121,22 @@ class _Validator:
             problems = [self.problem(option, value, at) for option in as_list(part.get(keyword))]
             if problems and all(problems):
                 yield " and ".join(dict.fromkeys(map(str, problems)))[:500]
+            elif keyword == "oneOf" and problems.count(None) > 1:
+                yield f"{at} fits several branches of 'oneOf'"
+        yield from self._conditional_problems(part, value, at)
+
+    def _conditional_problems(self, part: Schema, value: object, at: str) -> Iterator[str | None]:
+        if "not" in part and not self.problem(part["not"], value, at):
+            yield f"{at} breaks 'not'"
+        if "if" in part:
+            branch = "else" if self.problem(part["if"], value, at) else "then"
+            yield self.problem(part.get(branch), value, at)
+        for name, needed in dependencies(part):
+            if not isinstance(value, dict) or name not in value:
+                continue
+            if isinstance(needed, list) and not value.keys() >= set(map(str, needed)):
+                yield f"{at} has {name!r}, and so needs {needed!r:.200}"
+            yield self.problem(needed, value, at)
 
     def _broken(self, part: Schema, value: object) -> Iterator[str]:
         if type_of(value) not in own_types(part):

@@ -56,6 +56,12 @@ def children(part: Schema) -> Iterator[tuple[str, object]]:
             yield keyword, value
 
 
+def dependencies(part: Schema) -> Iterator[tuple[str, object]]:
+    """Keys, each with the list of other keys or the schema that an object with that key needs."""
+    for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
+        yield from as_dict(part.get(keyword)).items()
+
+
 def also(part: Schema, rule: Schema | bool) -> None:
     """Make the part's values fit this rule too."""
     if not isinstance(rules := part.get("allOf", []), list):

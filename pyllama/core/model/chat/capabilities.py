@@ -21,6 +21,8 @@ class Capabilities:
     needs_parts: frozenset[str] = frozenset()
     reasoning: ReasoningForm = "reasoning_content"
     needs_reasoning: bool = False
+    reasoning_tags: tuple[str, str] | None = None
+    """What it writes around a message's reasoning. None if it shows no reasoning."""
 
     system: bool = True
     later_system: bool = True
@@ -34,6 +36,8 @@ class Capabilities:
     shows_tools: bool = False
     writes_calls: bool = False
     """Calls, their arguments and their results."""
+    has_tool_role: bool = False
+    """It shows a tool's result, and not just as it shows a user's message."""
     parallel_calls: bool = True
     arguments: Literal["dict", "text", "either"] = "dict"
     ids: Literal["any", "nine characters", "name and index"] = "any"

@@ -1,11 +1,16 @@
 """Finding out what a template accepts, by rendering small chats and looking for their words."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from pyllama.core.model.chat.call_form import CallForm, find_call_form
 from pyllama.core.model.chat.capabilities import THINKING_PART, THOUGHTS_BLOCK, Capabilities
+from pyllama.core.model.chat.escaping import TAG
 from pyllama.core.model.chat.fields import adapt_fields, with_optional_fields
 from pyllama.core.model.chat.messages import REASONING_KEYS, Message, plain
+from pyllama.core.model.chat.reasoning import THINK
 from pyllama.core.model.chat.sandbox import Program
 
 _TOOLS = with_optional_fields(
@@ -37,6 +42,8 @@ def _calling(*numbers: int, text: str = "", **fields: Any) -> list[Message]:
 _SYSTEM, _LATER_SYSTEM = _say("system", "zq_system"), _say("system", "zq_later")
 _USER, _NEXT_USER = _say("user", "zq_question"), _say("user", "zq_again")
 _REPLY, _NEXT_REPLY = _say("assistant", "zq_answer"), _say("assistant", "zq_more")
+# Gemma 4 opens its reasoning with a tag and a word: "<|channel>thought".
+_AROUND_THOUGHT = re.compile(rf"((?:{TAG.pattern})\w*?)\s*zq_thought\s*({TAG.pattern})")
 
 
 def probe(program: Program) -> Capabilities:
@@ -53,6 +60,13 @@ def probe(program: Program) -> Capabilities:
     prober.find_turns()
     prober.find_parts()
     return prober.can
+
+
+def probe_call_form(program: Program, can: Capabilities, markers: Iterable[str]) -> CallForm:
+    """For a template that lists tools, but writes no calls."""
+    prober = _Prober(program)
+    prober.can = can
+    return find_call_form(prober.render([_USER], shows_tools=True), ["zq_tool"], markers)
 
 
 class _Prober:
@@ -93,6 +107,8 @@ class _Prober:
     def find_calls(self) -> None:
         self.note(shows_tools="zq_tool1" in self.render([_USER], shows_tools=True))
         chat = [_USER, *_calling(1)]
+        from_user = [*chat[:-1], _say("user", chat[-1]["content"])]
+        self.note(has_tool_role=self.shows(chat) and self.render(chat) != self.render(from_user))
         trials = [
             {"arguments": arguments, "null_beside_calls": null, "ids": ids, "writes_calls": True}
             for ids in ("any", "nine characters")
@@ -115,10 +131,15 @@ class _Prober:
 
     def find_reasoning(self) -> None:
         forms = [{"reasoning": form} for form in (*REASONING_KEYS, THINKING_PART, THOUGHTS_BLOCK)]
-        reply = [_USER, {**_REPLY, "reasoning_content": "zq_thought"}]
-        if not self.adopt(reply, *forms, also="zq_thought") and self.can.writes_calls:
+        chats = [([_USER, {**_REPLY, "reasoning_content": "zq_thought"}], forms)]
+        if self.can.writes_calls:  # some show reasoning only beside a call
             calling = [_USER, *_calling(1, reasoning_content="zq_thought")]
-            self.adopt(calling, *forms[: len(REASONING_KEYS)], also="zq_thought")
+            chats.append((calling, forms[: len(REASONING_KEYS)]))
+        for chat, trials in chats:
+            if self.adopt(chat, *trials, also="zq_thought"):
+                tags = _AROUND_THOUGHT.search(self.render(chat, prompt=False))
+                self.note(reasoning_tags=(tags[1], tags[2]) if tags else THINK)
+                return
 
     def find_text_beside_calls(self) -> None:
         chat = [_USER, *_calling(1, text="zq_aside")]

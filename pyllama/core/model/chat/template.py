@@ -1,4 +1,4 @@
-"""A chat template, which renders any ordinary chat so that only it makes control tokens."""
+"""A chat template, which renders any ordinary chat so that only it makes markers."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -6,11 +6,13 @@ from typing import Any
 
 from pyllama._support.checks import flag, instance
 from pyllama._support.no_effect import warn_no_effect
-from pyllama.core.model.chat import omissions
+from pyllama.core.model.chat import omissions, reasoning
+from pyllama.core.model.chat.call_form import CallForm
 from pyllama.core.model.chat.capabilities import Capabilities
-from pyllama.core.model.chat.escaping import Escaper, new_mark
+from pyllama.core.model.chat.escaping import Escaper, Reserved, new_mark
 from pyllama.core.model.chat.fields import adapt_fields, with_optional_fields
 from pyllama.core.model.chat.messages import (
+    ROLES,
     Message,
     function_of,
     normalize_messages,
@@ -22,12 +24,17 @@ from pyllama.core.model.chat.messages import (
 )
 from pyllama.core.model.chat.omissions import Omission
 from pyllama.core.model.chat.pictures import Pictures
-from pyllama.core.model.chat.probe import probe
+from pyllama.core.model.chat.probe import probe, probe_call_form
 from pyllama.core.model.chat.sandbox import Program
+from pyllama.core.model.chat.tools_as_text import (
+    with_calls_as_text,
+    with_instructions,
+    with_results_as_text,
+)
 from pyllama.core.model.chat.turns import arrange
+from pyllama.core.model.markers import Markers, Parts
 from pyllama.core.model.native import NativeModel
 from pyllama.core.model.vocabulary import Vocabulary
-from pyllama.raw import lib
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _CANNOT = "the chat template cannot render these messages"
@@ -43,7 +50,15 @@ class ChatTemplate:
         except Exception as error:
             raise ValueError(f"{_CANNOT}: {error}") from error
         self.capabilities = can = probe(self.program)
-        self.writes_tools = can.shows_tools and can.writes_calls
+        self.markers = Markers(vocabulary, source)
+        self.reserved = Reserved(self.markers, source)
+        self._call_form = CallForm()
+        if can.shows_tools and not can.writes_calls:
+            self._call_form = probe_call_form(self.program, can, self.markers.tokens)
+        self.teaches_calls = can.shows_tools and (can.writes_calls or self._call_form.is_taught)
+        """It offers tools to the model with no instructions of ours."""
+        known = can.reasoning_tags, reasoning.tags_mentioned_in(source), reasoning.THINK
+        self._reasoning_tags = [tags for tags in known if tags]
 
     @classmethod
     def of(cls, model: NativeModel, source: str | None, with_tools: bool) -> "ChatTemplate":
@@ -63,9 +78,13 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
         generic_tools: bool = False,
+        call_example: str = "",
         strict: bool = True,
-    ) -> list[str | int]:
-        """Text, and the control tokens that the template itself made.
+    ) -> Parts:
+        """Text, and the markers that the template itself made.
+
+        With `generic_tools`, tools and calls are written as text even if the template could write
+        them. `call_example` is a call in the template's own form, for one that lists no tools.
 
         Unless it is `strict`, it changes as little as it can, and only warns of what is left out.
         """
@@ -79,18 +98,45 @@ class ChatTemplate:
             continuing = False
         _report(omissions.unread_variables(variables, self.program, not strict), strict)
         run = _Run(self, variables, add_generation_prompt and not continuing, continuing)
+        messages = self._with_whole_replies_read(run, messages)
         adapt = self._adapted if strict else self._changed_least
-        text, left_out = adapt(run, messages, tools, generic_tools)
+        text, left_out = adapt(run, messages, tools, generic_tools, call_example)
         _report([*omissions.unread_fields(messages, self.program), *left_out], strict)
-        return run.split(text)
+        return self.markers.split(text, run.escaper.unescape)
+
+    def _with_whole_replies_read(self, run: "_Run", messages: list[Message]) -> list[Message]:
+        """Recognise the reasoning in past replies that were sent back with their tags."""
+        read, known = [], self._reasoning_tags
+        for message in messages:
+            is_continued = run.continuing and message is messages[-1]
+            if self.capabilities.reasoning_tags and not is_continued:
+                message = reasoning.with_reasoning_apart(message, known)
+            else:
+                trust = run.escaper.trust
+                message = reasoning.with_trusted_tags(message, known, trust, is_continued)
+            read.append(message)
+        return read
 
     def _adapted(
-        self, run: "_Run", messages: list[Message], tools: Any, generic: bool
+        self, run: "_Run", messages: list[Message], tools: Any, generic: bool, example: str
     ) -> tuple[str, list[Omission]]:
-        can, tools = self.capabilities, normalize_tools(tools)
-        generic = generic or not (self.writes_tools if tools else can.writes_calls)
-        messages = arrange(normalize_messages(messages), can, tools if generic else None)
-        if generic or not tools:
+        """The template does as much for tools as it can, and the rest is written as text."""
+        can, tools, trust = self.capabilities, normalize_tools(tools), run.escaper.trust
+        messages = normalize_messages(messages)
+        lists_tools = can.shows_tools and not generic
+        writes_calls = can.writes_calls and not generic and (lists_tools or example or not tools)
+        form = self._call_form if lists_tools else CallForm()
+
+        def as_text(messages: list[Message]) -> list[Message]:
+            messages = with_calls_as_text(messages, form, trust)
+            keeps_results = lists_tools and can.has_tool_role
+            return messages if keeps_results else with_results_as_text(messages, trust)
+
+        if tools and not (lists_tools and self.teaches_calls):
+            unlisted = [] if lists_tools else tools
+            messages = with_instructions(messages, unlisted, trust(example or form.example()))
+        messages = arrange(messages, can, None if writes_calls else as_text)
+        if not (tools and lists_tools):
             return run.checked(messages, None, can)
         try:
             return run.checked(messages, tools, can)
@@ -98,7 +144,7 @@ class ChatTemplate:
             return run.checked(messages, with_optional_fields(tools), can)
 
     def _changed_least(
-        self, run: "_Run", messages: list[Message], tools: Any, generic: bool
+        self, run: "_Run", messages: list[Message], tools: Any, generic: bool, example: str
     ) -> tuple[str, list[Omission]]:
         """Keep the caller's own turns, roles and fields if the template shows all of them."""
         can = self.capabilities
@@ -111,14 +157,14 @@ class ChatTemplate:
         if as_given and not as_given[1] and not generic:
             return as_given
         try:
-            adapted = self._adapted(run, messages, tools, generic)
+            adapted = self._adapted(run, messages, tools, generic, example)
         except (ValueError, TypeError) as error:
             if as_given:
                 return as_given
             raise error from refusal
         if as_given and not generic and not (can.chats and len(adapted[1]) < len(as_given[1])):
             return as_given
-        if tools and not self.writes_tools:
+        if tools and not can.shows_tools:
             warn_no_effect(
                 "tools=", "on this chat template, so they go into the prompt as plain text"
             )
@@ -168,8 +214,8 @@ class _Run:
         self, template: ChatTemplate, variables: dict[str, Any], prompt: bool, continuing: bool
     ) -> None:
         self._program, self._vocabulary = template.program, template.vocabulary
-        self._escaper = Escaper(template.vocabulary, template.source)
-        self._variables, self._continuing = variables, continuing
+        self.escaper = Escaper(template.reserved)
+        self._variables, self.continuing = variables, continuing
         self._trusted: dict[str, Any] = {"add_generation_prompt": prompt}
         if continuing:
             self._trusted["continue_final_message"] = True
@@ -191,42 +237,31 @@ class _Run:
 
     def _text(self, messages: list[Message], tools: Any, can: Capabilities) -> str:
         mark, messages = new_mark(), plain(messages)
-        if self._continuing:
+        if self.continuing:
             last = messages[-1]
             last["content"] = text_of(last["content"], len(messages) - 1) + mark
         asides = _take_asides(messages) if can.text_beside_calls == "inserted" else {}
         if tools is None and can.needs_tool_list:
             tools = []
-        untrusted = {**self._variables, "messages": adapt_fields(messages, can), "tools": tools}
+        messages = adapt_fields(messages, can)
+        for message in messages:
+            # A template may write "<|" + role + "|>", which makes a marker of the role "end".
+            if message["role"] not in ROLES and message["role"] not in self._program.words:
+                message["role"] += self.escaper.gap
+        untrusted = {**self._variables, "messages": messages, "tools": tools}
         try:
-            text = self._program.run(self._trusted | self._escaper.escape(untrusted))
+            text = self._program.run(self._trusted | self.escaper.escape(untrusted))
         except Exception as error:
-            raise ValueError(f"{_CANNOT}: {self._escaper.unescape(str(error))}") from error
+            raise ValueError(f"{_CANNOT}: {self.escaper.unescape(str(error))}") from error
         for name_mark, aside in asides.items():
             opening = can.call_opening + name_mark
-            text = text.replace(opening, self._escaper.escape(aside) + opening, 1)
-            text = text.replace(name_mark, self._escaper.gap)
-        if self._continuing:
+            text = text.replace(opening, self.escaper.escape(aside) + opening, 1)
+            text = text.replace(name_mark, self.escaper.gap)
+        if self.continuing:
             text, found, _ = text.partition(mark)
             if not found:
                 raise ValueError("the chat template drops the last message, so it cannot continue")
         return text
-
-    def split(self, escaped: str) -> list[str | int]:
-        vocabulary = self._vocabulary
-        pieces = vocabulary.control_pattern.split(escaped)
-        texts = pieces[::2]
-        controls = [vocabulary.control_by_spelling[spelling] for spelling in pieces[1::2]]
-        for index, control in enumerate(controls):
-            if vocabulary.attributes[control] & lib.LLAMA_TOKEN_ATTR_LSTRIP:
-                texts[index] = texts[index].rstrip()
-            if vocabulary.attributes[control] & lib.LLAMA_TOKEN_ATTR_RSTRIP:
-                texts[index + 1] = texts[index + 1].lstrip()
-        parts: list[str | int] = []
-        for index, text in enumerate(texts):
-            parts += [self._escaper.unescape(text)] if text else []
-            parts += controls[index : index + 1]
-        return parts
 
 
 def _take_asides(messages: list[Message]) -> dict[str, str]:
@@ -242,22 +277,25 @@ def _take_asides(messages: list[Message]) -> dict[str, str]:
 
 
 def encode(
-    model: NativeModel, parts: list[str | int], pictures: Pictures, room: int | None = None
+    model: NativeModel, parts: Parts, pictures: Pictures, room: int | None = None
 ) -> list[int]:
     """The tokens of what was rendered, with BOS once if the model wants it.
 
     No picture is decoded once there are more than `room` tokens.
     """
     tokens: list[int] = []
+    follows_text = False
     for part in parts:
         if isinstance(part, int):
             tokens.append(part)
+            follows_text = False
             continue
         for piece in pictures.split(part):
             if isinstance(piece, str):
-                tokens += model.tokenizer.encode(piece)
+                tokens += model.tokenizer.encode_part(piece, follows_text)
             else:
                 model.tokenizer.check_fits(len(tokens), room)
                 tokens += pictures.tokens(piece)
+            follows_text = isinstance(piece, str)
     start = model.tokenizer.start
     return tokens if tokens[:1] == start else start + tokens

@@ -1,22 +1,23 @@
 """Merging, splitting and ordering normalized messages into turns that a template accepts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 from pyllama.core.model.chat.capabilities import Capabilities
-from pyllama.core.model.chat.generic_tools import with_generic_tools
-from pyllama.core.model.chat.messages import Message, Tool
+from pyllama.core.model.chat.messages import Message
 
 
 def arrange(
-    messages: list[Message], can: Capabilities, generic_tools: list[Tool] | None
+    messages: list[Message],
+    can: Capabilities,
+    write_calls: Callable[[list[Message]], list[Message]] | None,
 ) -> list[Message]:
-    """Unless `generic_tools` is None, those tools and all calls and results become text."""
+    """`write_calls` turns calls and results into text, if the template is not to write them."""
     messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
-    whole = generic_tools is not None
+    whole = write_calls is not None
     messages = [each for turn in _with_results(messages) for each in _calls(*turn, can, whole)]
-    if generic_tools is not None:
-        messages = with_generic_tools(messages, generic_tools)
+    if write_calls:
+        messages = write_calls(messages)
     return list(_alternating(_with_system_placed(messages, can), can))
 
 
