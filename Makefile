@@ -27,7 +27,7 @@ ORIGIN := $(if $(filter Darwin,$(shell uname)),@loader_path,$$ORIGIN)
 AS_PREFIX = -DBUILD_SHARED_LIBS=ON -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RPATH='$(ORIGIN)'
 
 .PHONY: run test lint docs install-other llama-source real-models llama-server
-.PHONY: portable-llama wheel test-wheel test-real test-vulkan gpu-check
+.PHONY: portable-llama wheel test-wheel test-real test-tools test-vulkan gpu-check
 
 run: $(VENV)/.hub
 	@$(VENV)/bin/pyllama run --max-tokens 64 -- "$$PROMPT_TEXT"
@@ -144,10 +144,18 @@ all-minilm-l6-v2-f16 := sentence-transformers/all-MiniLM-L6-v2 --outtype f16
 flan-t5-small-f32 := google/flan-t5-small --outtype f32
 REAL_MODELS := $(patsubst %,$(MODELS)/%.gguf,smollm2-1.7b-instruct-q8_0 smolvlm-256m-instruct-f16 \
 	mmproj-smolvlm-256m-instruct-f16 ms-marco-minilm-l6-v2-f16 all-minilm-l6-v2-f16 flan-t5-small-f32)
+# A model that reasons and calls tools. It is too large for CI, so `test-tools` alone needs it.
+smollm3-3b-bf16 := HuggingFaceTB/SmolLM3-3B --outtype bf16
+TOOL_MODEL := $(MODELS)/smollm3-3b-q4_k_m.gguf
+TOOL_MODEL_SOURCE := $(MODELS)/smollm3-3b-bf16.gguf
+.INTERMEDIATE: $(TOOL_MODEL_SOURCE)
 
 real-models: $(REAL_MODELS)
 
-$(REAL_MODELS): $(MODELS)/%.gguf: | $(SOURCE) .cache/converter/.installed
+$(TOOL_MODEL): $(TOOL_MODEL_SOURCE) | $(VENV)/.test
+	$(VENV)/bin/python -c 'import sys, pyllama; pyllama.quantize(*sys.argv[1:], "q4_k_m")' $< $@
+
+$(REAL_MODELS) $(TOOL_MODEL_SOURCE): $(MODELS)/%.gguf: | $(SOURCE) .cache/converter/.installed
 	.cache/converter/bin/python scripts/convert_model.py .cache/llama.cpp/convert_hf_to_gguf.py $@ $($*)
 
 .cache/converter/.installed:
@@ -158,3 +166,6 @@ $(REAL_MODELS): $(MODELS)/%.gguf: | $(SOURCE) .cache/converter/.installed
 
 test-real: $(VENV)/.test real-models
 	$(VENV)/bin/python -m pytest -m real $(PYTEST_ARGS)
+
+test-tools: $(VENV)/.test $(TOOL_MODEL)
+	$(VENV)/bin/python -m pytest -m tools $(PYTEST_ARGS)

@@ -40,7 +40,7 @@ def main() -> None:
 
     snapshot = snapshot_download(
         options.repo,
-        allow_patterns=["*.json", "*.txt", "*.model", "*.safetensors"],
+        allow_patterns=["*.json", "*.jinja", "*.txt", "*.model", "*.safetensors"],
         ignore_patterns=["[!1]*/*"],  # of the subfolders, only an embedder's 1_Pooling
     )
     work = options.output.with_suffix(".partial")

@@ -1,0 +1,75 @@
+"""SmolLM3-3B, which really reasons and calls tools, with its own template. `make test-tools`."""
+
+import json
+
+import pytest
+
+from pyllama import Engine, Model
+from tests.components import converted, require_module
+
+pytestmark = [pytest.mark.tools, pytest.mark.slow, pytest.mark.timeout(1800)]
+
+
+def tool(name, description, **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+TOOLS = [
+    tool("find_city", "Find the city in which a person lives.", person={"type": "string"}),
+    tool("get_weather", "Get the current weather in a city.", city={"type": "string"}),
+]
+RESULTS = {"find_city": {"city": "Lisbon"}, "get_weather": {"celsius": 23, "sky": "hail"}}
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with Model(converted("smollm3-3b-q4_k_m")) as model, Engine(model) as engine:
+        yield engine
+
+
+def ask(question):
+    return {"role": "user", "content": question}
+
+
+def called(message):
+    functions = [call["function"] for call in message.get("tool_calls", [])]
+    return [(each["name"], json.loads(each["arguments"])) for each in functions]
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+def test_it_decides_to_call(engine, thinks):
+    options = {"tools": TOOLS, "template_variables": {"enable_thinking": thinks}}
+    result = engine.chat([ask("What is the weather in Oslo?")], max_tokens=600, **options).result()
+    assert called(result.message) == [("get_weather", {"city": "Oslo"})]
+    assert result.finish_reason == "tool_calls"
+    assert ("reasoning_content" in result.message) == thinks
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+def test_a_loop_of_two_steps(engine, thinks):
+    options = {"tools": TOOLS, "template_variables": {"enable_thinking": thinks}}
+    messages, calls = [ask("What is the weather like where Maria lives?")], []
+    for _ in range(4):
+        reply = engine.chat(messages, max_tokens=800, **options).result().message
+        messages.append(reply)
+        calls += called(reply)
+        if "tool_calls" not in reply:
+            break
+        for call in reply["tool_calls"]:
+            result = json.dumps(RESULTS[call["function"]["name"]])
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+    assert calls[0] == ("find_city", {"person": "Maria"}), messages
+    assert calls[-1] == ("get_weather", {"city": "Lisbon"}), messages
+    assert "23" in reply["content"]
+
+
+def test_a_schema_after_reasoning(engine):
+    class Sum(require_module("pydantic").BaseModel):
+        total: int
+
+    question = [ask("What is 17 + 25? Answer as JSON with the key total.")]
+    result = engine.chat(question, response_format=Sum, max_tokens=800, stop="17").result()
+    assert result.parsed == Sum(total=42)
+    assert "17" in result.message["reasoning_content"], "a stop string is for the content alone"
