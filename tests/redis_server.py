@@ -9,12 +9,13 @@ from tests.components import require_program
 class RedisServer:
     """Listens on a free loopback port once started. Nothing survives `kill`."""
 
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *options, tls=False):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
-        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.url = f"{'rediss' if tls else 'redis'}://127.0.0.1:{self.port}/0"
         self._command = [require_program("redis-server"), "--bind", "127.0.0.1"]
-        self._command += ["--port", str(self.port), "--dir", str(folder), "--save", ""]
+        self._command += ["--port", "0", "--tls-port"] if tls else ["--port"]
+        self._command += [str(self.port), "--dir", str(folder), "--save", ""]
         self._command += ["--loglevel", "notice", *options]
         self.process = None
 

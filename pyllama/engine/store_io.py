@@ -23,6 +23,10 @@ def store_key(weights: bytes, conversation: str) -> str:
     return f"{weights.hex()}-{name}"
 
 
+def _is_oversized(state: State) -> bool:
+    return state.size > MAX_PENDING_BYTES
+
+
 class StoreIO:
     def __init__(self, store: Store) -> None:
         self.writes = 0
@@ -59,14 +63,11 @@ class StoreIO:
             done(None, True)
 
     def write(self, key: str, state: State) -> None:
-        dropped = 0
         with self._changed:
             self._forget(key)
-            while self._pending and self._pending_bytes + state.size > MAX_PENDING_BYTES:
-                self._forget(next(iter(self._pending)))
-                dropped += 1
+            dropped = self._make_room(state)
             self._pending[key] = state
-            self._pending_bytes += state.size
+            self._pending_bytes += 0 if _is_oversized(state) else state.size
             if not self._writing:
                 self._writer.start(self._write_all)
                 self._writing = True
@@ -91,8 +92,23 @@ class StoreIO:
         form = "the store %s: %s" if isinstance(cause, str) else "the store %s: %r"
         _log.warning(form, trouble, cause)
 
+    def _make_room(self, new: State) -> int:
+        """Drop the oldest pending writes until the new one fits, and say how many went.
+
+        No amount of dropping makes room for a state that is past the limit by itself. One such
+        state may wait beside the others, so it displaces only an earlier one of its kind.
+        """
+        dropped = 0
+        for key, state in list(self._pending.items()):
+            if self._pending_bytes + new.size <= MAX_PENDING_BYTES:
+                break
+            if _is_oversized(state) == _is_oversized(new):
+                self._forget(key)
+                dropped += 1
+        return dropped
+
     def _forget(self, key: str) -> None:
-        if state := self._pending.pop(key, None):
+        if (state := self._pending.pop(key, None)) and not _is_oversized(state):
             self._pending_bytes -= state.size
 
     def _write_all(self) -> None:

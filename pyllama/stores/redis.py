@@ -11,9 +11,11 @@ from typing import Any
 from pyllama._support.extras import needs_extra
 from pyllama._support.system.fork import PerProcess
 from pyllama.stores.entries import check_data, entry_name
+from pyllama.stores.redis_url import connection_settings
 
-# Under 1 MB, the lowest that a server's limit on one value can be set.
-_PIECE_BYTES = 512 * 1024
+# Under 1 MB, the lowest that a server's limit on one value can be set. With Redis's header, a
+# piece of a full 512 KiB would be rounded up by its allocator, to a quarter more.
+_PIECE_BYTES = 512 * 1024 - 64
 _BYTES_PER_ROUND_TRIP = 16 * _PIECE_BYTES
 _PARTIAL_EXPIRY_SECONDS = 60
 _MAX_SECONDS = 10**9
@@ -42,11 +44,12 @@ class RedisStore:
             _check_seconds("expiry", expiry)
         self._expiry_ms = None if expiry is None else math.ceil(expiry * 1000)
         self._prefix = prefix
-        self._new_client = partial(_make_client, url, timeout)
+        with needs_extra("redis", "RedisStore"):
+            settings = connection_settings(url, timeout)
+        self._new_client = partial(_make_client, settings)
         self._idle: PerProcess[list[Any]] = PerProcess(list)
-        client = self._new_client()
-        self._idle.get().append(client)
-        self._password: str | None = client.get_connection_kwargs().get("password")
+        self._idle.get().append(self._new_client())
+        self._password: str | None = settings.get("password")
         parts = urllib.parse.urlsplit(url)
         self._address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
@@ -62,6 +65,7 @@ class RedisStore:
         # Built under a name of its own and renamed, so that no reader or writer meets half of it.
         unfinished = f"{self._prefix}partial:{secrets.token_hex(16)}"
         with self._client() as client:
+            _check_fits(client, len(data))
             self._upload(client, unfinished, data)
             transaction = client.pipeline().rename(unfinished, name)
             if self._expiry_ms is None:
@@ -135,29 +139,31 @@ class RedisStore:
             raise OSError(message) from None
 
 
-def _make_client(url: str, timeout: float) -> Any:  # redis-py's types mix sync and async clients
-    with needs_extra("redis", "RedisStore"):
-        import redis
-        from redis.backoff import NoBackoff
-        from redis.retry import Retry
+def _make_client(settings: dict[str, Any]) -> Any:  # redis-py's types mix sync and async clients
+    import redis
+
+    return redis.Redis(connection_pool=redis.ConnectionPool(**settings))
+
+
+def _check_fits(client: Any, size: int) -> None:
+    """Refuse an entry for which Redis would evict every other key, other programs' too."""
+    import redis
 
     try:
-        parts = urllib.parse.urlsplit(url)
-        if "@" in parts.path + parts.query + parts.fragment:
-            raise ValueError  # a password cut in two, which would be shown as an address
-        return redis.Redis.from_url(
-            url,
-            socket_timeout=timeout,
-            socket_connect_timeout=timeout,
-            retry=Retry(NoBackoff(), 0),
-            protocol=2,
+        memory = client.info("memory")
+    except redis.ResponseError:  # this user may not ask, so the limit cannot be known
+        return
+    if not (limit := memory.get("maxmemory")):
+        return
+    room = limit - memory.get("used_memory_startup", 0)
+    if memory.get("maxmemory_policy") != "noeviction":
+        # Redis holds an entry twice while it is replaced or read, and must keep others beside it.
+        room //= 3
+    if size > room:
+        raise redis.ResponseError(
+            f"an entry of {size:,} bytes is past the {max(room, 0):,} that its maxmemory of "
+            f"{limit:,} allows for one; raise maxmemory"
         )
-    except ValueError:
-        # Not chained: the parser's own message may quote the password.
-        raise ValueError(
-            "url must be like redis://:password@host:6379/0 (or rediss://, or unix:///path), "
-            "with any @ / ? # in the password percent-encoded"
-        ) from None
 
 
 def _cut(data: memoryview, size: int) -> list[memoryview]:

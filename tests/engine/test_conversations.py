@@ -116,6 +116,20 @@ def test_pending_writes_are_bounded_and_close_finishes_them(tiny, monkeypatch):
     assert written[-1].endswith(store_io.store_key(b"", "19"))
 
 
+def test_a_write_past_the_bound_displaces_only_another_such(tiny, monkeypatch):
+    monkeypatch.setattr(store_io, "MAX_PENDING_BYTES", 100_000)
+    release, written = threading.Event(), []
+    store = Fake(put=lambda key, data: release.wait(PATIENCE) and written.append(key))
+    lengths = {"first": 10, "second": 10, "large": 900, "larger": 1000, "last": 10}
+    with Engine(tiny, store=store, n_threads=1) as engine:
+        for user, (name, length) in enumerate(lengths.items()):
+            engine.submit(random_tokens(user, length), 1, conversation=name).result()
+        engine.submit([1], 1).result()  # by now the last write has been queued
+        release.set()
+    kept = [store_io.store_key(b"", name) for name in lengths if name != "large"]
+    assert [key[key.index("-") :] for key in written] == kept
+
+
 def test_redis_killed_in_mid_run(tiny, redis_server):
     store = RedisStore(redis_server.url)
     prompt, _, _ = turn(tiny, store, HISTORY)

@@ -1,12 +1,13 @@
 import math
 import random
 import signal
+import subprocess
 import traceback
 
 import pytest
 
 from pyllama.stores import RedisStore
-from tests.components import require_module
+from tests.components import require_module, require_program
 from tests.redis_server import RedisServer
 from tests.stores.layout import STORED_NAMES
 
@@ -59,8 +60,24 @@ def test_a_value_past_the_servers_limit(redis_server, admin):
     assert admin.dbsize() == 1
 
 
+@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-lru", "noeviction"])
+def test_an_entry_too_large_for_the_server_evicts_nothing(redis_server, admin, policy):
+    admin.config_set("maxmemory-policy", policy)
+    admin.config_set("maxmemory", 16 * MB)
+    admin.set("another program's", b"value", ex=600)
+    store = RedisStore(redis_server.url, timeout=60)
+    store.put("small", b"old")
+    with pytest.raises(OSError, match="raise maxmemory"):
+        store.put("large", bytes(20 * MB))
+    for _ in range(2):  # nor does one that is just small enough, while it is read or replaced
+        store.put("large", bytes(5 * MB))
+        assert len(store.get("large")) == 5 * MB
+    assert (store.get("small"), admin.dbsize(), admin.info()["evicted_keys"]) == (b"old", 3, 0)
+
+
 @pytest.mark.parametrize("policy", ["noeviction", "volatile-ttl"])
 def test_a_full_server_never_keeps_part_of_a_value(redis_server, admin, policy):
+    admin.execute_command("ACL", "SETUSER", "default", "-info")  # so the limit is found by trying
     store = RedisStore(redis_server.url, expiry=None, timeout=60)
     store.put("key", b"old")
     admin.config_set("maxmemory-policy", policy)
@@ -119,6 +136,50 @@ def test_a_password_is_used(tmp_path):
         assert RedisStore(server.url.replace("//", "//:a%2Fb%40c@")).get("key") is None
         with pytest.raises(ConnectionError, match=r"(?i)auth"):
             RedisStore(server.url).get("key")
+
+
+@pytest.mark.parametrize("name", ["IP:127.0.0.1", "DNS:other.invalid"])
+def test_tls_takes_only_a_certificate_for_the_host(tmp_path, name):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = [require_program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes"]
+    command += ["-keyout", key, "-out", certificate, "-subj", "/CN=test"]
+    subprocess.run([*command, "-addext", f"subjectAltName={name}"], check=True, capture_output=True)
+    options = ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
+    with RedisServer(tmp_path, *options, tls=True) as server:
+        trusting = f"{server.url}?ssl_ca_certs={certificate}"
+        if name.startswith("IP"):
+            assert RedisStore(trusting).get("key") is None
+        else:
+            with pytest.raises(ConnectionError, match="mismatch"):
+                RedisStore(trusting).get("key")
+        with pytest.raises(ConnectionError, match="certificate verify failed"):
+            RedisStore(server.url).get("key")
+        for unchecked in (f"{trusting}&ssl_check_hostname=no", f"{server.url}?ssl_cert_reqs=none"):
+            assert RedisStore(unchecked).get("key") is None
+
+
+@pytest.mark.parametrize(
+    "options", ["decode_responses=True", "protocol=3", "socket_timeout=9&client_name=a&db=1"]
+)
+def test_options_in_the_url_work(redis_server, options):
+    store = RedisStore(f"{redis_server.url}?{options}")
+    store.put("key", b"\xff data")
+    assert store.get("key") == b"\xff data"
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("redis://127.0.0.1?timeout=5", "arguments of RedisStore"),
+        ("redis://127.0.0.1?ssl=true", "start it with rediss://"),
+        ("redis://127.0.0.1?retry=3", "no option 'retry'"),
+        ("unix:///nowhere?socket_keepalive=yes", "no option 'socket_keepalive'"),
+        ("rediss://127.0.0.1?ssl_cert_reqs=maybe", "maybe"),
+    ],
+)
+def test_a_wrong_option_in_the_url_is_refused_at_once(url, words):
+    with pytest.raises(ValueError, match=words):
+        RedisStore(url)
 
 
 def test_a_password_is_never_shown(tmp_path):
