@@ -11,13 +11,15 @@ from typing import Any, Self, Unpack
 
 from pyllama._support.block import holding
 from pyllama._support.checks import Prompt, instance, integer, number
+from pyllama._support.failures import copy_error
 from pyllama._support.no_effect import warn_no_effect
 from pyllama._support.threads import Workers
 from pyllama.core.context.native import check_micro_batch
 from pyllama.core.context.shared_cache import SharedCache, SharedContext
+from pyllama.core.context.trained_length import trained_length
 from pyllama.core.model.adapter import Adapters, AdapterSet
 from pyllama.core.model.media import chunk_around
-from pyllama.core.model.model import Model
+from pyllama.core.model.model import Model, native_model
 from pyllama.core.params import ComputeParams, with_checkpoints
 from pyllama.core.sampling.sampling import Sampling
 from pyllama.core.system import release_threads
@@ -84,7 +86,8 @@ class Engine(Unique):
                     "for T5, and a Context with embeddings=True to embed or rank"
                 )
             self._n_ctx = min(n_ctx or context.n_ctx, context.n_ctx)
-            self._max_length = min(self._n_ctx, context.max_length)
+            trained = trained_length(native_model(model), params)
+            self._max_length = min(self._n_ctx, context.max_length, trained or self._n_ctx)
             self._speculator.attach(context, layout.max_running, params | {"n_threads": n_threads})
             self._model = context.model
             self._adapters = AdapterSet(self._model, context.adapters)
@@ -109,6 +112,20 @@ class Engine(Unique):
     @property
     def n_ctx(self) -> int:
         return self._n_ctx
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens of one request, with its answer: `n_ctx`, up to the trained length."""
+        return self._max_length
+
+    @property
+    def fault(self) -> BaseException | None:
+        """The error that every request now fails with, as after a GPU's failure, or else None.
+
+        The failure of one request never sets it, and the next token that is generated clears it.
+        """
+        fault = self._runner.fault
+        return None if fault is None else copy_error(fault)
 
     @property
     def model(self) -> Model:
@@ -147,6 +164,8 @@ class Engine(Unique):
         except ClosedError:
             self._check_open()  # to name the engine, and not its handle on the model
             raise
+        except ContextFullError as error:
+            raise self._too_long(error, "shorten it, pass max_input_tokens") from None
 
     def chat(
         self,
@@ -188,6 +207,19 @@ class Engine(Unique):
         except ClosedError:
             self._check_open()
             raise
+        except ContextFullError as error:
+            cure = "shorten it" if drop_oldest else "shorten it, pass drop_oldest=True"
+            raise self._too_long(error, cure) from None
+
+    def _too_long(self, error: ContextFullError, cure: str) -> ContextFullError:
+        """Where the model sets the limit, the usual advice to raise `n_ctx` would not help."""
+        if self._max_length == self._n_ctx:
+            return error
+        cause = str(error).partition("; ")[0]
+        return ContextFullError(
+            f"{cause}, which is the length that the model was trained on; {cure}, or use a model "
+            "with a longer context"
+        )
 
     def _start(self, request: Request, adapters: Adapters | None, submitted: float) -> Completion:
         runner, key = self._runner, None

@@ -4,6 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from pyllama._support.failures import copy_error
 from pyllama._support.logs import logger
@@ -11,8 +12,10 @@ from pyllama.core.context.abort import Abort
 from pyllama.core.context.shared_cache import SharedContext
 from pyllama.core.context.step import Feed
 from pyllama.core.model.model import Model
+from pyllama.core.sampling.sampler import Sampler
 from pyllama.core.system import release_threads
 from pyllama.engine.encoder import PictureEncoder
+from pyllama.engine.faults import lasting_fault
 from pyllama.engine.job import Job
 from pyllama.engine.lookups import Lookups
 from pyllama.engine.pacing import Pacer
@@ -54,7 +57,10 @@ class Runner:
         self._pacer = Pacer(context.n_ubatch)
         self._gather = LONGEST_PAUSE
         self.stopping = False
-        self._context = context
+        self.fault: BaseException | None = None
+        """Why the model cannot decode at all, for as long as that is so."""
+        self._checked_for_fault = False  # in this step, where many requests may fail together
+        self._model, self._context = model, context
         self._parcel = context.send()
 
     def run(self) -> None:
@@ -134,7 +140,7 @@ class Runner:
         scheduler = self.scheduler
         if self.stopping or not (scheduler.running or scheduler.waiting):
             return False
-        started = time.monotonic()
+        started, self._checked_for_fault = time.monotonic(), False
         if self.lookups and scheduler.waiting:
             upcoming = scheduler.head(
                 job for job in scheduler.waiting if not job.encoding or not job.ready
@@ -214,6 +220,8 @@ class Runner:
             generated -= len(job.tokens)
             job.generation.take(drawn)
             generated += len(job.tokens)
+        if any(drawn.tokens for drawn in results):
+            self.fault = None
         counters.stepped(generated, now - started)
         counters.cells_used = self._cache.used()
         prompts = [each.size for each in batch if each.size > 1]
@@ -242,6 +250,7 @@ class Runner:
         self.scheduler.remove(job)
         if seq is not None and failed:
             self._memory.remove(seq)
+            self._check_for_fault(seq)  # before the reader hears, and asks whether all is well
             self.counters.cells_used = self._cache.used()
         self._end(job, error)
         if seq is None or not job.key or self.stopping or not self._memory.cached(seq):
@@ -252,6 +261,26 @@ class Runner:
             self.lookups.store_io.write(job.key, self._memory.save_under(job.weights, seq))
         except Exception as error:  # out of memory or of threads, which must cost no answer
             self.lookups.store_io.warn("cannot be given a conversation", error)
+
+    def _check_for_fault(self, seq: int) -> None:
+        """See whether the model still works, in the empty sequence that a failed request left."""
+        if self._checked_for_fault or self.stopping:
+            return
+        self._checked_for_fault = True
+        fault = lasting_fault(partial(self._decode_trial, seq))
+        if fault is not None and self.fault is None:
+            _log.error("the model cannot decode any more: %r", fault)
+        self.fault = fault
+
+    def _decode_trial(self, seq: int, text: str) -> None:
+        tokens = self._model.tokenize(text, add_special=False)[-1:] or [0]
+        try:
+            with Sampler(self._model) as sampler:  # it is the sampler that finds a NaN
+                [drawn] = self._context.generate([Feed(tokens, seq, sampler)], self.abort)
+            if drawn.error is not None:
+                raise drawn.error
+        finally:
+            self._memory.remove(seq)
 
     def _end_all(self, error: BaseException | None) -> None:
         """End every request that the scheduler has, and start again from an empty cache."""
