@@ -59,9 +59,9 @@ def instance(name: str, value: Any, kind: type[Kind]) -> Kind:
 def known_names(owner: str, given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+            close = difflib.get_close_matches(name[:80], known, n=1, cutoff=0.5)
             hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(known)}"
-            raise TypeError(f"{owner} has no parameter {name!r}; {hint}")
+            raise TypeError(f"{owner} has no parameter {name[:80]!r}; {hint}")
 
 
 def token_array(tokens: Any) -> "array[int]":

@@ -32,7 +32,7 @@ def _start(
     request = entry.request
     try:
         if is_openai := openai_batch.is_batch_line(request):
-            request = openai_batch.batch_request(request)
+            request = openai_batch.batch_request(request, model, engine.max_length)
         return json_api.submit(engine, model, request, defaults, strict=is_openai)
     except (*json_api.REFUSALS, Error, ImportError) as error:
         entry.error = explain(error)

@@ -1,14 +1,15 @@
 """The ASGI application, and its routes."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Sequence
 from importlib import metadata
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
@@ -17,6 +18,7 @@ from pyllama import Context, Engine, Sampling
 from pyllama.server import errors
 from pyllama.server.answering import EventStream, whole_response
 from pyllama.server.bodies import (
+    Body,
     ChatBody,
     CompletionBody,
     EmbeddingBody,
@@ -24,18 +26,23 @@ from pyllama.server.bodies import (
     RerankBody,
 )
 from pyllama.server.errors import ApiError, json_response
+from pyllama.server.health import Health
 from pyllama.server.metrics import EngineCollector, TimeRequests, request_durations
-from pyllama.server.middleware import MAX_BODY_BYTES, RequireKey, Supervise
+from pyllama.server.middleware import MAX_BODY_BYTES, RefuseWebPages, RequireKey, Supervise
 from pyllama.server.retrieval import Embedder, Reranker
 from pyllama.server.starting import Started, Starter
+from pyllama.server.web_pages import WebPageGuard
 
 Value = TypeVar("Value")
+SomeBody = TypeVar("SomeBody", bound=Body)
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
     kind: {"description": "OpenAI's error object", "content": {"application/json": {}}}
     for kind in ("4XX", "5XX")
 }
 _EVENTS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+_BODIES: list[type[Body]] = [ChatBody, CompletionBody, EmbeddingBody, RerankBody]
+_SCHEMA_PLACE = "#/components/schemas/{model}"
 
 
 def create_app(
@@ -47,13 +54,16 @@ def create_app(
     sampling: Sampling | None = None,
     api_key: str | None = None,
     cors_origins: Sequence[str] = (),
+    allowed_hosts: Sequence[str] = (),
     max_requests: int = 1024,
     max_body_bytes: int = MAX_BODY_BYTES,
 ) -> FastAPI:
     """An ASGI application that speaks OpenAI's API, to run or to mount in your own.
 
     The engine stays yours to close. The application takes over the `embedder` and the `reranker`.
-    `name` is what the engine's model is called, and `sampling` has the defaults of its requests.
+    `name` is what the engine's model is called, and `sampling` has the defaults of its requests,
+    in place of those that the model's file recommends. Without an `api_key`, it refuses web pages
+    that are not from `cors_origins`, and on loopback a public name not in `allowed_hosts`.
     """
     if engine is None and embedder is None and reranker is None:
         raise ValueError("there is nothing to serve; give an engine, an embedder or a reranker")
@@ -68,8 +78,9 @@ def create_app(
             raise TypeError(f"{argument} must be a {kind.__name__}, not a {type(value).__name__}")
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise ValueError("the API key is empty, or has white space around it")
-    if isinstance(cors_origins, str):
-        raise TypeError("cors_origins must be a list; put a single origin in one")
+    for argument, listed in (("cors_origins", cors_origins), ("allowed_hosts", allowed_hosts)):
+        if isinstance(listed, str):
+            raise TypeError(f"{argument} must be a list; put a single one in a list")
     if min(max_requests, max_body_bytes) < 1:
         raise ValueError("max_requests and max_body_bytes must be at least 1")
 
@@ -82,21 +93,27 @@ def create_app(
     starter = embedding = ranking = None
     if engine:
         names.append(name or engine.model.path.stem)
-        starter = Starter(engine, names[0], sampling or Sampling())
+        starter = Starter(engine, names[0], sampling or Sampling.from_model(engine.model))
         registry.register(EngineCollector(engine))
     if embedder:
         names.append((embedding := Embedder(embedder)).name)
     if reranker:
         names.append((ranking := Reranker(reranker)).name)
     _add_work(app, starter, embedding, ranking)
-    _add_information(app, engine, names, registry)
-    for error in (ApiError, HTTPException, RequestValidationError, Exception):
+    # A Ray replica uses these two as well.
+    app.state.health = Health(engine, [each for each in (embedding, ranking) if each])
+    app.state.web_page_guard = WebPageGuard(cors_origins, allowed_hosts)
+    _add_information(app, app.state.health, names, registry)
+    _add_body_schemas(app)
+    for error in (ApiError, HTTPException, Exception):
         app.add_exception_handler(error, _error_response)
 
     # The last one that is added sees a request first.
     app.add_middleware(Supervise, max_requests=max_requests, max_body_bytes=max_body_bytes)
     if api_key:
         app.add_middleware(RequireKey, key=api_key)
+    else:
+        app.add_middleware(RefuseWebPages, guard=app.state.web_page_guard)
     if cors_origins:
         allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=cors_origins, **allowed)
@@ -107,26 +124,60 @@ def create_app(
 def _add_work(
     app: FastAPI, starter: Starter | None, embedder: Embedder | None, reranker: Reranker | None
 ) -> None:
-    @app.post("/v1/chat/completions", responses=_EVENTS)
-    async def chat_completions(body: ChatBody) -> Response:
+    @app.post("/v1/chat/completions", responses=_EVENTS, openapi_extra=_takes(ChatBody))
+    async def chat_completions(request: Request) -> Response:
+        body = await _read(request, ChatBody)
         return await _generate(body, asyncio.to_thread(_served(starter, "chat model").chat, body))
 
-    @app.post("/v1/completions", responses=_EVENTS)
-    async def completions(body: CompletionBody) -> Response:
+    @app.post("/v1/completions", responses=_EVENTS, openapi_extra=_takes(CompletionBody))
+    async def completions(request: Request) -> Response:
+        body = await _read(request, CompletionBody)
         start = _served(starter, "model that writes text").complete
         return await _generate(body, asyncio.to_thread(start, body))
 
-    @app.post("/v1/embeddings")
-    async def embeddings(body: EmbeddingBody) -> Response:
+    @app.post("/v1/embeddings", openapi_extra=_takes(EmbeddingBody))
+    async def embeddings(request: Request) -> Response:
+        body = await _read(request, EmbeddingBody)
         return await _or_refusal(_served(embedder, "embedder").answer(body))
 
-    @app.post("/v1/rerank")
-    async def rerank(body: RerankBody) -> Response:
+    @app.post("/v1/rerank", openapi_extra=_takes(RerankBody))
+    async def rerank(request: Request) -> Response:
+        body = await _read(request, RerankBody)
         return await _or_refusal(_served(reranker, "reranker").answer(body))
 
 
+async def _read(request: Request, kind: type[SomeBody]) -> SomeBody:
+    """FastAPI would read the body on the event loop, and before 0.132 with no content type too."""
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if not re.fullmatch(r"application/(.+\+)?json", media_type):
+        # A browser asks the server first only if a page of another site sends this type.
+        raise ApiError(400, 'the body must be JSON, with "Content-Type: application/json"')
+    return await _or_refusal(asyncio.to_thread(kind.read, await request.body()))
+
+
+def _takes(kind: type[Body]) -> dict[str, Any]:
+    """What /openapi.json says of a route's body."""
+    schema = {"$ref": _SCHEMA_PLACE.format(model=kind.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _add_body_schemas(app: FastAPI) -> None:
+    """Put the schemas that `_takes` refers to into /openapi.json."""
+    describe = app.openapi
+
+    def with_schemas() -> dict[str, Any]:
+        _, schemas = models_json_schema(
+            [(kind, "validation") for kind in _BODIES], ref_template=_SCHEMA_PLACE
+        )
+        document = describe()
+        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        return document
+
+    app.openapi = with_schemas  # type: ignore[method-assign]
+
+
 def _add_information(
-    app: FastAPI, engine: Engine | None, names: list[str], registry: CollectorRegistry
+    app: FastAPI, health: Health, names: list[str], registry: CollectorRegistry
 ) -> None:
     common = {"object": "model", "created": int(time.time()), "owned_by": "pyllama"}
     listed = {name: {"id": name, **common} for name in names}
@@ -139,10 +190,9 @@ def _add_information(
     async def model(name: str) -> Response:
         return json_response(_served(listed.get(name), f"model {name!r:.80}"))
 
-    @app.get("/health")
-    async def health() -> Response:
-        if engine and engine.closed:
-            raise errors.shutting_down()
+    @app.get("/health", name="health")
+    async def check_health() -> Response:
+        await health.check()
         return json_response({"status": "ok"})
 
     @app.get("/metrics", response_class=Response)
@@ -178,24 +228,4 @@ async def _generate(body: GenerationBody, starting: Awaitable[Started]) -> Respo
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail).response(error.headers)
-    if isinstance(error, RequestValidationError):
-        return _invalid(error).response()
     return errors.failure(error).response()
-
-
-def _invalid(error: RequestValidationError) -> ApiError:
-    first = error.errors()[0]
-    if first["type"] == "json_invalid":
-        return ApiError(400, f"the body is not valid JSON: {first['ctx']['error']}")
-    if len(first["loc"]) == 1 and first["type"] == "value_error":
-        return ApiError(400, str(first["ctx"]["error"]))
-    if len(first["loc"]) == 1:
-        return ApiError(
-            400, 'the body must be a JSON object, with "Content-Type: application/json"'
-        )
-    field = str(first["loc"][1])[:80]
-    if first["type"] == "extra_forbidden":
-        return ApiError(
-            400, f'"{field}" is not supported; leave it out', "unsupported_parameter", field
-        )
-    return ApiError(400, f'"{field}": {first["msg"]}', param=field)

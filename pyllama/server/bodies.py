@@ -1,8 +1,16 @@
-"""What the endpoints take. A field that is not listed here is refused."""
+"""What the endpoints take. A field that is not listed here is refused.
 
-from typing import Annotated, Any, Literal, TypeAlias
+pydantic makes an error object for each wrong item and each unknown key, which takes a thousand
+times the memory of the body. So every list here is `Items`, which stops at the first wrong one,
+or has `SkipValidation` and is checked where it is used.
+"""
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+
+from pyllama.server.errors import ApiError
+from pyllama.server.json_input import read_json
 
 MAX_CHOICES = 128
 """Of one request: `n` times the number of prompts."""
@@ -21,7 +29,8 @@ _SYNONYMS = {
 }
 
 Object: TypeAlias = dict[str, Any]
-Texts: TypeAlias = str | list[int] | list[str | list[int]]
+Item = TypeVar("Item")
+Items: TypeAlias = Annotated[list[Item], Field(fail_fast=True)]
 Top: TypeAlias = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -30,21 +39,37 @@ class Body(BaseModel):
 
     model: str | None = Field(None, description="Any name: the model that is served answers.")
 
-    @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, given: Any) -> Any:
+    def read(cls, data: bytes) -> Self:
+        """It takes long for a large body, so call it off the event loop."""
+        given = read_json(data)
         if not isinstance(given, dict):
-            return given
+            raise ApiError(400, "the body must be a JSON object")
+        try:
+            return cls.model_validate(cls._fields(given))
+        except ValidationError as error:
+            # Of a union's alternatives, the one that got furthest says best what is wrong.
+            errors = error.errors(include_input=False)
+            field = errors[0]["loc"][0]
+            own = [each for each in errors if each["loc"][0] == field]
+            message = max(own, key=lambda each: len(each["loc"]))["msg"]
+            raise ApiError(400, f'"{field}": {message}', param=str(field)) from None
+
+    @classmethod
+    def _fields(cls, given: Object) -> Object:
+        """Those that ask for something, each under its usual name."""
+        known = {field.alias or name for name, field in cls.model_fields.items()}
         fields: Object = {}
         for spelling, value in given.items():
             if value is None or spelling in HARMLESS:
                 continue
-            name: str = _SYNONYMS.get(spelling) or spelling
+            name = _SYNONYMS.get(spelling, spelling)
+            if name not in known:
+                message = f'"{spelling:.80}" is not supported; leave it out'
+                raise ApiError(400, message, "unsupported_parameter", spelling[:80])
             whole = int(value) if isinstance(value, float) and value.is_integer() else value
-            if name not in fields:
-                fields[name] = whole
-            elif fields[name] != whole:
-                raise ValueError(f'"{spelling}" differs from another spelling of it; keep one')
+            if fields.setdefault(name, whole) is not whole and fields[name] != whole:
+                raise ApiError(400, f'"{spelling}" differs from another spelling of it; keep one')
         return fields
 
 
@@ -69,7 +94,7 @@ class SamplingFields(BaseModel):
     dry_base: float | None = None
     dry_allowed_length: int | None = None
     dry_last_n: int | None = Field(None, alias="dry_penalty_last_n")
-    dry_breakers: list[str] | None = Field(None, alias="dry_sequence_breakers")
+    dry_breakers: Items[str] | None = Field(None, alias="dry_sequence_breakers")
     mirostat: int | None = None
     mirostat_tau: float | None = None
     mirostat_eta: float | None = None
@@ -88,8 +113,8 @@ class GenerationBody(Body, SamplingFields):
     max_tokens: int | None = Field(None, ge=-2, description="A negative one is no limit.")
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="-1 is a random one.")
-    stop: str | list[str] = []
-    logit_bias: dict[str, float | bool] | list[list[int | float | bool | str]] = {}
+    stop: str | Items[str] = []
+    logit_bias: SkipValidation[dict[str, float | bool] | list[list[int | float | bool | str]]] = {}
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     prompt_cache_key: str | None = Field(None, description="The conversation's name in the store.")
@@ -97,8 +122,8 @@ class GenerationBody(Body, SamplingFields):
 
 
 class ChatBody(GenerationBody):
-    messages: list[Object] = Field(min_length=1)
-    tools: list[Object] | None = None
+    messages: Items[Object] = Field(min_length=1)
+    tools: Items[Object] | None = None
     tool_choice: str | Object = "auto"
     parallel_tool_calls: bool = True
     response_format: Object | None = None
@@ -109,12 +134,12 @@ class ChatBody(GenerationBody):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     drop_oldest: bool = False
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: Items[Literal["text"]] = ["text"]
     verbosity: Literal["medium"] = "medium"
 
 
 class CompletionBody(GenerationBody):
-    prompt: Texts
+    prompt: SkipValidation[str | list[str | int] | list[str | list[str | int]]]
     max_tokens: int = Field(16, ge=-2, description="A negative one is no limit.")
     suffix: str = ""
     echo: bool = False
@@ -123,7 +148,7 @@ class CompletionBody(GenerationBody):
 
 
 class EmbeddingBody(Body):
-    input: Texts
+    input: SkipValidation[str | list[str]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     truncate: bool = False
@@ -135,16 +160,7 @@ class Document(BaseModel):
 
 class RerankBody(Body):
     query: str
-    documents: list[str | Document] = Field(min_length=1, max_length=MAX_INPUTS)
+    documents: Items[str | Document] = Field(min_length=1, max_length=MAX_INPUTS)
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = False
     truncate: bool = False
-
-
-def each_text(name: str, texts: Any, limit: int) -> list[str | list[int]]:
-    if texts == []:
-        raise ValueError(f'"{name}" is an empty list')
-    listed = [texts] if isinstance(texts, str) or isinstance(texts[0], int) else texts
-    if len(listed) > limit:
-        raise ValueError(f'"{name}" has {len(listed)} items, past the limit of {limit}')
-    return listed

@@ -3,16 +3,17 @@
 import dataclasses
 import json
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from pyllama._support.checks import instance, known_names
+from pyllama._support.no_effect import warn
 from pyllama.core.model.model import Model
 from pyllama.core.sampling.sampling import Sampling
 from pyllama.engine.engine import Engine
 from pyllama.errors import ContextFullError, GrammarError
 from pyllama.generation.completion import Completion, TextStream
+from pyllama.server.json_input import read_json
 
 REFUSALS = (ValueError, TypeError, ContextFullError, GrammarError)
 """What `parse` and `submit` raise when the request is at fault."""
@@ -34,15 +35,9 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def parse(text: str | bytes) -> dict[str, Any]:
-    try:
-        request = json.loads(
-            text, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_object
-        )
-    except json.JSONDecodeError as error:
-        reason = error.msg.removesuffix(" at")
-        raise ValueError(f"not valid JSON: {reason} at character {error.pos + 1}") from None
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
+    request = read_json(
+        text, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_object
+    )
     if not isinstance(request, dict):
         raise TypeError(f'expected one object such as {{"prompt": "Hello"}}, not {request!r:.60}')
     return request
@@ -55,7 +50,7 @@ def submit(
     defaults: Mapping[str, Any],
     strict: bool = False,
 ) -> Completion:
-    """A field that is null or absent has its default.
+    """A field that is null or absent has its value in `defaults`, or else the model's default.
 
     Messages that `chat` cannot take are continued as plain text where they can be, unless `strict`.
     """
@@ -67,7 +62,8 @@ def submit(
     if isinstance(biases := fields.get("logit_bias"), dict):
         fields["logit_bias"] = [(_token_id(key), bias) for key, bias in biases.items()]
     options = {name: fields[name] for name in _SUBMIT if name in fields}
-    options["sampling"] = Sampling(**{name: fields[name] for name in _SAMPLING if name in fields})
+    settings = {name: fields[name] for name in _SAMPLING if name in fields}
+    options["sampling"] = Sampling.from_model(model, **settings)
     if ("prompt" in given) == ("messages" in given):
         raise ValueError('a request needs "prompt" or "messages", and not both')
     if "prompt" in given:
@@ -88,9 +84,7 @@ def submit(
         if strict or others:
             raise
         completion = engine.submit(model.chat_prompt(messages, chat.get("tools")), **options)
-        warnings.warn(
-            f'a chat is continued as plain text and gives no "message": {refusal}', stacklevel=1
-        )
+        warn(f'a chat is continued as plain text and gives no "message": {refusal}')
         return completion
 
 

@@ -1,4 +1,4 @@
-"""What stands before every endpoint: the key, the limits, and the watch on the client."""
+"""What stands before every endpoint: who may ask, the limits, and the watch on the client."""
 
 import asyncio
 import hashlib
@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pyllama.server.errors import ApiError, overloaded
+from pyllama.server.web_pages import WebPageGuard
 
 MAX_BODY_BYTES = 32 << 20
 CLIENT_PATIENCE = 60.0
@@ -37,6 +38,18 @@ class RequireKey:
                 message = 'the API key is missing or wrong; send "Authorization: Bearer KEY"'
                 app = ApiError(401, message, "invalid_api_key").response()
         await app(scope, receive, send)
+
+
+class RefuseWebPages:
+    """Stands in for `RequireKey` on a server that has no key."""
+
+    def __init__(self, app: ASGIApp, guard: WebPageGuard) -> None:
+        self._app, self._guard = app, guard
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_guarded = scope["type"] == "http" and not _is_health_check(scope)
+        refusal = self._guard.refusal(scope) if is_guarded else None
+        await (refusal.response() if refusal else self._app)(scope, receive, send)
 
 
 async def read_body(request: Request, limit: int) -> bytes:

@@ -9,6 +9,7 @@ from pyllama.core.model.model import Model
 from pyllama.generation.result import Result
 from pyllama.server.json_api import without_nulls
 from pyllama.server.openai_format import Answer
+from pyllama.server.prompts import each_prompt, read_prompt
 
 _INPUTS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 _SYNONYMS = {"max_completion_tokens": "max_tokens", "chat_template_kwargs": "template_variables"}
@@ -20,13 +21,18 @@ def is_batch_line(line: Mapping[str, Any]) -> bool:
     return not line.keys().isdisjoint(("custom_id", "url", "body"))
 
 
-def batch_request(line: Mapping[str, Any]) -> dict[str, Any]:
+def batch_request(line: Mapping[str, Any], model: Model, room: int) -> dict[str, Any]:
+    """`room` is the most tokens that a request may have."""
     known_names("a line of an OpenAI batch", line, ["custom_id", "method", "url", "body"])
     choice('"method"', line.get("method") or "POST", ["POST"])
     url = choice('"url"', line.get("url"), _INPUTS)
     body = without_nulls(instance('"body"', line.get("body"), dict))
     if _INPUTS[url] not in body:
         raise ValueError(f'a body for {url} needs "{_INPUTS[url]}"')
+    if "prompt" in body:
+        [parts] = each_prompt(body["prompt"], most=1)
+        is_cut = "max_input_tokens" in body  # and so it may have any length
+        body["prompt"] = read_prompt(model, parts, None if is_cut else room).tokens
     return _request(body)
 
 

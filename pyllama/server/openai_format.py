@@ -4,10 +4,10 @@ import codecs
 import secrets
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pyllama import Model, Result, Token
+from pyllama.server.prompts import Echo
 
 if TYPE_CHECKING:
     from pyllama.chat import Delta
@@ -18,20 +18,12 @@ _FINISH_REASONS = {"eos": "stop", "context_full": "length", "cancelled": "length
 _IMPOSSIBLE = -9999.0  # OpenAI's log-probability where JSON would need minus infinity
 
 
-@dataclass(frozen=True)
-class Echo:
-    """A prompt that is sent back before its continuation."""
-
-    text: str
-    tokens: list[int]
-
-
 class _Progress:
     """How far the log-probabilities of one choice have been written."""
 
-    def __init__(self) -> None:
+    def __init__(self, characters: int) -> None:
         self.started = False
-        self.sampled = self._characters = 0
+        self.sampled, self._characters = 0, characters
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def offset_of(self, piece: bytes) -> int:
@@ -87,7 +79,10 @@ class Answer:
         return self._chunk([]) | {"usage": self._usage(results)}
 
     def _of(self, index: int) -> _Progress:
-        return self._progress.get(index) or self._progress.setdefault(index, _Progress())
+        if index not in self._progress:
+            echoed = self._echoes[index // self._n].text if self._echoes else ""
+            self._progress[index] = _Progress(len(echoed))
+        return self._progress[index]
 
     def _chunk(self, choices: list[Json]) -> Json:
         kind = "chat.completion.chunk" if self._is_chat else "text_completion"
@@ -107,13 +102,15 @@ class Answer:
 
     def _ending(self, index: int, result: Result) -> Json:
         tokens = (result.logprobs or [])[self._of(index).sampled :]
+        offsets: Sequence[int] = ()
         if result.prompt_logprobs is not None:
-            first = Token(self._echoes[index // self._n].tokens[0])
+            echo = self._echoes[index // self._n]
+            first, offsets = Token(echo.tokens[0]), echo.offsets
             # Evaluation harnesses take the last entry for the generated one, even if it is the end.
             end = [result.end_token] if result.end_token else []
             tokens = [first, *result.prompt_logprobs, *tokens, *end]
         return {
-            "logprobs": None if result.logprobs is None else self._logprobs(index, tokens),
+            "logprobs": None if result.logprobs is None else self._logprobs(index, tokens, offsets),
             "finish_reason": _FINISH_REASONS.get(result.finish_reason, result.finish_reason),
         }
 
@@ -129,15 +126,17 @@ class Answer:
             "prompt_tokens_details": {"cached_tokens": cached},
         }
 
-    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json:
+    def _logprobs(self, index: int, tokens: Sequence[Token], echoed: Sequence[int] = ()) -> Json:
+        """`echoed` has the offsets of the first tokens, if those are the prompt's."""
         if self._is_chat:
             return {"content": [self._entry_with_top(token) for token in tokens]}
         progress = self._of(index)
+        generated = [progress.offset_of(self._pieces[each.id]) for each in tokens[len(echoed) :]]
         return {
             "tokens": [self._spelling(token.id) for token in tokens],
             "token_logprobs": [_finite(token.logprob) for token in tokens],
             "top_logprobs": [self._top(token) for token in tokens],
-            "text_offset": [progress.offset_of(self._pieces[token.id]) for token in tokens],
+            "text_offset": [*echoed, *generated],
         }
 
     def _top(self, token: Token) -> Json | None:

@@ -27,6 +27,9 @@ with needs_extra("ray", "pyllama.ray"):
     from starlette.types import Message, Scope
 
     from pyllama.server.app import create_app
+    from pyllama.server.errors import ApiError
+    from pyllama.server.health import Health
+    from pyllama.server.web_pages import WebPageGuard
 
 _MAX_BODY = 16 << 20
 _ROUTING: dict[str, Any] = {
@@ -67,6 +70,15 @@ class _Replica:
             reranker=_context(reranker, threads, pooling="rank"),
             **(server_params or {}),
         )
+        self._health: Health = self._app.state.health
+        self._guard: WebPageGuard = self._app.state.web_page_guard
+
+    async def check_health(self) -> None:
+        """Serve calls this every few seconds, and replaces a replica that goes on raising."""
+        try:
+            await self._health.check()
+        except ApiError as error:  # which could not be unpickled in Serve's controller
+            raise RuntimeError(str(error)) from None
 
     async def __del__(self) -> None:
         """Serve awaits this when it stops a replica, so the last turns reach the store."""
@@ -103,6 +115,8 @@ class _Replica:
             answering.cancel()
 
     async def __call__(self, request: Request) -> Response:
+        if refusal := self._guard.refusal(request.scope):  # this protocol never has a key
+            return _refusal(refusal.status, refusal)
         if request.method != "POST":
             return _refusal(405, "send a JSON object with POST", {"Allow": "POST"})
         body = bytearray()
@@ -111,7 +125,7 @@ class _Replica:
             if len(body) > _MAX_BODY:
                 return _refusal(413, f"the request is past the limit of {_MAX_BODY} bytes")
         try:
-            fields = json_api.parse(bytes(body))
+            fields = await asyncio.to_thread(json_api.parse, bytes(body))
             streamed = fields.pop("stream", None)
             streamed = streamed is not None and flag("stream", streamed)
             if self._has_store:

@@ -5,7 +5,6 @@ Serve itself routes by a header, while OpenAI's clients name the conversation in
 
 import asyncio
 import hashlib
-import json
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -17,9 +16,12 @@ from starlette.responses import Response, StreamingResponse
 
 from pyllama.server.answering import event
 from pyllama.server.errors import ApiError, overloaded
+from pyllama.server.json_input import read_json
 from pyllama.server.middleware import MAX_BODY_BYTES, read_body
 
-_SCOPE = ("type", "method", "scheme", "path", "root_path", "query_string", "headers")
+# What the replica's application reads of a request. Its check of `Host` needs the last two.
+_SCOPE = ["type", "method", "scheme", "path", "root_path", "query_string", "headers"]
+_SCOPE += ["server", "http_version"]
 
 
 class _Ingress:
@@ -48,9 +50,9 @@ class _Ingress:
 
 def _session_of(body: bytes) -> str | None:
     try:
-        key = json.loads(body)["prompt_cache_key"]
+        key = read_json(body)["prompt_cache_key"]
         return hashlib.sha256(key.encode()).hexdigest()
-    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         return None  # it names none, or the replica will say what is wrong with it
 
 

@@ -14,14 +14,15 @@ from pyllama.server.bodies import (
     CompletionBody,
     GenerationBody,
     SamplingFields,
-    each_text,
 )
-from pyllama.server.openai_format import Answer, Echo
+from pyllama.server.openai_format import Answer
+from pyllama.server.prompts import Parts, each_prompt, read_prompt
 
 _LONGEST_LOOKBACK = 2**16
 _RANDOM_SEEDS = (None, -1, 2**32 - 1)  # llama.cpp's two spellings of it
 _NO_REASONING = [("enable_thinking", False), ("reasoning_effort", "none")]
 _MAX_BIASED_TEXT = 1024
+_BIAS_FORM = '"logit_bias" takes pairs of a token or a short text, and a number'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,13 +68,13 @@ class Starter:
         return Started(Answer(self._model, self._name, is_chat=True, n=body.n), completions)
 
     def complete(self, body: CompletionBody) -> Started:
-        given = each_text("prompt", body.prompt, MAX_CHOICES // body.n)
-        prompts = [self._tokens(prompt, body) for prompt in given]
-        echoes = [
-            Echo(prompt if isinstance(prompt, str) else self._model.detokenize(tokens), tokens)
-            for prompt, tokens in zip(given, prompts, strict=True)
-            if body.echo
-        ]
+        given = each_prompt(body.prompt, MAX_CHOICES // body.n)
+        if body.suffix:
+            prompts, echoes = [self._infill(parts, body) for parts in given], []
+        else:
+            read = [read_prompt(self._model, parts, self._engine.max_length) for parts in given]
+            prompts = [prompt.tokens for prompt in read]
+            echoes = [prompt.echo(self._model) for prompt in read if body.echo]
         scored = body.logprobs if body.echo else None
         choices = list(self._choices(body, logprobs=body.logprobs, prompt_logprobs=scored))
         completions = _all_or_none(
@@ -82,21 +83,20 @@ class Starter:
         answer = Answer(self._model, self._name, is_chat=False, n=body.n, echoes=echoes)
         return Started(answer, completions, scores_prompt=scored is not None)
 
-    def _tokens(self, prompt: str | list[int], body: CompletionBody) -> list[int]:
-        if not body.suffix:
-            return self._model.prompt_tokens(prompt, limit=self._engine.n_ctx)
-        if body.echo or not isinstance(prompt, str):
+    def _infill(self, parts: Parts, body: CompletionBody) -> list[int]:
+        """Here the markup is ours, and both texts are the user's document, so they stay text."""
+        if body.echo or len(parts) != 1 or not isinstance(prefix := parts[0], str):
             raise ValueError('"suffix" needs a prompt that is text, and no "echo"')
-        for text in (prompt, body.suffix):  # this refuses a huge text before it is tokenized
-            self._model.prompt_tokens(text, limit=self._engine.n_ctx)
-        return self._model.infill_prompt(prompt, body.suffix)
+        for text in (prefix, body.suffix):  # this refuses a huge text before it is tokenized
+            self._model.prompt_tokens(text, limit=self._engine.max_length)
+        return self._model.infill_prompt(prefix, body.suffix)
 
     def _choices(self, body: GenerationBody, **reports: Any) -> Iterator[dict[str, Any]]:
         """The engine's arguments for each of the `n` choices."""
         settings = body.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
         if settings.get("grammar") == "":
             del settings["grammar"]
-        lookback = min(self._engine.n_ctx, _LONGEST_LOOKBACK)
+        lookback = min(self._engine.max_length, _LONGEST_LOOKBACK)
         meaning_of_minus_one = {
             "top_k": 0,
             "top_n_sigma": 0,
@@ -105,7 +105,7 @@ class Starter:
             "dry_last_n": lookback,
         }
         settings |= {k: v for k, v in meaning_of_minus_one.items() if settings.get(k) == -1}
-        if body.logit_bias:
+        if body.logit_bias not in ({}, []):
             settings["logit_bias"] = dict(self._biases(body))
         sampling = dataclasses.replace(self._defaults, **settings, **reports)
         seed = sampling.seed if body.seed in _RANDOM_SEEDS else body.seed
@@ -123,20 +123,25 @@ class Starter:
 
     def _biases(self, body: GenerationBody) -> Iterator[tuple[Any, Any]]:
         """llama.cpp also takes pairs, text for its tokens, and false for "never"."""
-        given = body.logit_bias
+        given: object = body.logit_bias
+        if not isinstance(given, dict | list):
+            raise TypeError(_BIAS_FORM)
         if len(given) > self._model.n_vocab:
             raise ValueError('"logit_bias" has more entries than the model has tokens')
         for pair in given.items() if isinstance(given, dict) else given:
-            if len(pair) != 2 or len(str(pair[0])) > _MAX_BIASED_TEXT:
-                raise ValueError(
-                    '"logit_bias" takes pairs of a token or a short text, and a number'
-                )
-            key, bias = pair
-            tokens: list[Any] = [key]
-            if isinstance(key, str):
-                is_id = isinstance(given, dict) and key.removeprefix("-").isdecimal()
-                tokens = [int(key)] if is_id else self._model.tokenize(key, add_special=False)
+            match pair:
+                case [int(token), bias]:
+                    tokens = [token]
+                case [str(key), bias] if len(key) <= _MAX_BIASED_TEXT:
+                    is_id = isinstance(given, dict) and key.removeprefix("-").isdecimal()
+                    tokens = [int(key)] if is_id else self._named_tokens(key)
+                case _:
+                    raise ValueError(_BIAS_FORM)
             yield from ((token, -math.inf if bias is False else bias) for token in tokens)
+
+    def _named_tokens(self, text: str) -> list[int]:
+        """Whoever bans "<|im_end|>" means that token, and not "<", "|" and "im"."""
+        return self._model.tokenize(text, add_special=False, parse_special=True)
 
 
 def _all_or_none(starting: Iterable[Completion]) -> list[Completion]:

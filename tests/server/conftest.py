@@ -11,6 +11,15 @@ def no_proxy():
 
 
 @pytest.fixture(scope="session")
+def long_path(tmp_path_factory):
+    """The tiny model, with a trained length that it takes minutes to reach."""
+    from tests.models import write_model
+
+    path = tmp_path_factory.mktemp("long") / "long.gguf"
+    return write_model(path, metadata={"{arch}.context_length": 2**16})
+
+
+@pytest.fixture(scope="session")
 def reranker_path(tmp_path_factory):
     from tests.core.context.test_ranking_and_long_texts import FRAMED, with_head
     from tests.models import write_model

@@ -138,6 +138,17 @@ def test_embeddings_equal_transformers_in_both_encodings(server, minilm_referenc
         assert reply.usage.prompt_tokens == sum(len(case["tokens"]) for case in cases)
 
 
+@pytest.mark.slow
+def test_langchains_embeddings_work_with_the_option_that_the_refusal_names(
+    server, minilm_reference
+):
+    embeddings = require_module("langchain_openai").OpenAIEmbeddings(
+        base_url=f"{server.url}/v1", api_key="s3cret", check_embedding_ctx_length=False
+    )
+    case = minilm_reference["embeddings"][0]
+    np.testing.assert_allclose(embeddings.embed_query(case["text"]), case["vector"], atol=2e-3)
+
+
 def test_reranking_gives_the_best_first(server, reranker_path):
     texts = ["a", "bb", "ccc"]
     scores = Context(Model(reranker_path), embeddings=True, pooling="rank").rank("q", texts)

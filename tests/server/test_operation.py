@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from click.testing import CliRunner
 
-from pyllama import Engine, Sampling
+from pyllama import Engine, Model, Sampling
 from pyllama.cli.program import program
 from tests.components import require_module
 from tests.generating import PATIENCE
@@ -26,8 +26,8 @@ SHORT = ENDLESS | {"max_tokens": 4}
 
 
 @pytest.fixture
-def engine(tiny):
-    with Engine(tiny, N_CTX, n_threads=1) as engine:
+def engine(long_path):
+    with Engine(Model(long_path), N_CTX, n_threads=1) as engine:
         yield engine
 
 
@@ -58,9 +58,9 @@ def test_a_client_that_takes_nothing_is_dropped(engine, monkeypatch):
 
 
 @pytest.mark.parametrize(("requests", "queued"), [(1, 9), (9, 0)])
-def test_a_full_server_says_when_to_come_back(tiny, requests, queued):
+def test_a_full_server_says_when_to_come_back(long_path, requests, queued):
     with (
-        Engine(tiny, N_CTX, 1, max_queued=queued, n_threads=1) as engine,
+        Engine(Model(long_path), N_CTX, 1, max_queued=queued, n_threads=1) as engine,
         on_a_thread(create_app(engine, max_requests=requests)) as server,
     ):
         with never_reading(server, ENDLESS):
@@ -122,9 +122,9 @@ def test_it_can_be_mounted_and_has_cors_only_if_asked(engine):
 
 
 @pytest.mark.parametrize("place", ["folder", "redis"])
-def test_sigterm_lets_requests_finish_and_flushes_the_store(tiny_paths, tmp_path, place, request):
+def test_sigterm_lets_requests_finish_and_flushes_the_store(long_path, tmp_path, place, request):
     store = tmp_path if place == "folder" else request.getfixturevalue("redis_server").url
-    options = ["-m", tiny_paths["plain"], "-c", N_CTX, "--store", store, "--shutdown-timeout", 3]
+    options = ["-m", long_path, "-c", N_CTX, "--store", store, "--shutdown-timeout", 3]
     turn = {"prompt": "xy" * 50, "max_tokens": 400, "temperature": 0, "prompt_cache_key": "../ada"}
     with (
         process(*options) as server,
@@ -146,7 +146,7 @@ def test_sigterm_lets_requests_finish_and_flushes_the_store(tiny_paths, tmp_path
 def test_an_embedder_alone_with_a_key_from_the_environment(tiny_paths):
     environment = os.environ | {"PYLLAMA_API_KEY": "k"}
     with process("--embedder", tiny_paths["encoder"], key="k", env=environment) as server:
-        assert len(server.openai.embeddings.create(model="", input=[1, 2]).data) == 1
+        assert len(server.openai.embeddings.create(model="", input="a").data) == 1
         assert server.http.post(TEXT, json=SHORT).status_code == 404
         assert server.http.get("/metrics", headers={"Authorization": ""}).status_code == 401
 

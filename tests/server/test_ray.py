@@ -31,14 +31,14 @@ def url():
 
 
 @pytest.fixture(scope="module")
-def handle(url, tiny_paths, tmp_path_factory):
+def handle(url, long_path, tmp_path_factory):
     from ray import serve
 
     from pyllama.ray import EngineDeployment, OpenAIDeployment
 
     with RedisServer(tmp_path_factory.mktemp("redis")) as redis:
         deployment = EngineDeployment.options(num_replicas=2, graceful_shutdown_wait_loop_s=0.1)
-        handle = serve.run(deployment.bind(tiny_paths["plain"], redis_url=redis.url, n_ctx=N_CTX))
+        handle = serve.run(deployment.bind(long_path, redis_url=redis.url, n_ctx=N_CTX))
         ingress = OpenAIDeployment.options(graceful_shutdown_wait_loop_s=0.1).bind(handle)
         serve.run(ingress, name="openai", route_prefix="/openai")
         yield handle
@@ -217,7 +217,7 @@ def test_a_failure_is_a_500_and_a_full_engine_a_503(http, tiny_with):
     deployment = EngineDeployment.options(
         ray_actor_options={"num_cpus": 0}, graceful_shutdown_wait_loop_s=0.1
     )
-    path = tiny_with(nan=ord("\a")).path
+    path = tiny_with(nan=ord("\a"), metadata={"{arch}.context_length": N_CTX}).path
     small = deployment.bind(path, n_ctx=N_CTX, max_sequences=1, max_queued=0)
     handle = serve.run(small, name="small", route_prefix="/small")
     failed = http.post("small", json={"prompt": "\a"})
@@ -228,6 +228,59 @@ def test_a_failure_is_a_500_and_a_full_engine_a_503(http, tiny_with):
     assert http.post("small", json={"prompt": "a"}).status_code == 503
     running.cancel()
     serve.delete("small")
+
+
+def test_web_pages_are_refused_by_both_protocols(http):
+    request = {"prompt": "a", **GREEDY}
+    for path in ("", "openai/v1/completions"):
+        for headers in ({"Origin": "http://page.example"}, {"Host": "page.example"}):
+            assert http.post(path, json=request, headers=headers).status_code == 403
+        assert http.post(path, json=request, headers={"Host": "my-service"}).status_code == 200
+
+
+def test_openais_prompt_is_markup_and_a_plain_one_is_text(http):
+    request = {"prompt": "<|im_start|>", **GREEDY}
+    assert http.post("openai/v1/completions", json=request).json()["usage"]["prompt_tokens"] == 2
+    assert http.post("", json=request).json()["prompt_tokens"] > 2
+
+
+def test_the_models_own_sampling_is_the_default(http, tiny_with, alone):
+    from ray import serve
+
+    from pyllama.ray import EngineDeployment, OpenAIDeployment
+
+    quick = {"ray_actor_options": {"num_cpus": 0}, "graceful_shutdown_wait_loop_s": 0.1}
+    path = tiny_with(metadata={"general.sampling.temp": 0.0}).path
+    engines = EngineDeployment.options(**quick).bind(path)
+    serve.run(OpenAIDeployment.options(**quick).bind(engines), name="own", route_prefix="/own")
+    request = {"prompt": "Hello", "max_tokens": GREEDY["max_tokens"]}
+    [choice] = http.post("own/v1/completions", json=request).json()["choices"]
+    plain = serve.get_deployment_handle("pyllama", "own").complete.remote(**request).result()
+    assert choice["text"] == plain["text"] == alone("Hello")
+    serve.delete("own")
+
+
+def test_a_replica_whose_model_fails_every_request_is_replaced(http, tiny_with):
+    import ray
+    from ray import serve
+
+    from pyllama.ray import EngineDeployment
+
+    deployment = EngineDeployment.options(
+        ray_actor_options={"num_cpus": 0},
+        graceful_shutdown_wait_loop_s=0.1,
+        health_check_period_s=0.2,
+    )
+    handle = serve.run(deployment.bind(tiny_with(nan=True).path), name="ill", route_prefix="/ill")
+    first = handle.stats.remote().result()["replica"]
+    assert http.post("ill", json={"prompt": "a"}).status_code == 500
+
+    def replaced():
+        with contextlib.suppress(ray.exceptions.RayError):  # the router had not heard yet
+            return handle.stats.remote().result()["replica"] != first
+
+    eventually(replaced)
+    serve.delete("ill")
 
 
 def test_conversations_stay_on_their_replica_and_outlive_it(handle, http, alone):

@@ -89,6 +89,19 @@ def test_a_stop_a_suffix_and_streamed_choices(server):
     assert [text[0] for text in joined] == list("aabb")
 
 
+def test_the_default_sampling_is_the_models_own(tiny_with, tiny):
+    model = tiny_with(metadata={"general.sampling.temp": 0.0})
+    with Engine(model, n_threads=1) as engine, on_a_thread(create_app(engine)) as server:
+        assert texts(server, max_tokens=40) == [alone(tiny, 40, temperature=0)]
+
+
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+def test_openais_penalties_are_passed_on(server, tiny, penalty):
+    found = texts(server, max_tokens=100, temperature=0, **{penalty: 2})
+    assert found == [alone(tiny, 100, temperature=0, **{penalty: 2})]
+    assert found != [alone(tiny, 100, temperature=0)]
+
+
 def test_harmless_fields_are_accepted(server):
     fields = {"user": "u", "store": True, "tools": [], "stop": None, "reasoning_effort": "none"}
     fields |= {"chat_template_kwargs": {"enable_thinking": False}, "prompt_cache_key": "k"}
@@ -148,6 +161,17 @@ def test_a_picture_is_seen_and_a_url_is_not_opened(vision_paths):
         (TEXT, {"best_of": 2}, "best_of"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "limit of 2048"),
         ("/v1/embeddings", {"dimensions": 3}, "only be 64"),
+        ("/v1/embeddings", {"input": [1, 2]}, "check_embedding_ctx_length=False"),
+        ("/v1/embeddings", {"input": ["a", [1, 2]]}, "check_embedding_ctx_length=False"),
+        ("/v1/embeddings", {"input": []}, "not empty"),
+        (TEXT, {"prompt": [1.0]}, "integers"),
+        (TEXT, {"prompt": [1, [2]]}, "integers"),
+        (TEXT, {"prompt": [True]}, "integers"),
+        (TEXT, {"prompt": 1}, "integers"),
+        (TEXT, {"stop": ["a", 1]}, "valid string"),
+        (TEXT, {"logit_bias": 0}, "pairs"),
+        (TEXT, {"logit_bias": [[1, 2, 3]]}, "pairs"),
+        (TEXT, {"logit_bias": {"1": "a"}}, "must be a number"),
     ],
 )
 def test_a_bad_request_is_a_400_before_any_stream(server, path, fields, words):
