@@ -6,10 +6,11 @@ from typing import Any
 import click
 
 from pyllama.cli import options as shared
+from pyllama.cli.command import Command
 from pyllama.cli.text import open_text
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, allow_dash=True))
 @click.option(
     "--format",
@@ -31,7 +32,7 @@ def batch(file: str, file_format: str | None, **options: Any) -> None:
     from pyllama.cli.batch_run import WINDOW, results_in_order
     from pyllama.server.json_api import json_line
 
-    sampling = shared.sampling(options)
+    shared.check_sampling(options)
     defaults = shared.sampling_fields(options)
     defaults |= {name: options[name] for name in ("max_tokens", "stop", "template_variables")}
     if "" in options["stop"]:
@@ -42,6 +43,7 @@ def batch(file: str, file_format: str | None, **options: Any) -> None:
         shared.load_model(options) as model,
         Engine(model, max_queued=WINDOW, **shared.context_params(options)) as engine,
     ):
+        sampling = shared.sampling(options, model)
         Sampler(model, sampling).close()  # a bad grammar is one error, not one for each line
         length = count_entries(source, file_format) if on_terminal else None
         records = results_in_order(engine, model, read_entries(source, file_format), defaults)

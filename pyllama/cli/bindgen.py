@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Literal, TextIO
 
 import click
+from click.core import ParameterSource
+
+from pyllama.cli.command import Group
 
 _PREFIX = click.Path(exists=True, file_okay=False, path_type=Path)
 _output = click.option(
@@ -23,7 +26,7 @@ def _report(omissions: Iterable[object], title: str = "not bound") -> None:
         click.echo(f"{title}: {omission}", err=True)
 
 
-@click.group(invoke_without_command=True)
+@click.group(cls=Group, invoke_without_command=True)
 @click.option(
     "--prefix",
     type=_PREFIX,
@@ -55,6 +58,9 @@ def bindgen(
     Whatever cannot be bound is listed on standard error, with its file and line.
     """
     if context.invoked_subcommand:
+        for name in context.params:
+            if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
+                raise click.UsageError(f"--{name} would be ignored before diff; see diff --help")
         return
     if checked and backend != "ctypes":
         raise click.UsageError("--checked needs --backend ctypes; for CFFI, import pyllama.checked")

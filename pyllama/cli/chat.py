@@ -8,10 +8,11 @@ import click
 
 from pyllama.cli import options as shared
 from pyllama.cli.chat_file import SavedChat, read_chat, write_chat
+from pyllama.cli.command import Command
 from pyllama.cli.text import Text
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option("--system", type=Text(), help="The system message. It replaces a saved one.")
 @click.option(
     "--save",
@@ -31,7 +32,7 @@ def chat(system: str | None, save: Path | None, **options: Any) -> None:
     from pyllama.cli.chat_loop import ChatLoop
     from pyllama.cli.conversation import Conversation, picture_part
 
-    sampling = shared.sampling(options)
+    shared.check_sampling(options)
     pictures = [picture_part(path) for path in options["images"]]
     saved = read_chat(save) if save else SavedChat()
     if system is not None:
@@ -39,6 +40,7 @@ def chat(system: str | None, save: Path | None, **options: Any) -> None:
     with shared.load_model(options) as model:
         if model.chat_template is None:
             raise ValueError(f"{model.path} has no chat template; use it with `pyllama run`")
+        sampling = shared.sampling(options, model)
         Sampler(model, sampling).close()  # a bad grammar is refused before anything is typed
         if save and not save.exists():
             write_chat(save, saved)  # and so is a file that cannot be written

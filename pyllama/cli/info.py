@@ -5,13 +5,14 @@ from importlib import metadata
 
 import click
 
+from pyllama.cli.command import Command
 from pyllama.cli.options import model_name
 from pyllama.hub.source import locate_model
 
 _LONGEST_VALUE = 100
 
 
-@click.command()
+@click.command(cls=Command)
 @model_name(default=None)
 def info(model: str | None, filename: str | None, revision: str | None) -> None:
     """Show llama.cpp's version, CPU features and devices, and a model's metadata."""

@@ -111,20 +111,25 @@ def generation(max_tokens: int | None) -> Callable[[Command], Command]:
             "--temperature",
             type=float,
             metavar="T",
-            help="0 always takes the likeliest token.  [default: 0.8]",
+            help="0 always takes the likeliest token.  [default: the model's, or 0.8]",
         ),
-        integer("--top-k", low=0, help="Draw from the N likeliest tokens.  [default: 40]"),
+        integer(
+            "--top-k",
+            low=0,
+            help="Draw from the N likeliest tokens.  [default: the model's, or 40]",
+        ),
         click.option(
             "--top-p",
             type=float,
             metavar="P",
-            help="Draw from the likeliest tokens that add up to P.  [default: 0.95]",
+            help="Draw from the likeliest tokens that add up to P.  "
+            "[default: the model's, or 0.95]",
         ),
         click.option(
             "--repeat-penalty",
             type=float,
             metavar="X",
-            help="Above 1, recent tokens become less likely.  [default: 1]",
+            help="Above 1, recent tokens become less likely.  [default: the model's, or 1]",
         ),
         integer("--seed", low=0, help="Makes a run repeatable.  [default: random]"),
         click.option("--stop", type=Text(), multiple=True, help="End before it. May be repeated."),
@@ -142,6 +147,8 @@ def _variables(
         name, equals, text = setting.partition("=")
         if not equals or not name.isidentifier():
             raise click.BadParameter(f"write it as NAME=VALUE, not as {setting!r:.80}")
+        if name in variables:
+            raise click.BadParameter(f"{name} is given twice; keep one")
         try:  # "False" as text would be true to a template
             variables[name] = json.loads(text.lower() if text in ("True", "False") else text)
         except (ValueError, RecursionError):
@@ -164,10 +171,17 @@ def sampling_fields(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in _SAMPLING if options[name] is not None}
 
 
-def sampling(options: dict[str, Any]) -> "Sampling":
+def check_sampling(options: dict[str, Any]) -> None:
+    """Refuse a bad value before the model is fetched and loaded."""
     from pyllama import Sampling
 
-    return Sampling(**sampling_fields(options))
+    Sampling(**sampling_fields(options))
+
+
+def sampling(options: dict[str, Any], model: "Model") -> "Sampling":
+    from pyllama import Sampling
+
+    return Sampling.from_model(model, **sampling_fields(options))
 
 
 def context_params(options: dict[str, Any]) -> dict[str, Any]:

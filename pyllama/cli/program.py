@@ -12,6 +12,7 @@ import click
 from pyllama.cli.batch import batch
 from pyllama.cli.bindgen import bindgen
 from pyllama.cli.chat import chat
+from pyllama.cli.command import Group
 from pyllama.cli.info import info
 from pyllama.cli.messages import explain, show_warning
 from pyllama.cli.run import run
@@ -20,7 +21,7 @@ from pyllama.cli.stress import stress
 from pyllama.errors import Error
 
 
-class _Program(click.Group):
+class _Program(Group):
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)

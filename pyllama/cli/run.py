@@ -7,11 +7,12 @@ import click
 from click.core import ParameterSource
 
 from pyllama.cli import options as shared
+from pyllama.cli.command import Command
 from pyllama.cli.messages import note
 from pyllama.cli.text import Text, checked, open_text
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("prompt", type=Text(), required=False)
 @shared.image
 @shared.generation(shared.DEFAULT_MAX_TOKENS)
@@ -27,7 +28,7 @@ def run(context: click.Context, /, prompt: str | None, **options: Any) -> None:
         raise click.UsageError("the prompt is empty; give it as an argument or on standard input")
     from pyllama import Image, Session
 
-    sampling = shared.sampling(options)
+    shared.check_sampling(options)
     images = [Image(path) for path in options["images"]]
     with (
         shared.load_model(options) as model,
@@ -35,7 +36,7 @@ def run(context: click.Context, /, prompt: str | None, **options: Any) -> None:
     ):
         settings = {
             "max_tokens": options["max_tokens"],
-            "sampling": sampling,
+            "sampling": shared.sampling(options, model),
             "stop": options["stop"],
         }
         if images and model.chat_template:

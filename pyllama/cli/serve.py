@@ -10,6 +10,7 @@ from click.core import ParameterSource
 
 from pyllama._support.extras import needs_extra
 from pyllama.cli import options as shared
+from pyllama.cli.command import Command
 from pyllama.cli.messages import note
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ _FOR_THE_ENGINE = (
 )
 
 
-@click.command()
+@click.command(cls=Command)
 @shared.model_name()
 @shared.mmproj
 @click.option("--embedder", metavar="FILE_OR_REPO", help="A model for /v1/embeddings.")
@@ -52,6 +53,13 @@ _FOR_THE_ENGINE = (
     multiple=True,
     help="Let web pages from there call the server. May be repeated.",
 )
+@click.option(
+    "--allowed-host",
+    "allowed_hosts",
+    metavar="NAME",
+    multiple=True,
+    help="A public name under which a server with no key may be reached. May be repeated.",
+)
 @shared.integer(
     "--max-requests", low=1, default=1024, show_default=True, help="More at once get status 429."
 )
@@ -70,7 +78,7 @@ def serve(context: click.Context, /, **options: Any) -> None:
     """
     with needs_extra("server", "pyllama serve"):
         from pyllama.server import create_app, listening
-    from pyllama import Engine, Sampling
+    from pyllama import Engine
 
     generates = context.get_parameter_source("model") is not ParameterSource.DEFAULT
     generates |= not (options["embedder"] or options["reranker"])
@@ -79,18 +87,20 @@ def serve(context: click.Context, /, **options: Any) -> None:
     with contextlib.ExitStack() as stack:
         # Before the long load, so that a port that is taken is known at once.
         listener = stack.enter_context(listening.listen(options["host"], options["port"]))
-        engine = sampling = None
+        engine = None
         if generates:
             store = _store(options["store"])
             model = stack.enter_context(shared.load_model(options))
-            sampling = Sampling.from_model(model)
             params = shared.context_params(options) | {"max_sequences": options["max_sequences"]}
             engine = stack.enter_context(Engine(model, store=store, **params))
+        # A server that listens to other machines is meant to be reached, by whatever name.
+        own_name = options["host"] if listening.is_loopback(listener) else "*"
+        hosts = [own_name, *options["allowed_hosts"]]
         app = create_app(
             engine,
             embedder=_context(options, options["embedder"]),
             reranker=_context(options, options["reranker"], pooling="rank"),
-            sampling=sampling,
+            allowed_hosts=hosts,
             **{name: options[name] for name in ("name", "api_key", "cors_origins", "max_requests")},
         )
         if not listening.is_loopback(listener) and options["api_key"] is None:

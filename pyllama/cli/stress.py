@@ -2,8 +2,10 @@
 
 import click
 
+from pyllama.cli.command import Command
 
-@click.command()
+
+@click.command(cls=Command)
 @click.option("--seconds", type=float, help="How long to run.  [default: 5, without --operations]")
 @click.option("--operations", type=int, help="How many operations to do.")
 @click.option("--seed", type=int, help="Repeats each thread's operations.  [default: random]")

@@ -15,12 +15,19 @@ def tiny_options(tiny_paths):
     return ["--model", str(tiny_paths["plain"]), "--threads", "1", "--temperature", "0"]
 
 
+def not_among(args, options):
+    """The options that a test does not give itself, since none may be given twice."""
+    given = {"--model" if each == "-m" else each for each in args}
+    pairs = zip(options[::2], options[1::2], strict=True)
+    return [word for pair in pairs if pair[0] not in given for word in pair]
+
+
 @pytest.fixture
 def cli(tiny_options):
-    """Run a command on the tiny model in this process. Later options replace earlier ones."""
+    """Run a command on the tiny model in this process."""
 
     def invoke(command, *args, input=None):
-        options = [] if command == "info" else tiny_options
+        options = [] if command == "info" else not_among(args, tiny_options)
         arguments = [command, *options, *map(str, args)]
         return CliRunner().invoke(program, arguments, input, catch_exceptions=False)
 
@@ -33,7 +40,8 @@ def spawn(tiny_options):
     children = []
 
     def start(command, *args, env=(), **streams):
-        line = [sys.executable, "-m", "pyllama", command, *tiny_options, *map(str, args)]
+        options = not_among(args, tiny_options)
+        line = [sys.executable, "-m", "pyllama", command, *options, *map(str, args)]
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         children.append(subprocess.Popen(line, env=os.environ | dict(env), **pipes | streams))
         return children[-1]
