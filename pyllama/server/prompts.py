@@ -38,7 +38,7 @@ def each_prompt(given: Any, most: int) -> list[Parts]:
     """A list with an id in it is one prompt, and any other list has a prompt in each item."""
     if given == []:
         raise ValueError('"prompt" is an empty list')
-    is_several = isinstance(given, list) and int not in map(type, given)
+    is_several = isinstance(given, list) and {*map(type, given)} <= {str, list}
     listed = given if is_several else [given]
     if len(listed) > most:
         raise ValueError(f'"prompt" has {len(listed)} prompts, past the limit of {most}')

@@ -38,13 +38,14 @@ def test_no_field_makes_an_error_for_each_wrong_item(kind):
             assert found is None or found.error_count() < 5, list(fields)[:1]
 
 
-def test_too_many_values_are_refused_before_they_are_made(monkeypatch):
-    monkeypatch.setattr(json_input, "MAX_VALUES", 1000)
+@pytest.mark.parametrize("limit", ["MAX_VALUES", "MAX_STRUCTURES"])
+def test_too_many_values_are_refused_before_they_are_made(monkeypatch, limit):
+    monkeypatch.setattr(json_input, limit, 1000)
     text = '{"prompt": [' + "[]," * 100_000 + "[]]}"
     tracemalloc.start()
     try:
         for read in (json_api.parse, bodies.CompletionBody.read):
-            with pytest.raises(ValueError, match="limit of 1000 values"):
+            with pytest.raises(ValueError, match="limit of 1000 "):
                 read(text.encode())
         assert tracemalloc.get_traced_memory()[1] < 5 * len(text)  # the lists would take 20 times
     finally:

@@ -164,7 +164,7 @@ def test_a_picture_is_seen_and_a_url_is_not_opened(vision_paths):
         ("/v1/embeddings", {"input": [1, 2]}, "check_embedding_ctx_length=False"),
         ("/v1/embeddings", {"input": ["a", [1, 2]]}, "check_embedding_ctx_length=False"),
         ("/v1/embeddings", {"input": []}, "not empty"),
-        (TEXT, {"prompt": [1.0]}, "integers"),
+        (TEXT, {"prompt": [1.0] * 200}, "integers"),
         (TEXT, {"prompt": [1, [2]]}, "integers"),
         (TEXT, {"prompt": [True]}, "integers"),
         (TEXT, {"prompt": 1}, "integers"),
