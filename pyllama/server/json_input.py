@@ -12,7 +12,10 @@ MAX_STRUCTURES = 2**18
 """Of lists, objects and keys together, which cost several times as much as a number."""
 
 # Other threads can run at each call of a Python function, and not while C reads a number.
-_NUMBER_HOOKS = {"parse_int": lambda text: int(text), "parse_float": lambda text: float(text)}
+_NUMBER_HOOKS: dict[str, Any] = {
+    "parse_int": lambda text: int(text),
+    "parse_float": lambda text: float(text),
+}
 
 
 def read_json(source: str | bytes, **hooks: Any) -> Any:

@@ -26,9 +26,9 @@ def not_among(args, options):
 def cli(tiny_options):
     """Run a command on the tiny model in this process."""
 
-    def invoke(command, *args, input=None):
-        options = [] if command == "info" else not_among(args, tiny_options)
-        arguments = [command, *options, *map(str, args)]
+    def invoke(command, *args, defaults=(), input=None):
+        options = [] if command == "info" else not_among(args, [*tiny_options, *defaults])
+        arguments = [command, *map(str, [*options, *args])]
         return CliRunner().invoke(program, arguments, input, catch_exceptions=False)
 
     return invoke

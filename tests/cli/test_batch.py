@@ -15,7 +15,7 @@ from tests.components import require_module
 def batch(cli, tmp_path):
     def run(content, *args, name="prompts"):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        result = cli("batch", "-n", 6, *args, tmp_path / name)
+        result = cli("batch", *args, tmp_path / name, defaults=["-n", 6])
         return result, [json.loads(line) for line in result.stdout.splitlines()]
 
     return run

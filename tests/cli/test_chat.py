@@ -22,7 +22,7 @@ def file(tmp_path):
 
 @pytest.fixture
 def chat(cli, file):
-    return lambda lines, *args: cli("chat", "-n", 6, "--save", file, *args, input=lines)
+    return lambda lines, *args: cli("chat", *args, defaults=["-n", 6, "--save", file], input=lines)
 
 
 @pytest.fixture
