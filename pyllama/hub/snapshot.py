@@ -1,10 +1,11 @@
 """One commit of a repository: its file names, and its files in huggingface_hub's cache."""
 
 import contextlib
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
@@ -32,6 +33,8 @@ class Snapshot:
     commit: str
     files: list[str]
     online: bool
+    hashes: dict[str, str] = field(default_factory=dict)
+    """The SHA-256 of each large file, as the hub lists it."""
 
     @property
     def assets(self) -> Path:
@@ -45,18 +48,40 @@ class Snapshot:
         if not self.online:
             raise NotCachedError(filename)
         with _hub_errors(self.repo):
-            return Path(huggingface_hub.hf_hub_download(self.repo, filename, revision=self.commit))
+            path = Path(huggingface_hub.hf_hub_download(self.repo, filename, revision=self.commit))
+        if filename in self.hashes:
+            self._check_download(path, self.hashes[filename])
+        return path
+
+    def _check_download(self, path: Path, expected: str) -> None:
+        """huggingface_hub checks only the size, and damaged weights give wrong answers silently."""
+        try:
+            with path.open("rb") as file:
+                found = hashlib.file_digest(file, "sha256").hexdigest()
+            if found != expected:
+                path.resolve().unlink()
+                raise ModelLoadError(
+                    f"{path.name} of {self.repo!r} was damaged on the way: its SHA-256 is {found}, "
+                    f"and the hub lists {expected}. It has been deleted; try again"
+                )
+        except BaseException:
+            # Without its link the file is not taken for cached, so it is checked again next time.
+            path.unlink(missing_ok=True)
+            raise
 
 
 def current_snapshot(repo: str, revision: str) -> Snapshot:
     """Ask the hub what the revision is now."""
     named = None if revision == MAIN else revision
     with _hub_errors(repo):
-        info = huggingface_hub.HfApi().model_info(repo, revision=named, timeout=_LISTING_TIMEOUT)
+        info = huggingface_hub.HfApi().model_info(
+            repo, revision=named, files_metadata=True, timeout=_LISTING_TIMEOUT
+        )
     if info.sha is None or not _COMMIT.fullmatch(info.sha):
         raise ModelLoadError(f"{constants.ENDPOINT} named no valid commit for {repo!r}")
     files = [file.rfilename for file in info.siblings or ()]
-    return Snapshot(repo, revision, info.sha, files, online=True)
+    hashes = {file.rfilename: file.lfs.sha256 for file in info.siblings or () if file.lfs}
+    return Snapshot(repo, revision, info.sha, files, online=True, hashes=hashes)
 
 
 def remember(snapshot: Snapshot) -> None:

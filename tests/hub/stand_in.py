@@ -18,6 +18,7 @@ class StandInHub(ThreadingHTTPServer):
         self.repos = {}  # name -> {filename: bytes}
         self.revisions = {}  # a name besides main -> {filename: bytes}, for any repository
         self.refusals = {}  # filename -> (status, the hub's error code)
+        self.damaged = {}  # filename -> the bytes that are sent in place of its own
         self.requests = []
         self.downloads = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -43,7 +44,12 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         commit = commit_of(files)
         if not filename:
-            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            siblings = [{"rfilename": name} for name in files]
+            if "blobs=true" in self.path.lower():
+                for sibling, data in zip(siblings, files.values(), strict=True):
+                    digest = hashlib.sha256(data).hexdigest()
+                    sibling["lfs"] = {"sha256": digest, "size": len(data), "pointerSize": 134}
+            info = {"id": repo, "sha": commit, "siblings": siblings}
             return self._reply(200, json.dumps(info).encode(), {})
         if filename in self.server.refusals:
             status, code = self.server.refusals[filename]
@@ -51,7 +57,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.server.downloads.append(filename)
         etag = hashlib.sha256(files[filename]).hexdigest()
-        self._reply(200, files[filename], {"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
+        body = self.server.damaged.get(filename, files[filename])
+        self._reply(200, body, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
 
     do_HEAD = do_GET
 

@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 
@@ -31,6 +32,26 @@ def test_a_cached_model_needs_no_request_and_prints_nothing(hub, capfd):
     assert fetch(REPO) == fetch(REPO, "model.gguf") == path
     assert hub.requests == []
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_damaged_download_is_refused_and_not_kept(hub):
+    publish(hub, "model.gguf")
+    hub.damaged["model.gguf"] = b"that is model.gguf"
+    with pytest.raises(ModelLoadError, match=r"model\.gguf .* was damaged on the way"):
+        fetch(REPO)
+    hub.damaged.clear()
+    assert fetch(REPO).read_text() == "this is model.gguf"
+
+
+def test_a_check_that_was_interrupted_is_made_again(hub, monkeypatch):
+    publish(hub, "a.gguf", "b.gguf")
+    fetch(REPO, "a.gguf")
+    hub.damaged["b.gguf"] = b"that is b.gguf"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("hashlib.file_digest", lambda *_: signal.raise_signal(signal.SIGINT))
+        fetch(REPO, "b.gguf")
+    with pytest.raises(ModelLoadError, match="damaged on the way"):
+        fetch(REPO, "b.gguf")
 
 
 def test_several_models_are_listed_whatever_is_cached(hub):
