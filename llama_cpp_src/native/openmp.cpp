@@ -1,9 +1,16 @@
 #include "openmp.h"
 
+#include <algorithm>
+#include <chrono>
 #include <cstring>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
 
 #include "backends.h"
 #include "pyllama.h"
+#include "python_error.h"
 
 namespace pyllama::openmp {
 namespace {
@@ -35,7 +42,46 @@ bool used_by_ggml() {
     return false;
 }
 
+thread_local int team_size = 1;  // of the team that the calling thread has, or is about to start
+
+// Starts up to `count` threads, all alive at once, and ends them again.
+int startable_threads(int count) {
+    std::vector<std::thread> started;
+    started.reserve(count);
+    std::mutex gate;
+    try {
+        std::lock_guard closed(gate);
+        while (int(started.size()) < count) {
+            started.emplace_back([&gate] { std::lock_guard passing(gate); });
+        }
+    } catch (const std::system_error &) {  // that was the limit
+    }
+    for (std::thread & thread : started) thread.join();
+    return started.size();
+}
+
 }  // namespace
+
+int possible_team(int size) {
+    // Twice as many are tried, because other threads may take some before OpenMP does.
+    if (const int lacking = size - team_size; lacking > 0 && used_by_ggml()) {
+        const int started = startable_threads(2 * lacking);
+        if (started < 2 * lacking) {
+            size = team_size + started / 2;
+            // The kernel counts a thread for a moment after it has been joined.
+            if (started) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+        }
+    }
+    return team_size = size;
+}
+
+void require_team(int size) {
+    if (const int possible = possible_team(size); possible < size) {
+        throw PythonError("NativeError", "cannot compute with ", size, " threads, because the system "
+                          "has room for only ", possible, "; raise its limit on processes (ulimit -u, "
+                          "or the container's pids limit), or use fewer threads");
+    }
+}
 
 void find_runtime() { runtime = Runtime(); }
 
@@ -49,6 +95,7 @@ void run_on_team(int size, void (*function)(void *), void * data) {
 bool in_parallel_region() { return runtime.in_parallel && runtime.in_parallel(); }
 
 void release_team() {
+    team_size = 1;
     if (runtime.pause_all && !runtime.is_llvm) runtime.pause_all(PAUSE_SOFT);
 }
 

@@ -12,6 +12,12 @@ bool in_parallel_region();
 // with for the calling thread. If ggml has no OpenMP, that is the calling thread alone.
 void run_on_team(int size, void (*function)(void *), void * data);
 
+// OpenMP ends the process if the system refuses it a thread, as a container's limit on processes
+// does. So this first tries to start the threads that a team of `size` lacks, and returns the size
+// that is safe to ask for.
+int possible_team(int size);
+void require_team(int size);  // raises if that is less
+
 // Ends the calling thread's team of workers; its next computation starts a new one. GNU
 // OpenMP stops spinning at barriers once it has more threads than there are CPUs, idle ones
 // included, so one idle team slows every other by about a tenth.

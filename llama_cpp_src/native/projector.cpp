@@ -10,6 +10,7 @@
 #include "declared.h"
 #include "gpu_lock.h"
 #include "model.h"
+#include "openmp.h"
 #include "python_error.h"
 
 #ifdef PYLLAMA_HAS_mtmd_encode_chunk
@@ -33,7 +34,7 @@ void stop_if(bool stopped) {
 
 Projector::Projector(const llama_model * model, const char * path, int32_t n_threads, bool use_gpu,
                      int32_t max_image_tokens)
-    : width(llama_model_n_embd_inp(model)), on_gpu(use_gpu) {
+    : width(llama_model_n_embd_inp(model)), on_gpu(use_gpu), n_threads(n_threads) {
     mtmd_context_params params = mtmd_context_params_default();
     params.use_gpu = use_gpu;
     params.n_threads = n_threads;
@@ -77,6 +78,7 @@ void Projector::encode(const mtmd_input_chunk * chunk, pyllama_media & media, co
     holding_process = getpid(), holding_thread = std::this_thread::get_id();
     if (__atomic_load_n(&media.encoded, __ATOMIC_ACQUIRE)) return;  // by the thread before
 
+    openmp::require_team(n_threads);
     abort_flag = abort;
     stop_if(stopped = should_stop(abort));
     const int32_t status = mtmd_encode_chunk(raw, chunk);
@@ -114,7 +116,7 @@ void pyllama_media_positions(const mtmd_input_chunk *, int32_t *) {}
 namespace pyllama {
 
 Projector::Projector(const llama_model *, const char *, int32_t, bool, int32_t)
-    : width(0), on_gpu(false) {
+    : width(0), on_gpu(false), n_threads(0) {
     throw std::runtime_error("this llama.cpp was built without mtmd; build it with its tools");
 }
 

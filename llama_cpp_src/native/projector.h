@@ -27,6 +27,7 @@ private:
 
     const size_t width;
     const bool on_gpu;
+    const int32_t n_threads;
     std::timed_mutex lock;  // mtmd has one graph and one output buffer
     std::atomic<pid_t> holding_process{0};
     std::atomic<std::thread::id> holding_thread;

@@ -32,6 +32,12 @@ public:
         excess = 0;
     }
 
+    // The system has room for only this many threads.
+    void saw_refusal(double now, int possible) {
+        threads = possible;
+        next_look = now + LONGEST_DELAY;
+    }
+
     bool wants_free_cores(double now) const { return threads < most && now >= next_look; }
 
     // On average, others have lately left this many cores, those of these threads included.

@@ -1,5 +1,6 @@
 #include "threads.h"
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
@@ -22,11 +23,12 @@ void Threads::before_compute() {
     // A count that was set through the raw API is the user's own too.
     adaptive = adaptive && llama_n_threads(context) == policy.count() &&
                llama_n_threads_batch(context) == policy.count();
-    if (!adaptive) return;
-    if (!std::exchange(started, true)) {
-        policy.start(now(), cpu_times::cores_left(policy.count()));
-        apply();
+    if (!adaptive) {
+        return openmp::require_team(
+            std::max(llama_n_threads(context), llama_n_threads_batch(context)));
     }
+    if (!std::exchange(started, true)) policy.start(now(), cpu_times::cores_left(policy.count()));
+    apply();  // every time, because this may be another thread, or its team may have been released
     if (policy.wants_free_cores(now())) look_for_free_cores();
     if (policy.count() > 1 && now() - computed_at > INTERVAL) last = read();
 }
@@ -53,6 +55,9 @@ void Threads::look_for_free_cores() {
 }
 
 void Threads::apply() {
+    if (const int possible = openmp::possible_team(policy.count()); possible < policy.count()) {
+        policy.saw_refusal(now(), possible);
+    }
     const int count = policy.count();
     if (count == llama_n_threads(context)) return;
     llama_set_n_threads(context, count, count);

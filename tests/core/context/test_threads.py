@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
+import pyllama
 from pyllama._support.system.machine import usable_cpus
 from pyllama.core.model.model import native_model
 from pyllama.raw import lib
-from tests.core.support import context, feed
+from tests.core.support import context, feed, run_python
 
 SOURCES = Path(__file__).parents[3] / "llama_cpp_src/native"
 
@@ -104,3 +105,32 @@ def test_only_the_default_gives_way(f16, occupy_cores):
     for _ in range(3):
         feed(default, [1])
     assert count_of(default) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the limit does not count threads")
+def test_a_system_that_refuses_threads(vision_paths):
+    if "OPENMP" not in pyllama.system_info().features["CPU"]:
+        pytest.skip("this llama.cpp has no OpenMP")
+    script = """
+        import os, resource, sys, pytest, pyllama
+        from tests.core.support import assert_close, batch_of, context, feed, fresh
+        from tests.pictures import picture
+        pyllama.core.context.settings.usable_cpus = pyllama.core.model.projector.usable_cpus = (
+            lambda: 4
+        )
+        model = pyllama.Model(sys.argv[1], mmproj=sys.argv[2], n_gpu_layers=0)
+        default, given = context(model, n_threads=None), context(model, n_threads=4)
+        expected = fresh(model, [1, 2])
+        with_picture = batch_of(model.prompt_tokens([pyllama.Image(picture(0))]))
+        pyllama.release_threads()
+        if os.getuid() == 0:  # the limit does not bind root
+            os.setuid(65534)
+        resource.setrlimit(resource.RLIMIT_NPROC, (1, 1))
+        assert_close(feed(default, [1, 2]), expected)
+        with pytest.raises(pyllama.NativeError, match="4 threads.*room for only 1"):
+            feed(given, [1, 2])
+        with pytest.raises(pyllama.NativeError, match="pids limit"):
+            default.decode(with_picture)
+    """
+    status, _, errors = run_python(script, *next(iter(vision_paths.values())))
+    assert status == 0, errors
