@@ -36,6 +36,7 @@ Context::Context(const Model & model, llama_context_params params,
       owned(create(model, params), llama_free),
       native_batch(owned.get()),
       threads(owned.get(), options.adaptive_threads && !model.on_gpu),
+      reserved(options.compute_bytes),
       memory(llama_get_memory(owned.get())),
       n_batch(llama_n_batch(owned.get())),
       n_ubatch(llama_n_ubatch(owned.get())),
@@ -90,5 +91,7 @@ void pyllama_context_free(pyllama_context * context) {
     Call::current()->quiet = true;
     delete &context_of(context);
 }
+
+size_t pyllama_query_reserved_memory(void) { return ReservedMemory::total; }
 
 void pyllama_set_breakpoint(uintptr_t function) { breakpoint = (PyObject *) function; }

@@ -17,6 +17,7 @@
 #include "pyllama.h"
 #include "python_error.h"
 #include "raw_calls.h"
+#include "reserved_memory.h"
 #include "sequence.h"
 #include "threads.h"
 #include "versions.h"
@@ -127,6 +128,7 @@ private:
     const std::unique_ptr<llama_context, void (*)(llama_context *)> owned;
     versions::NativeBatch native_batch;
     Threads threads;
+    ReservedMemory reserved;
     const llama_memory_t memory;
     const size_t n_batch, n_ubatch;
     const int32_t window;  // of sliding-window attention, or 0

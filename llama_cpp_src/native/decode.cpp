@@ -120,13 +120,13 @@ void Context::compute(const Entry * first, size_t count, bool encode, bool inter
     } while (serialize && !gpu.try_lock_for(std::chrono::milliseconds(20)));
     watching = interruptible && !(recurrent && count <= SHORT_BATCH);
 
+    threads.before_compute();
     int32_t status;
     work_explained = true;
     try {
         set_causal(!first->media || !first->media->non_causal);
         planning_thread = std::this_thread::get_id();
         if (replans) planning.lock();
-        threads.before_compute();
         status = native_batch.process(first, count, encode);
         threads.after_compute();
         if (serialize) llama_synchronize(raw);
@@ -140,6 +140,7 @@ void Context::compute(const Entry * first, size_t count, bool encode, bool inter
     }
     forget_logits("the last decode did not finish");
     if (status == 0) {
+        reserved.used(count, n_ubatch);
         put_off = -1;
         replans = false;
         return;

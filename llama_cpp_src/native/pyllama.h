@@ -119,11 +119,22 @@ struct pyllama_context_options {
     int32_t longest;      // a further limit on a sequence, or 0
     bool pools_last_token;  // of a decoder, which can therefore take a text in parts
     size_t max_checkpoint_bytes;
+    size_t compute_bytes;  // of the host's memory, which it writes to only when it computes
 };
 
-// The bytes of a context's cache, by a dry run that allocates none of them. -1 if that fails.
-int64_t pyllama_cache_size(const char * path, struct llama_model_params model_params,
-                           struct llama_context_params params);
+// The bytes in one type of buffer.
+struct pyllama_buffers {
+    ggml_backend_dev_t device;  // may be NULL for the host
+    bool mappable;              // weights lie there as they do in the file
+    size_t weights, cache, compute;
+};
+
+// Loads a model and makes a context, allocating none of their buffers. Returns how many rows it
+// wrote, which is 0 if it failed.
+size_t pyllama_dry_run(const char * path, struct llama_model_params model_params,
+                       struct llama_context_params params, struct pyllama_buffers * rows,
+                       size_t capacity);
+size_t pyllama_query_reserved_memory(void);  // what contexts have allocated and not yet written to
 struct pyllama_context * pyllama_context_new(struct pyllama_model * model,
                                              struct llama_context_params params,
                                              struct pyllama_context_options options);

@@ -125,13 +125,13 @@ def test_row_46_damaged_weights(tiny_with, kind, flash_attn):
 
 
 def test_row_47_a_file_that_changes_under_its_model(tiny_paths, tmp_path):
-    """Cutting a mapped file is SIGBUS. That cannot be prevented; these two ways are safe."""
+    """Cutting a mapped file is SIGBUS, so a file is mapped only if the caller asks for that."""
     path = shutil.copy(tiny_paths["plain"], tmp_path / "model.gguf")
-    mapped = Model(path)
+    mapped = Model(path, use_mmap=True)
     expected = fresh(mapped, TEXT)
     os.replace(shutil.copy(tiny_paths["sliding"], tmp_path / "new.gguf"), path)
     assert_close(fresh(mapped, TEXT), expected)
 
-    unmapped = Model(shutil.copy(tiny_paths["plain"], path), use_mmap=False)
+    model = Model(shutil.copy(tiny_paths["plain"], path))
     os.truncate(path, 0)
-    assert_close(fresh(unmapped, TEXT), expected)
+    assert_close(fresh(model, TEXT), expected)

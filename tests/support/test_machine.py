@@ -4,7 +4,8 @@ import pytest
 
 import pyllama
 from pyllama._support.system import machine
-from pyllama._support.system.machine import usable_cpus, usable_memory
+from pyllama._support.system.machine import usable_cpus
+from pyllama._support.system.memory import available_memory
 
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 V1 = {"proc/self/cgroup": "3:memory:/job\n2:cpu,cpuacct:/job\n1:cpuset:/\n"}
@@ -82,16 +83,54 @@ def test_macos_counts_performance_cores(tmp_path, monkeypatch, known, expected):
     assert usable_cpus(tmp_path) == expected
 
 
+MB = 1 << 20
+
+
+def meminfo(available=500, swap=0):
+    lines = {"MemFree": 1, "MemAvailable": available, "Active(file)": 7, "SwapFree": swap}
+    return {"proc/meminfo": "".join(f"{name}:  {mb << 10} kB\n" for name, mb in lines.items())}
+
+
+def memory_files(folder, stat, **megabytes):
+    files = {f"{folder}/memory.{name}": f"{mb * MB}\n" for name, mb in megabytes.items()}
+    files[f"{folder}/memory.stat"] = "".join(f"{name} {mb * MB}\n" for name, mb in stat.items())
+    return groups(files)
+
+
+V1_STAT = {"total_cache": 90, "total_active_file": 10, "total_inactive_file": 20}
+V1_JOB = V1 | memory_files("memory/job", V1_STAT, limit_in_bytes=200, usage_in_bytes=150)
+V1_BOTH = {"memsw.limit_in_bytes": 250, "memsw.usage_in_bytes": 160}
+V2_STAT = {"file": 90, "shmem": 60, "active_file": 10, "inactive_file": 20}
+V2_POD = V2 | memory_files("pod", V2_STAT, max=200, current=150)
+V2_POD |= groups({"pod/job/memory.max": "max\n", "pod/job/memory.current": "5\n"})
+ZFS = {"proc/spl/kstat/zfs/arcstats": f"name type data\nc_min 4 {10 * MB}\nsize 4 {110 * MB}\n"}
+
+
 @pytest.mark.parametrize(
-    "files",
+    ("files", "expected"),
     [
-        V1 | groups({"memory/job/memory.limit_in_bytes": "4096\n"}),
-        V2 | groups({"pod/job/memory.max": "max\n", "pod/memory.max": "4096\n"}),
+        (meminfo(), 500),
+        (meminfo(swap=100), 600),
+        (meminfo() | ZFS, 600),
+        (meminfo() | V1_JOB, 80),
+        (meminfo(swap=999) | V1_JOB | memory_files("memory/job", V1_STAT, **V1_BOTH), 120),
+        (meminfo() | V2_POD, 80),
+        (meminfo(40) | V2_POD, 40),
+        (meminfo(swap=999) | V2_POD, 200),
+        (
+            meminfo(swap=999)
+            | V2_POD
+            | groups({"pod/memory.swap.max": "0\n", "pod/memory.swap.current": "0\n"}),
+            80,
+        ),
     ],
 )
-def test_usable_memory(tmp_path, files):
-    assert usable_memory(tmp_path) > 1 << 27
-    assert usable_memory(write(tmp_path, files)) == 4096
+def test_available_memory(tmp_path, files, expected):
+    assert available_memory(write(tmp_path, files)) == expected * MB
+
+
+def test_without_meminfo_all_the_memory_is_available(tmp_path):
+    assert available_memory(tmp_path) == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def test_system_info():

@@ -14,6 +14,7 @@ from pyllama.core import params as parameters
 from pyllama.core.context.abort import Abort, flag_of
 from pyllama.core.context.batch import Batch
 from pyllama.core.context.embeddings import Inputs
+from pyllama.core.context.footprint import room_for_context
 from pyllama.core.context.memory import Memory
 from pyllama.core.context.native import NativeContext
 from pyllama.core.context.settings import cache_layout, pools_last_token, resolve
@@ -73,9 +74,11 @@ class Context(Handle[NativeContext]):
             }
             settings = parameters.fill(lib.llama_context_default_params(), values)
             wanted, layout = dict(scaled(adapters, base)), cache_layout(base, values)
-            pointer = lib.pyllama_context_new(base.pointer, settings, options)
-            native = NativeContext(pointer, base, layout)
-            super().__init__(native, free_native, depends_on=[model])
+            with room_for_context(base, values) as compute_bytes:
+                options["compute_bytes"] = compute_bytes
+                pointer = lib.pyllama_context_new(base.pointer, settings, options)
+                native = NativeContext(pointer, base, layout)
+                super().__init__(native, free_native, depends_on=[model])
             self._model = model.share()
         # Read once: every native call lets the GIL go, and getting it back can take milliseconds.
         self._max_length: int = pointer.max_length
@@ -290,13 +293,13 @@ class Context(Handle[NativeContext]):
         wanted, before = scaled(adapters, native.model), self._adapters
         loaded = [native_adapter(adapter) for adapter, _ in wanted]
         pointers, scales = [each.raw for each in loaded], [scale for _, scale in wanted]
-        fingerprint = weights_hash(native.model, wanted)
+        fingerprints = weights_hash(native.model, wanted)
         try:
             lib.pyllama_context_set_adapters(
                 native.pointer, pointers, scales, len(wanted), keep_caches
             )
         finally:  # they are set before anything in that call can fail
-            self._adapters, native.fingerprint = wanted, fingerprint
+            self._adapters, native.fingerprints = wanted, fingerprints
             self._raw_adapters = False
         for adapter, _ in before:
             adapter.close()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pyllama._support.checks import Logits, integer
+from pyllama.core.context.footprint import check_logits_fit
 from pyllama.core.model.adapter import weights_hash
 from pyllama.core.model.media import MediaChunk
 from pyllama.core.model.native import NativeModel
@@ -30,9 +31,20 @@ class NativeContext(LogitsSource):
         self.raw: llama_context_p = pointer.raw
         self.free = partial(lib.pyllama_context_free, pointer)
         self.can_generate: bool = pointer.can_generate
-        self.fingerprint = weights_hash(model, ())
+        self.fingerprints = weights_hash(model, ())
         self.n_ubatch: int = lib.llama_n_ubatch(self.raw)
         self.media: dict[int, MediaChunk] = {}  # all that its sequences hold, and perhaps more
+        self._most_logits = 0  # rows in one batch so far
+
+    @property
+    def fingerprint(self) -> bytes:
+        return self.fingerprints.whole
+
+    def expect_logits(self, rows: int) -> None:
+        """Raise unless there is memory for a batch with this many rows of logits."""
+        if rows > self._most_logits:
+            check_logits_fit(self.model.vocabulary.size, self.n_ubatch, rows, self._most_logits)
+            self._most_logits = rows
 
     def add_media(self, chunks: list[MediaChunk], abort_flag: Any) -> None:
         """Encode these chunks, and keep them for as long as a sequence has them."""

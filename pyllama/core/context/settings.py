@@ -6,7 +6,7 @@ import xxhash
 
 from pyllama._support.system.machine import usable_cpus
 from pyllama.core import params as parameters
-from pyllama.core.context.cache_size import CACHE_PADDING, check_cache_fits
+from pyllama.core.context.footprint import CACHE_PADDING
 from pyllama.core.context.no_effect import check_context
 from pyllama.core.model.native import NativeModel, check_gpu_is_usable
 from pyllama.raw import build, lib
@@ -65,7 +65,6 @@ def resolve(model: NativeModel, given: dict[str, Any]) -> dict[str, Any]:
     values.setdefault("n_batch", max(defaults.n_batch, values.get("n_ubatch", 0)))
     for name in ("n_batch", "n_ubatch"):  # llama.cpp aborts on a batch smaller than n_seq_max
         values[name] = max(values.get(name, getattr(defaults, name)), values["n_seq_max"])
-    check_cache_fits(model, values)
     check_context(model, asked, values)
     return values | {"no_perf": False}
 

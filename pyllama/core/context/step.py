@@ -119,6 +119,7 @@ class Step:
             lib.pyllama_step(context.pointer, self._array, len(self._runs), tokens, flag_of(abort))
             return [_drawn(context, run, index, sampler) for (run, index), sampler in pairs]
 
+        context.expect_logits(sum(run.outputs for run in self._runs))
         if self._media:
             context.add_media(self._media, flag_of(abort))
         return borrow_all(self._samplers, with_samplers)

@@ -5,12 +5,12 @@ from collections.abc import Generator, Iterable, Mapping
 from functools import partial
 from typing import TypeAlias
 
-import xxhash
-
 from pyllama._support.block import block
 from pyllama._support.checks import instance, number
 from pyllama._support.no_effect import warn_no_effect
 from pyllama.core.loans import lend
+from pyllama.core.model.fingerprint import Fingerprint
+from pyllama.core.model.footprint import check_file_fits
 from pyllama.core.model.gguf_file import PathLike, open_gguf
 from pyllama.core.model.model import Model, free_native, native_model
 from pyllama.core.model.native import NativeModel
@@ -20,7 +20,7 @@ from pyllama.raw.types import llama_adapter_lora_p
 
 
 class NativeAdapter:
-    fingerprint: bytes
+    fingerprint: Fingerprint
 
     def __init__(self, raw: llama_adapter_lora_p, model: NativeModel) -> None:
         self.raw, self.model = raw, model
@@ -35,6 +35,7 @@ class Adapter(SharedHandle[NativeAdapter]):
             base = native_model(model)
             if base.vocab_only:
                 raise ValueError("a model loaded with vocab_only=True has no weights to adapt")
+            check_file_fits(file, base.on_gpu)
             native = NativeAdapter(lib.pyllama_adapter_load(base.pointer, file.names[0]), base)
             super().__init__(native, free_native, depends_on=[model])
             try:
@@ -84,11 +85,14 @@ def scaled(adapters: Adapters, model: NativeModel) -> list[tuple[Adapter, float]
     return [(adapter.share(), float(scale)) for adapter, scale in scales.items() if scale]
 
 
-def weights_hash(model: NativeModel, adapters: Iterable[tuple[Adapter, float]]) -> bytes:
+def weights_hash(model: NativeModel, adapters: Iterable[tuple[Adapter, float]]) -> Fingerprint:
     parts = [
-        native_adapter(each).fingerprint + struct.pack("<f", scale) for each, scale in adapters
+        (native_adapter(each).fingerprint, struct.pack("<f", scale)) for each, scale in adapters
     ]
-    return xxhash.xxh3_128_digest(b"".join([model.fingerprint, *sorted(parts)]))
+    return model.fingerprint.followed_by(
+        b"".join(sorted(fingerprint.whole + scale for fingerprint, scale in parts)),
+        b"".join(sorted(fingerprint.sampled + scale for fingerprint, scale in parts)),
+    )
 
 
 class AdapterSet:
@@ -97,7 +101,7 @@ class AdapterSet:
     def __init__(self, model: Model, adapters: Adapters) -> None:
         base = native_model(model)
         self.scales = dict(scaled(adapters, base))
-        self.fingerprint = weights_hash(base, self.scales.items())
+        self.fingerprint = weights_hash(base, self.scales.items()).whole
 
     def close(self) -> None:
         for adapter in self.scales:

@@ -3,27 +3,20 @@
 import contextlib
 import os
 import re
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-import xxhash
-
 from pyllama._support.system.machine import OPEN_FILES
+from pyllama.core.model.fingerprint import Fingerprint
 from pyllama.errors import ModelLoadError
 from pyllama.raw import lib
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-# Saved states carry the fingerprint, so these three numbers are part of their format.
-_HASHED_WHOLE = 512 << 20
-_HEAD = 32 << 20
-_SAMPLES = 8192
-
-_SAMPLE_SIZE = 4096
-_READ_SIZE = 1 << 20
 _FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf", re.DOTALL)
 
 
@@ -40,21 +33,19 @@ class GgufFile:
         self._parts = parts
         self.path = parts[0].path
         self.names = [os.fsencode(name) for name in names]
-        self.identity = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns) for _, _, s in parts]
+        self.sizes = [part.opened.st_size for part in parts]
 
-    def fingerprint(self) -> bytes:
-        """A hash of all of a small file, or of the head and even samples of a large one."""
-        digest = xxhash.xxh3_128()
-        for _, descriptor, opened in self._parts:
-            size = opened.st_size
-            head = size if size <= _HASHED_WHOLE else _HEAD
-            for offset in range(0, head, _READ_SIZE):
-                digest.update(os.pread(descriptor, _READ_SIZE, offset))
-            for index in range(1, _SAMPLES + 1) if head < size else ():
-                offset = head + (size - head - _SAMPLE_SIZE) * index // _SAMPLES
-                digest.update(os.pread(descriptor, _SAMPLE_SIZE, offset))
-            digest.update(size.to_bytes(8, "little"))
-        return digest.digest()
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint.of_files(
+            [(each.descriptor, each.opened.st_size) for each in self._parts]
+        )
+
+    def copy_into(self, folder: Path) -> Path:
+        """Copy every part, and give the path of the first."""
+        for part, name in zip(self._parts, self.names, strict=True):
+            shutil.copyfile(name, folder / part.path.name)
+        self.check_unchanged()
+        return folder / self.path.name
 
     def has_tensor(self, tensor: str) -> bool:
         return any(lib.pyllama_file_has_tensor(name, tensor.encode()) for name in self.names)

@@ -13,6 +13,7 @@ from pyllama._support.no_effect import warn_no_effect
 from pyllama.core import params as parameters
 from pyllama.core.loans import lend
 from pyllama.core.model.chat.pictures import Pictures
+from pyllama.core.model.footprint import check_weights_fit
 from pyllama.core.model.gguf_file import PathLike, open_gguf
 from pyllama.core.model.native import NativeModel, check_gpu_is_usable, read_string
 from pyllama.core.model.overrides import Overrides, checked_overrides, native_overrides
@@ -36,9 +37,22 @@ class _HubParams(parameters.ModelParams, total=False):
 _OWN_PARAMS = ("progress", "max_image_tokens", "kv_overrides")
 
 
+def _reading_by_default(values: dict[str, Any]) -> dict[str, Any]:
+    """Have the weights read into memory, unless the caller asks for them to be mapped.
+
+    Mapped weights change when their file is overwritten, and end the process with SIGBUS when it
+    is cut short. Left to itself llama.cpp maps them, and maps huge tensors even when told not to.
+    """
+    defaults: dict[str, Any] = {"use_mmap": False}
+    if not values.get("use_mmap") and hasattr(lib, "LLAMA_LAZY_MODE_OFF"):
+        defaults["lazy_mode"] = lib.LLAMA_LAZY_MODE_OFF
+    return defaults | values
+
+
 class Model(SharedHandle[NativeModel]):
     """A GGUF model. Any thread may use it at any time.
 
+    The weights are read into memory, so the file may be overwritten or deleted afterwards.
     `progress` is called with a fraction as loading goes on; an exception in it stops the load.
     `mmproj` is the file of a vision model's projector. `max_image_tokens` limits a picture's
     tokens, for projectors that go by its size. `kv_overrides` replace values of the metadata.
@@ -57,6 +71,7 @@ class Model(SharedHandle[NativeModel]):
         values = parameters.checked("Model", params, parameters.MODEL, *_OWN_PARAMS, "mmproj")
         if progress is not None and not callable(progress):
             raise TypeError(f"progress must be a function of one float, not {progress!r:.80}")
+        values = _reading_by_default(values)
         struct = parameters.fill(lib.llama_model_default_params(), values)
         struct.kv_overrides = entries = native_overrides(
             overrides := checked_overrides(kv_overrides)
@@ -76,11 +91,12 @@ class Model(SharedHandle[NativeModel]):
         callback = 0 if progress is None else id(progress)
         with open_gguf(path) as file:
             self._path = file.path
+            check_weights_fit(file, values, overrides)
             native = NativeModel(lib.pyllama_model_load(file.names[0], struct, callback))
             super().__init__(native, free_native)
             try:
                 del entries  # kept until now for llama.cpp
-                native.read(file, values.get("vocab_only", False), overrides)
+                native.read(file, values, overrides)
                 file.check_unchanged()
                 for names, reason in native.without_effect(values):
                     for name in filter(values.get, names):

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import xxhash
-
 from pyllama._support.system.machine import lockable_memory
+from pyllama.core.model.fingerprint import Fingerprint
 from pyllama.core.model.gguf_file import GgufFile
 from pyllama.core.model.media import MediaChunk
 from pyllama.core.model.overrides import Overrides, applied
@@ -45,10 +44,11 @@ class NativeModel:
         self.free = partial(lib.pyllama_model_free, pointer)
         self.projector: Projector | None = None
 
-    def read(self, file: GgufFile, vocab_only: bool, overrides: Overrides) -> None:
+    def read(self, file: GgufFile, params: Mapping[str, Any], overrides: Overrides) -> None:
         """Read once: every native call lets the GIL go, and getting it back can take long."""
-        raw, self.path, self.vocab_only = self.raw, file.path, vocab_only
-        self.absolute_path, self.file_identity = file.path.absolute(), file.identity
+        raw, self.path, self.params = self.raw, file.path, params
+        self.vocab_only = vocab_only = bool(params.get("vocab_only"))
+        self.absolute_path, self.file_sizes = file.path.absolute(), file.sizes
         self.on_gpu: bool = self.pointer.on_gpu
         if self.on_gpu:
             _gpu_pids.add(os.getpid())
@@ -74,9 +74,10 @@ class NativeModel:
             if key.endswith("epsilon") and value.startswith(("-", "nan")):
                 raise ModelLoadError(f"cannot load {self.path}: its {key} is {value}")
         # Hashed now, because later nothing could tell a touched file from a rewritten one.
-        self.fingerprint = b"" if vocab_only else file.fingerprint()
+        self.fingerprint = Fingerprint(b"", b"") if vocab_only else file.fingerprint()
         if changed and not vocab_only:
-            self.fingerprint = xxhash.xxh3_128_digest(self.fingerprint + repr(changed).encode())
+            text = repr(changed).encode()
+            self.fingerprint = self.fingerprint.followed_by(text, text)
         # Labels alone do not show a head. Elsewhere cls.weight is a pooler, as embedders have too.
         head = "cls.weight" if self.architecture == "jina-bert-v2" else "cls.output.weight"
         # Looking for a tensor reads the file's header again, so it is done only where it may be.
@@ -106,7 +107,8 @@ class NativeModel:
     def check_media(self, chunks: Iterable[MediaChunk]) -> None:
         for chunk in chunks:
             own = self.require_projector()
-            if (chunk.shape.projector, chunk.shape.width) != (own.fingerprint, own.width):
+            # An old state has a picture's embeddings but not its pixels, so they have to serve.
+            if chunk.shape.projector not in own.fingerprint or chunk.shape.width != own.width:
                 raise ValueError(
                     "this picture's tokens are another model's or projector's; give the Image again"
                 )

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import xxhash
 
 from pyllama._support.system.machine import usable_cpus
+from pyllama.core.model.fingerprint import Fingerprint
+from pyllama.core.model.footprint import check_file_fits
 from pyllama.core.model.gguf_file import PathLike, open_gguf
 from pyllama.core.model.image import Image
 from pyllama.core.model.media import MediaChunk, Shape
@@ -26,15 +28,16 @@ class Projector:
     def __init__(
         self,
         model: pyllama_model_p,
-        model_fingerprint: bytes,
+        model_fingerprint: Fingerprint,
         path: PathLike,
         use_gpu: bool,
         max_image_tokens: int,
     ) -> None:
         with open_gguf(path) as file:
+            check_file_fits(file, use_gpu)
             threads = min(usable_cpus(), MAX_THREADS)
             lib.pyllama_projector_load(model, file.names[0], threads, use_gpu, max_image_tokens)
-            self.fingerprint = xxhash.xxh3_128_digest(model_fingerprint + file.fingerprint())
+            self.fingerprint = model_fingerprint.followed_by(*file.fingerprint())
             file.check_unchanged()
         self._model, self._raw = model, model.projector
         if not lib.mtmd_support_vision(self._raw):
@@ -110,7 +113,7 @@ class Projector:
         if self._mrope:
             lib.pyllama_media_positions(raw, positions)
         return Shape(
-            self.fingerprint,
+            self.fingerprint.whole,
             xxhash.xxh3_128_digest(digest + index.to_bytes(4) + self._cutting),
             size,
             lib.mtmd_input_chunk_get_n_pos(raw),

@@ -8,6 +8,7 @@ from pyllama._support.checks import choice, flag, integer
 from pyllama._support.system.machine import usable_cpus
 from pyllama.core.model.gguf_file import PathLike, open_gguf
 from pyllama.core.params import MAX_THREADS
+from pyllama.errors import ModelLoadError
 from pyllama.raw import ffi, lib
 
 # Smaller types than these need an importance matrix.
@@ -32,13 +33,17 @@ def quantize(
     params.nthread = integer("n_threads", threads, 1, MAX_THREADS)
     params.allow_requantize = flag("allow_requantize", allow_requantize)
     target = Path(target)
-    # Renamed into place, because writing over a file that is mapped would crash its users.
-    with (
-        open_gguf(source) as file,
-        tempfile.TemporaryDirectory(dir=target.parent, prefix=".pyllama-") as folder,
-    ):
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".pyllama-") as folder:
+        # llama.cpp always maps the source, and a mapped file that is overwritten ends the process.
+        # So it is given a copy that nobody else knows of.
+        (copies := Path(folder, "source")).mkdir()
+        with open_gguf(source) as file:
+            copy = file.copy_into(copies)
         draft = Path(folder, "model.gguf")
-        lib.pyllama_quantize(file.names[0], os.fsencode(draft), params)
-        file.check_unchanged()
+        try:
+            lib.pyllama_quantize(os.fsencode(copy), os.fsencode(draft), params)
+        except ModelLoadError as error:
+            error.args = (str(error).replace(str(copies), str(file.path.parent)),)
+            raise
         draft.replace(target)
     return target

@@ -5,7 +5,6 @@ import pytest
 
 import pyllama
 from pyllama import ContextFullError, Model, ModelLoadError, Sampler
-from pyllama.core.model import gguf_file
 from pyllama.core.model.quantize import TYPES
 from tests.core.support import BOS, END, EOS, N_VOCAB, assert_close, context, fresh, gap, noise
 from tests.models import WINDOW, write_model, write_split
@@ -103,15 +102,6 @@ def test_a_split_file(plain, tmp_path):
     second.unlink()
     with pytest.raises(FileNotFoundError, match=second.name):
         Model(first)
-
-
-def test_a_sampled_fingerprint_tells_fine_tunes_apart(tiny_of, tiny_with, monkeypatch):
-    for name, value in {"_HASHED_WHOLE": 0, "_READ_SIZE": 64, "_HEAD": 64, "_SAMPLES": 4}.items():
-        monkeypatch.setattr(gguf_file, name, value)
-    first, again, tuned = (
-        context(m).fingerprint for m in (tiny_of(), tiny_of(), tiny_with(seed=1))
-    )
-    assert first == again != tuned
 
 
 @pytest.mark.parametrize("to", TYPES)

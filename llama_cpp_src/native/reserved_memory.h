@@ -1,0 +1,32 @@
+// A compute buffer takes no memory until a batch writes to it, so the kernel reports it as free.
+// This counts what all contexts have yet to write to, so that a new one does not rely on it too.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+
+namespace pyllama {
+
+class ReservedMemory {
+public:
+    explicit ReservedMemory(size_t bytes) : whole(bytes), left(bytes) { total += bytes; }
+    ReservedMemory(const ReservedMemory &) = delete;
+    ~ReservedMemory() { total -= left; }
+
+    // A batch writes to about the share of the buffer that it takes of a micro-batch.
+    void used(size_t tokens, size_t n_ubatch) {
+        const size_t unwritten = whole / n_ubatch * (n_ubatch - std::min(tokens, n_ubatch));
+        if (unwritten >= left) return;
+        total -= left - unwritten;
+        left = unwritten;
+    }
+
+    static inline std::atomic<size_t> total{0};
+
+private:
+    const size_t whole;
+    size_t left;
+};
+
+}  // namespace pyllama

@@ -1,0 +1,62 @@
+"""How much more memory this process can fill before the kernel kills it."""
+
+import os
+import re
+from pathlib import Path
+
+from pyllama._support.system.cgroups import cgroup_folders, read_numbers
+
+# The entries of a cgroup's memory.stat that count as used, but that the kernel frees on demand.
+_RECLAIMABLE_V1 = ("total_active_file", "total_inactive_file")
+_RECLAIMABLE_V2 = ("active_file", "inactive_file", "slab_reclaimable")
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that are free or can be reclaimed, on the machine and within any container limit.
+
+    Free swap counts, because idle memory can move there to make room. What a model computes with
+    cannot stay there, so the result is never more than the whole RAM. macOS adds swap as it needs
+    it, and so the whole RAM is the answer there.
+    """
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    kilobytes = _read_table(root / "proc/meminfo")
+    if "MemAvailable" not in kilobytes:
+        kilobytes["MemAvailable"] = physical >> 10
+    ram = [(kilobytes["MemAvailable"] << 10) + _zfs_cache(root)]
+    swap = [kilobytes.get("SwapFree", 0) << 10]
+    total = [physical]
+    for folder in cgroup_folders(root, "memory"):
+        if v2 := read_numbers(folder, "memory.max", "memory.current"):
+            ram.append(v2[0] - v2[1] + _reclaimable(folder, _RECLAIMABLE_V2))
+            total.append(v2[0])
+        if v2 := read_numbers(folder, "memory.swap.max", "memory.swap.current"):
+            swap.append(max(v2[0] - v2[1], 0))
+        if v1 := read_numbers(folder, "memory.limit_in_bytes", "memory.usage_in_bytes"):
+            reclaimable = _reclaimable(folder, _RECLAIMABLE_V1)
+            ram.append(v1[0] - v1[1] + reclaimable)
+            total.append(v1[0])
+            # Version 1 has no limit on swap alone, but one on memory and swap together.
+            both = "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"
+            if v1 := read_numbers(folder, *both):
+                total.append(v1[0] - v1[1] + reclaimable)
+    return max(min(min(ram) + min(swap), *total), 0)
+
+
+def _reclaimable(folder: Path, names: tuple[str, ...]) -> int:
+    entries = _read_table(folder / "memory.stat")
+    return sum(entries.get(name, 0) for name in names)
+
+
+def _zfs_cache(root: Path) -> int:
+    """ZFS has a file cache of its own, which shrinks on demand but which MemAvailable omits."""
+    entries = _read_table(root / "proc/spl/kstat/zfs/arcstats")
+    return max(entries.get("size", 0) - entries.get("c_min", 0), 0)
+
+
+def _read_table(path: Path) -> dict[str, int]:
+    """The first word of each line, with the line's last number."""
+    try:
+        text = path.read_text()
+    except OSError:
+        return {}
+    return {name: int(value) for name, value in re.findall(r"^(\w+).* (\d+)", text, re.M)}

@@ -1,0 +1,161 @@
+"""Whether a context, or the logits of a batch, fit in memory beside all that is there already."""
+
+import contextlib
+import threading
+from collections.abc import Generator
+from typing import Any
+
+from pyllama._support.block import block, holding
+from pyllama._support.system.fork import PerProcess
+from pyllama.core.model.footprint import Buffers, Place, dry_run, gpus, host, megabytes
+from pyllama.core.model.gguf_file import open_gguf
+from pyllama.core.model.native import NativeModel
+from pyllama.errors import ModelLoadError, NativeError
+from pyllama.raw import lib
+
+CACHE_PADDING = 256
+_FLOAT = 4
+_SMALL = 64 << 20
+_ESTIMATE_MARGIN = 4  # for layers that are wider than the metadata says
+_STATE_PER_WIDTH = 1024 * _FLOAT  # bytes of a recurrent layer, generously, for each unit of n_embd
+_RECORD_PER_CELL = 64  # llama.cpp's note of a cell's position and sequences
+
+# Two threads that each make a large context must not both count on the same free memory.
+_making = PerProcess(threading.RLock)
+
+
+@block
+def room_for_context(model: NativeModel, values: dict[str, Any]) -> Generator[int, None, None]:
+    """Make the context in this block, which raises unless it fits.
+
+    It gives the bytes of the host's memory that the context will write to only when it computes.
+    """
+    cache = _attention_estimate(model, values) + _recurrent_estimate(model, values)
+    with holding(_making.get()) if cache > _SMALL else contextlib.nullcontext():
+        yield _check_context_fits(model, values, cache)
+
+
+def _check_context_fits(model: NativeModel, values: dict[str, Any], cache: int) -> int:
+    places = [host(), *(gpus() if model.on_gpu else ())]
+    flash = values.get("flash_attn") != lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    compute = 0 if model.on_gpu else _compute_estimate(model, values, flash)
+    records, outputs = _cells(values) * _RECORD_PER_CELL, _output_size(model, values)
+    most = cache + _compute_estimate(model, values, flash=False) + records + outputs
+    if all(most * _ESTIMATE_MARGIN <= place.free for place in places):
+        return compute  # a dry run reads the vocabulary again, which is too slow for every context
+
+    measured = _measure(model, values)
+    if measured is None:
+        exact = _is_plain(model) and not model.on_gpu
+        measured = [Buffers(None, False, 0, cache if exact else 0, compute)]
+    if len(places) > 2 and not model.params.get("tensor_split"):
+        # llama.cpp divides layers among GPUs by their free memory, which has changed since the
+        # load. So the dry run's shares are not the real ones, and a full GPU must refuse by itself.
+        del places[1:]
+    for place in places:
+        own = [buffers for buffers in measured if place.holds(buffers)]
+        cache = sum(buffers.cache for buffers in own) + (records if place.gpu is None else 0)
+        compute = sum(buffers.compute for buffers in own) + (outputs if place.gpu is None else 0)
+        if cache + compute > place.free:
+            raise NativeError(
+                f"cannot create a context: a cache of {_cells(values)} cells takes "
+                f"{megabytes(cache)} and computing takes {megabytes(compute)}, but only {place}; "
+                + _advice(model, values, place, cache > compute)
+            )
+    return sum(buffers.compute for buffers in measured if buffers.gpu is None)
+
+
+def _advice(model: NativeModel, values: dict[str, Any], place: Place, mostly_cache: bool) -> str:
+    if not mostly_cache:
+        lower = "n_ubatch or n_ctx"
+    elif model.is_recurrent or not values["kv_unified"]:
+        lower = "n_ctx or n_seq_max"
+    else:
+        lower = "n_ctx"
+    if place.gpu is None:
+        return f"lower {lower}, or close other contexts and models"
+    return f"lower {lower}, or the model's n_gpu_layers"
+
+
+def _measure(model: NativeModel, values: dict[str, Any]) -> list[Buffers] | None:
+    """By a dry run, unless the model's file is gone, or a model of another size is in its place."""
+    # The compute buffer has room for the logits of a whole micro-batch, and few batches ever
+    # write to that. `check_logits_fit` sees to those that do.
+    generates = model.causal and not values.get("embeddings")
+    if generates and hasattr(lib.llama_context_default_params(), "n_outputs_max"):
+        values = values | {"n_outputs_max": values["n_seq_max"]}
+    with contextlib.suppress(OSError, ModelLoadError), open_gguf(model.absolute_path) as file:
+        if file.sizes == model.file_sizes:
+            return dry_run(file, model.params, model.overrides, values)
+    return None
+
+
+def check_logits_fit(n_vocab: int, n_ubatch: int, rows: int, rows_before: int) -> None:
+    """`rows_before` is the most that the context has computed, for which it has memory already."""
+
+    def size(count: int) -> int:  # in the output buffer, and a micro-batch's in the compute buffer
+        return (count + min(count, n_ubatch)) * n_vocab * _FLOAT
+
+    needed = size(rows) - size(rows_before)
+    if needed > _SMALL and needed > (place := host()).free:
+        raise NativeError(
+            f"the logits of {rows} tokens take {megabytes(needed)}, but only {place}; "
+            "ask for fewer in one batch, or lower n_batch"
+        )
+
+
+def _output_size(model: NativeModel, values: dict[str, Any]) -> int:
+    width = model.vocabulary.size if model.causal or model.has_encoder else 0
+    if not values.get("embeddings"):
+        return int(values["n_seq_max"] * width * _FLOAT)
+    return _micro_batch(values) * (width + lib.llama_model_n_embd_out(model.raw)) * _FLOAT
+
+
+def _is_plain(model: NativeModel) -> bool:
+    """Whether the estimate of the cache is exact."""
+    unusual = model.is_recurrent or model.sliding_window or model.setting("attention.kv_lora_rank")
+    heads = model.setting("attention.head_count") and model.setting("attention.head_count_kv")
+    return bool(heads) and not unusual
+
+
+def _cells(values: dict[str, Any]) -> int:
+    least = 0 if values["kv_unified"] else values["n_seq_max"] * CACHE_PADDING
+    return int(max(values["n_ctx"], least))
+
+
+def _micro_batch(values: dict[str, Any]) -> int:
+    return int(min(values["n_ubatch"], values["n_batch"], values["n_ctx"]))
+
+
+def _attention_estimate(model: NativeModel, values: dict[str, Any]) -> int:
+    """As if every layer kept keys and values for every cell."""
+    if not model.causal:
+        return 0
+    n_embd = lib.llama_model_n_embd(model.raw)
+    heads = max(int(model.setting("attention.head_count") or 1), 1)
+    shared = int(model.setting("attention.head_count_kv") or heads)
+    size = 0
+    for length, kind in (("attention.key_length", "type_k"), ("attention.value_length", "type_v")):
+        width = int(model.setting(length) or n_embd // heads) * shared
+        if not model.setting("attention.head_count"):  # it differs by layer
+            width = max(width, n_embd)
+        element = values.get(kind, lib.GGML_TYPE_F16)
+        size += _cells(values) * width * lib.ggml_type_size(element) // lib.ggml_blck_size(element)
+    return size * lib.llama_model_n_layer(model.raw)
+
+
+def _recurrent_estimate(model: NativeModel, values: dict[str, Any]) -> int:
+    if not model.is_recurrent:
+        return 0
+    widths = lib.llama_model_n_embd(model.raw) * lib.llama_model_n_layer(model.raw)
+    return int(values["n_seq_max"] * widths * _STATE_PER_WIDTH)
+
+
+def _compute_estimate(model: NativeModel, values: dict[str, Any], flash: bool) -> int:
+    """One layer's activations for a micro-batch, its attention mask, and its attention scores."""
+    n_embd = lib.llama_model_n_embd(model.raw)
+    feed_forward = int(model.setting("feed_forward_length") or 4 * n_embd)
+    heads = 0 if flash else int(model.setting("attention.head_count") or n_embd // 64)
+    attended = _cells(values) if model.causal else _micro_batch(values)
+    per_token = (3 * feed_forward + 4 * n_embd + heads * attended) * _FLOAT + 2 * attended
+    return _micro_batch(values) * per_token

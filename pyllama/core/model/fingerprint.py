@@ -1,0 +1,66 @@
+"""The hashes by which a saved state knows the weights that it was computed with."""
+
+import os
+from bisect import bisect
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import NamedTuple, Self
+
+import xxhash
+
+# Each read lets the GIL go, and getting it back from a busy thread takes 5 ms, so reads are large.
+_READ_SIZE = 8 << 20
+
+# Old states carry the sampled hash, so these four numbers are part of their format.
+_SAMPLED_ABOVE = 512 << 20
+_HEAD = 32 << 20
+_SAMPLES = 8192
+_SAMPLE_SIZE = 4096
+
+
+class Fingerprint(NamedTuple):
+    whole: bytes
+    """A hash of every byte. States are saved under this one."""
+    sampled: bytes
+    """What earlier releases saved states under. It is the same for a file of up to 512 MiB.
+
+    Of a larger file it covers the metadata but only samples of the weights, so a fine-tune may
+    share it. The tokens of such a state are therefore right, but its cache may not be.
+    """
+
+    @classmethod
+    def of_files(cls, files: Sequence[tuple[int, int]]) -> Self:
+        """`files` has the descriptor and the size of each part."""
+        whole, sampled = xxhash.xxh3_128(), xxhash.xxh3_128()
+        for descriptor, size in files:
+            samples = _samples(size)
+            for start in range(0, size, _READ_SIZE):
+                block = memoryview(os.pread(descriptor, min(_READ_SIZE, size - start), start))
+                whole.update(block)
+                sampled.update(_within(block, start, samples) if samples else block)
+            for each in (whole, sampled):
+                each.update(size.to_bytes(8, "little"))
+        return cls(whole.digest(), sampled.digest())
+
+    def followed_by(self, whole: bytes, sampled: bytes) -> Self:
+        """The fingerprint of these weights together with something that changes their results."""
+        digest = xxhash.xxh3_128_digest
+        return type(self)(digest(self.whole + whole), digest(self.sampled + sampled))
+
+
+def _samples(size: int) -> list[tuple[int, int]]:
+    """The start and end of each sample, in order. A small file is hashed whole, and has none."""
+    if size <= _SAMPLED_ABOVE:
+        return []
+    span = size - _HEAD - _SAMPLE_SIZE
+    starts = [_HEAD + span * index // _SAMPLES for index in range(1, _SAMPLES + 1)]
+    return [(0, _HEAD), *((start, start + _SAMPLE_SIZE) for start in starts)]
+
+
+def _within(block: memoryview, offset: int, samples: list[tuple[int, int]]) -> bytes:
+    """As much of the samples as lies in this block, which is at `offset` in the file."""
+    first = bisect(samples, offset, key=itemgetter(1))
+    last = bisect(samples, offset + len(block), key=itemgetter(0))
+    return b"".join(
+        block[max(start - offset, 0) : end - offset] for start, end in samples[first:last]
+    )
