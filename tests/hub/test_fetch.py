@@ -197,3 +197,12 @@ def test_a_vision_model_comes_with_its_projector(hub, vision_paths):
     assert hub.downloads == ["a.gguf", "mmproj-F16.gguf"]
     with pytest.raises(FileNotFoundError, match="it has mmproj-BF16"):
         Model.from_hub(REPO, mmproj="other.gguf")
+
+
+def test_a_model_that_cannot_be_loaded_is_not_blamed_on_its_projector(hub, recwarn):
+    from pyllama import Model
+
+    publish(hub, "a.gguf", "mmproj-F16.gguf")
+    with pytest.raises(ModelLoadError, match=r"a\.gguf: it is not a GGUF file"):
+        Model.from_hub(REPO)
+    assert not [each for each in recwarn if "projector" in str(each.message)]

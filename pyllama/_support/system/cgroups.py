@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+_NO_LIMIT = 2**62  # version 1 writes a huge number, where version 2 writes "max"
+
 
 def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's group and of its ancestors, whose limits bind it too.
@@ -26,6 +28,6 @@ def read_numbers(folder: Path, *names: str) -> list[int]:
     """The numbers in these files; or none, if a file is missing or says that there is no limit."""
     with contextlib.suppress(OSError):
         words = " ".join((folder / name).read_text() for name in names).split()
-        if all(word.isdigit() for word in words):
+        if all(word.isdigit() and int(word) < _NO_LIMIT for word in words):
             return [int(word) for word in words]
     return []

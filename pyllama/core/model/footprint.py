@@ -106,24 +106,27 @@ def check_weights_fit(file: GgufFile, params: Mapping[str, Any], overrides: Over
     copied = [buffers for buffers in measured if not (maps and buffers.mappable)]
     for place in places:
         needed = sum(buffers.weights for buffers in copied if place.holds(buffers))
-        if needed <= place.free:
-            continue
-        if place.gpu is not None:
-            advice = "lower n_gpu_layers, or use a smaller model"
-        else:
-            advice = (
-                "use a smaller model, or run this one from its file with use_mmap=True and "
-                "use_extra_bufts=False" + " and without use_mlock" * bool(params.get("use_mlock"))
+        if needed > place.free:
+            raise ModelLoadError(
+                f"cannot load {file.path}: its weights need {megabytes(needed)}, but only {place}; "
+                + _advice(params, place)
             )
-        raise ModelLoadError(
-            f"cannot load {file.path}: its weights need {megabytes(needed)}, and {place}; {advice}"
-        )
+
+
+def _advice(params: Mapping[str, Any], place: Place) -> str:
+    if place.gpu is not None:
+        return "lower n_gpu_layers, or use a smaller model"
+    unlocked = ", and without use_mlock" if params.get("use_mlock") else ""
+    return (
+        "use a smaller model, or run this one from its file with use_mmap=True and "
+        f"use_extra_bufts=False (--mmap on the command line){unlocked}"
+    )
 
 
 def check_file_fits(file: GgufFile, on_gpu: bool) -> None:
     """For an adapter or a projector, which is read whole. A full GPU refuses it by itself."""
     if not on_gpu and (size := sum(file.sizes)) > (place := host()).free:
         raise ModelLoadError(
-            f"cannot load {file.path}: it needs {megabytes(size)}, and {place}; "
+            f"cannot load {file.path}: it needs {megabytes(size)}, but only {place}; "
             "close other models or contexts, or use a smaller file"
         )

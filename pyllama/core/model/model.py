@@ -141,7 +141,9 @@ class Model(SharedHandle[NativeModel]):
             if mmproj and not params.get("vocab_only") and (projector := find_projector()):
                 return cls(path, mmproj=projector, **params)
         except ModelLoadError as error:  # it was not asked for by name, and text works without it
+            model = cls(path, **params)  # first, because the fault may be the model's own
             warn_no_effect("the repository's projector", f"here ({error}); pass mmproj=False")
+            return model
         return cls(path, **params)
 
     @block

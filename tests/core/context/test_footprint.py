@@ -116,9 +116,11 @@ def test_compute_buffers_count(plain, tiny_of, limit_memory):
         context(tiny_of("encoder"), 8192, embeddings=True)
 
 
-def test_so_do_those_that_other_contexts_have_yet_to_write_to(plain, limit_memory):
+def test_so_do_those_that_other_contexts_have_yet_to_write_to(plain, caplog, limit_memory):
     settings = {"n_ctx": 8192, "n_ubatch": 512, "flash_attn": False}
-    limit_memory(60 * MB)
+    with caplog.at_level(logging.DEBUG, "pyllama"):
+        context(plain, **settings).close()
+    limit_memory(logged_size(caplog, "KV|compute") * 3 // 2)
     first = context(plain, **settings)
     with pytest.raises(NativeError, match="close other contexts"):
         context(plain, **settings)
@@ -182,13 +184,13 @@ def test_estimates_serve_once_the_file_is_gone(paths, tmp_path, caplog, limit_me
     path = shutil.copy(paths["plain"], tmp_path / "model.gguf")
     model = Model(path)
     with caplog.at_level(logging.DEBUG, "pyllama"):
-        context(model, CELLS).close()
+        context(model, CELLS, n_ubatch=1).close()
     logged = logged_size(caplog, "KV|compute")
     path.unlink()
     if replaced:
         shutil.copy(paths["recurrent"], path)
-    limit_memory(logged * 12 // 10)
-    context(model, CELLS).close()
-    limit_memory(logged * 8 // 10)
-    with pytest.raises(NativeError, match="lower n_"):
-        context(model, CELLS)
+    limit_memory(logged + 3 * MB)
+    context(model, CELLS, n_ubatch=1).close()
+    limit_memory(logged - MB)
+    with pytest.raises(NativeError, match="lower n_ctx"):
+        context(model, CELLS, n_ubatch=1)
