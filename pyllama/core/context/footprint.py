@@ -1,6 +1,7 @@
 """Whether a context, or the logits of a batch, fit in memory beside all that is there already."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Generator
 from typing import Any
@@ -39,8 +40,8 @@ def _check_context_fits(model: NativeModel, values: dict[str, Any], cache: int) 
     places = [host(), *(gpus() if model.on_gpu else ())]
     flash = values.get("flash_attn") != lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
     compute = 0 if model.on_gpu else _compute_estimate(model, values, flash)
-    records, outputs = _cells(values) * _RECORD_PER_CELL, _output_size(model, values)
-    most = cache + _compute_estimate(model, values, flash=False) + records + outputs
+    records = _cells(values) * _RECORD_PER_CELL
+    most = cache + records + _compute_estimate(model, values, False) + _output_size(model, values)
     if all(most * _ESTIMATE_MARGIN <= place.free for place in places):
         return compute  # a dry run reads the vocabulary again, which is too slow for every context
 
@@ -52,6 +53,7 @@ def _check_context_fits(model: NativeModel, values: dict[str, Any], cache: int) 
         # llama.cpp divides layers among GPUs by their free memory, which has changed since the
         # load. So the dry run's shares are not the real ones, and a full GPU must refuse by itself.
         del places[1:]
+    outputs = _output_size(model, values, sum(buffers.compute for buffers in measured))
     for place in places:
         own = [buffers for buffers in measured if place.holds(buffers)]
         cache = sum(buffers.cache for buffers in own) + (records if place.gpu is None else 0)
@@ -104,11 +106,14 @@ def check_logits_fit(n_vocab: int, n_ubatch: int, rows: int, rows_before: int) -
         )
 
 
-def _output_size(model: NativeModel, values: dict[str, Any]) -> int:
-    width = model.vocabulary.size if model.causal or model.has_encoder else 0
+def _output_size(model: NativeModel, values: dict[str, Any], compute: float = math.inf) -> int:
+    """Of the buffer that results are copied to. `compute` is the size of the compute buffers."""
     if not values.get("embeddings"):
-        return int(values["n_seq_max"] * width * _FLOAT)
-    return _micro_batch(values) * (width + lib.llama_model_n_embd_out(model.raw)) * _FLOAT
+        return int(values["n_seq_max"] * model.vocabulary.size * _FLOAT)
+    embeddings = _micro_batch(values) * lib.llama_model_n_embd_out(model.raw) * _FLOAT
+    # Some graphs give logits beside embeddings. Only then have the compute buffers room for them.
+    logits = _micro_batch(values) * model.vocabulary.size * _FLOAT
+    return embeddings + (logits if logits <= compute else 0)
 
 
 def _is_plain(model: NativeModel) -> bool:

@@ -130,6 +130,15 @@ def test_so_do_those_that_other_contexts_have_yet_to_write_to(plain, caplog, lim
     context(plain, **settings)
 
 
+def test_an_embedder_needs_room_for_logits_only_if_it_computes_them(f16, caplog, limit_memory):
+    with caplog.at_level(logging.DEBUG, "pyllama"):
+        context(f16, 512, embeddings=True).close()
+    if (logged := logged_size(caplog, "KV|compute")) > 512 * f16.n_vocab * 4:
+        pytest.skip("this llama.cpp computes them")
+    limit_memory(logged + 4 * MB)
+    context(f16, 512, embeddings=True)
+
+
 def test_logits_that_do_not_fit_are_refused(f16, limit_memory):
     ctx = context(f16, 512)
     feed(ctx, [1, 2, 3])
