@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import NamedTuple, Self
 
@@ -29,12 +29,14 @@ class Fingerprint(NamedTuple):
     """
 
     @classmethod
-    def of_files(cls, files: Sequence[tuple[int, int]]) -> Self:
+    def of_files(cls, files: Sequence[tuple[int, int]], stopped: Callable[[], bool]) -> Self:
         """`files` has the descriptor and the size of each part."""
         whole, sampled = xxhash.xxh3_128(), xxhash.xxh3_128()
         for descriptor, size in files:
             samples = _samples(size)
             for start in range(0, size, _READ_SIZE):
+                if stopped():
+                    raise InterruptedError("the files have been closed")
                 block = memoryview(os.pread(descriptor, min(_READ_SIZE, size - start), start))
                 whole.update(block)
                 sampled.update(_within(block, start, samples) if samples else block)

@@ -8,15 +8,19 @@ import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from queue import SimpleQueue
 from typing import NamedTuple, TypeAlias
 
+from pyllama._support.failures import detached
 from pyllama._support.system.machine import OPEN_FILES
+from pyllama._support.threads import Workers
 from pyllama.core.model.fingerprint import Fingerprint
 from pyllama.errors import ModelLoadError
 from pyllama.raw import lib
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+_WORTH_A_THREAD = 64 << 20
 _FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf", re.DOTALL)
 
 
@@ -34,11 +38,32 @@ class GgufFile:
         self.path = parts[0].path
         self.names = [os.fsencode(name) for name in names]
         self.sizes = [part.opened.st_size for part in parts]
+        self.closed = False
+        self._hashed: SimpleQueue[Fingerprint | BaseException] | None = None
+
+    def start_fingerprint(self) -> None:
+        """Hash a large file on another thread, while llama.cpp loads it on this one."""
+
+        def job() -> None:
+            try:
+                hashed.put(self._hash())
+            except Exception as error:
+                hashed.put(detached(error))
+
+        if sum(self.sizes) > _WORTH_A_THREAD:
+            hashed = self._hashed = SimpleQueue()
+            Workers("pyllama-fingerprint").start(job)
 
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint.of_files(
-            [(each.descriptor, each.opened.st_size) for each in self._parts]
-        )
+        """Call it once."""
+        found = self._hash() if self._hashed is None else self._hashed.get()
+        if isinstance(found, BaseException):
+            raise found
+        return found
+
+    def _hash(self) -> Fingerprint:
+        files = [(part.descriptor, part.opened.st_size) for part in self._parts]
+        return Fingerprint.of_files(files, lambda: self.closed)
 
     def copy_into(self, folder: Path) -> Path:
         """Copy every part, and give the path of the first."""
@@ -74,14 +99,17 @@ def open_gguf(path: PathLike) -> Iterator[GgufFile]:
             names = _stable_names(parts, cleanup)
         except OSError:  # no such names or no temporary folder: `check_unchanged` notices a rename
             names = paths
+        file = GgufFile(parts, names)
         try:
-            yield GgufFile(parts, names)
+            yield file
         except ModelLoadError as error:
             message = str(error)
             for name, each in zip(names, paths, strict=True):
                 message = message.replace(str(name), str(each))
             error.args = (message,)
             raise
+        finally:
+            file.closed = True  # which ends a hash that nobody waits for any more
 
 
 def _open(path: Path, cleanup: contextlib.ExitStack) -> _Part:

@@ -92,6 +92,8 @@ class Model(SharedHandle[NativeModel]):
         with open_gguf(path) as file:
             self._path = file.path
             check_weights_fit(file, values, overrides)
+            if not values.get("vocab_only"):
+                file.start_fingerprint()
             native = NativeModel(lib.pyllama_model_load(file.names[0], struct, callback))
             super().__init__(native, free_native)
             try:

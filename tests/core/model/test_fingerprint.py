@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from pyllama import Model, StateError
+from pyllama import Model, ModelLoadError, StateError
 from pyllama.core.model.gguf_file import open_gguf
 from tests.core.support import context, holding, noise
 
@@ -57,6 +57,16 @@ def test_a_fine_tune_that_the_samples_miss_refuses_the_state(plain, tmp_path):
     again = context(Model(base))
     again.memory.restore(state)
     assert again.memory.cached() == len(TEXT)
+
+
+def test_a_load_that_fails_stops_the_hash(plain, tmp_path):
+    path = padded(plain.path, tmp_path / "model.gguf", 1 << 33)
+    with pytest.raises(ModelLoadError), open_gguf(path) as file:
+        file.start_fingerprint()
+        raise ModelLoadError
+    # The next file that is opened gets the same descriptor.
+    with path.open("rb"), pytest.raises(OSError, match=r"closed|Bad file descriptor"):
+        file.fingerprint()
 
 
 def test_the_sampled_hash_is_that_of_earlier_releases(plain, tmp_path):
