@@ -3,7 +3,8 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from pyllama.ownership.pointee import CPointer, loan
+from pyllama.ownership.loan import loan
+from pyllama.ownership.pointee import CPointer
 from pyllama.raw import ffi
 
 
@@ -13,4 +14,5 @@ def lend(handle: Any, pointer: CPointer) -> "AbstractContextManager[CPointer, No
     ctype = untyped.typeof(pointer)
     if not pointer:
         return nullcontext(pointer)
-    return loan(handle, ctype.item.cname.removeprefix("struct "), untyped.cast(ctype, pointer))
+    kind, address = ctype.item.cname.removeprefix("struct "), untyped.cast("uintptr_t", pointer)
+    return loan(handle, kind, untyped.cast(ctype, pointer), int(address))

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from pyllama.errors import MovedError, OwnershipError
-from pyllama.ownership.pointee import CPointer, Owned, Pointee, Task, loans
-from pyllama.ownership.registry import pointees, register
+from pyllama.ownership.loan import loan_at
+from pyllama.ownership.pointee import CPointer, Owned, Pointee, Task, Whole, shared_view
+from pyllama.ownership.registry import pointees, pointers_to, register
 
 
 class Pointers(Protocol):
@@ -91,9 +92,9 @@ class Checks:
                     for used in pointee.uses:
                         if used.lifetime.freed:
                             raise used.stale_error()
-                        if used.resource not in seen and not used.closed:
+                        if used.resource not in seen and (handle := used.open_handle()):
                             seen.append(used.resource)
-                            task = used.run, (used.handle, task)
+                            task = used.run, (handle, task)
                 result = task[0](*task[1])
             except OwnershipError as error:
                 raise type(error)(f"{name}: {error}") from None
@@ -161,10 +162,7 @@ class Checks:
         return pointee
 
     def _at(self, kind: str, address: int | None) -> Pointee | None:
-        for pointee, pointer in loans.copy().items():
-            if pointee.kind == kind and self._pointers.address(pointer) == address:
-                return pointee
-        return self._by_address.get((kind, address))
+        return loan_at(kind, address) or self._by_address.get((kind, address))
 
     def _finish(
         self,
@@ -179,15 +177,18 @@ class Checks:
         before = [address(self._output(args, None, at, field)) for at, field, _ in rule.outputs]
         result = function(*args)
         first, known = given[0] if given else None, list(filter(None, given))
+        if rule.action == "releases" and rule.result and isinstance(first, Whole):
+            self._release(rule.name, rule.result, first, result)
+            return result
         for position in rule.clears:
-            if isinstance(cleared := found[position], Owned):
+            if isinstance(cleared := found[position], Whole):
                 cleared.clear_parts(rule.name)
         for (at, field, kind), old in zip(rule.outputs, before, strict=True):
             output = self._output(args, result, at, field)
             if (new := address(output)) and not self._is_live(kind, old, new):
                 self._make(kind, output, known)
-        if rule.action in ("keeps", "replaces") and isinstance(first, Owned):
-            first.keep(known[1:], rule.name, replace=rule.action == "replaces")
+        if rule.action in ("keeps", "replaces") and isinstance(first, Whole):
+            first.dependencies.add(known[1:], rule.name, replace=rule.action == "replaces")
         elif rule.result and address(result):
             register(result, self._result(rule.action, rule.result, result, first, known))
         return result
@@ -201,13 +202,32 @@ class Checks:
         known: list[Pointee],
     ) -> Pointee | None:
         existing = None if action == "makes" else self._at(kind, self._pointers.address(pointer))
-        if existing and not existing.closed:
-            if action == "releases" and isinstance(first, Owned):
-                first.give_up(existing.check_owned())
+        if existing and existing.closed:
+            existing = None
+        if action != "shows":
+            return existing or self._make(kind, pointer, known)
+        if not first or isinstance(existing, Owned):
             return existing
-        if action == "shows":
-            return first and first.part(kind)
-        return self._make(kind, pointer, known)
+        if self._types[kind].shared:  # a context's model: unlike a part, it is for all threads
+            origin = first.dependencies.shared_origin()
+            return shared_view(kind, origin, first.lifetime) if origin else existing
+        return existing or first.part(kind)
+
+    def _release(self, function: str, kind: str, holder: Whole, pointer: Any) -> None:
+        """Record that a chain gave up a stage, which is now the program's to free."""
+        if not (address := self._pointers.address(pointer)):
+            return
+        stage = self._at(kind, address)
+        if isinstance(stage, Owned) and stage in holder.dependencies.adopted:
+            holder.give_up(stage)
+        else:
+            stage = self._make(kind, pointer, [holder])
+        # Pointers to the chain's stages stay valid. Those to their own stages may now be the
+        # released one's, and freed with it, so they have to be got again.
+        shown = pointers_to(holder.part(kind))
+        holder.clear_parts(function)
+        for each in (pointer, *shown):
+            register(each, stage if self._pointers.address(each) == address else holder.part(kind))
 
     def _is_live(self, kind: str, old: int | None, new: int) -> bool:
         """Whether a call that failed only left the handle that was there before."""
@@ -230,8 +250,8 @@ class Checks:
         kept = [each for each in arguments if each.kind in facts.keeps]
         for each in arguments:
             if each.kind == kind:  # a copy needs what the original does
-                kept += each.all_kept() if isinstance(each, Owned) else [each] * bool(facts.keeps)
-        made.keep(kept, None)
+                kept += each.dependencies.all()
+        made.dependencies.add(kept)
         for each in kept if facts.freed_with_kept else ():
             if isinstance(each, Owned):
                 each.freed_along.append(made)
@@ -241,21 +261,23 @@ class Checks:
 
 def _under_checks(given: Iterable[Pointee | None], task: Task) -> Any:
     direct = list(filter(None, given))
-    used = [other for each in direct for other in each.uses]
-    for other in used:
-        if other.lifetime.freed:
-            raise other.stale_error()
-    used = [other for other in used if not other.closed]
-    for pointee in {each.resource: each for each in (*used, *direct)}.values():
-        task = pointee.run, (pointee.handle, task)
+    to_borrow = {}
+    for used in [other for each in direct for other in each.uses]:
+        if used.lifetime.freed:
+            raise used.stale_error()
+        if handle := used.open_handle():
+            to_borrow[used.resource] = used.run, handle
+    to_borrow |= {each.resource: (each.run, each.handle) for each in direct}
+    for run, handle in to_borrow.values():
+        task = run, (handle, task)
     return task[0](*task[1])
 
 
 def _adopt(holder: Pointee | None, part: Owned, task: Task) -> Any:
-    if not isinstance(holder, Owned):  # a loan, a part or a bare pointer
+    if not isinstance(holder, Whole):  # a part or a bare pointer
         raise MovedError(
-            f"only a {part.kind} that the checked API made can take this one over; "
-            "make that one here too, or both with the raw API"
+            f"only a {part.kind} that the checked API made, or that `pointer()` lent, can take "
+            "this one over; make that one here too, or both with the raw API"
         )
     holder.adopt(part)
     try:
@@ -263,5 +285,5 @@ def _adopt(holder: Pointee | None, part: Owned, task: Task) -> Any:
     except BaseException:
         holder.give_up(part)
         raise
-    holder.keep(part.all_kept(), None)
+    holder.dependencies.add(part.dependencies.all())
     return result

@@ -101,7 +101,10 @@ class Handle(ThreadBound, _Borrowable, Generic[Pointer]):
         free: Callable[[Pointer], object],
         depends_on: Iterable[SharedHandle[Any]] = (),
     ) -> None:
-        self.__ownership__.resource = new_resource(self, pointer, free, depends_on)
+        resource = self.__ownership__.resource = new_resource(self, pointer, free, depends_on)
+        # The handle's own reference, which closing releases. Without it, the first dependent to
+        # let go would leave none, and free the pointer under the handle.
+        resource.references.add(None)
         self.__ownership__.cell["pointer"] = pointer
 
 

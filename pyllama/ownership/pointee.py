@@ -1,15 +1,13 @@
 """The C object behind a plain pointer, held in one of this package's handles."""
 
 import functools
-import weakref
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
-from pyllama._support.block import block
 from pyllama.errors import ClosedError, MovedError
 from pyllama.ownership.bound import Parcel, ThreadBound, bound_of
-from pyllama.ownership.handle import Handle, Part, borrows
-from pyllama.ownership.registry import register
+from pyllama.ownership.handle import Handle, borrows
 from pyllama.ownership.resource import Reference, Resource
 from pyllama.ownership.shared import SharedHandle, reads
 
@@ -23,9 +21,6 @@ def _run(_handle: Any, _pointer: object, task: Task) -> Any:
 
 _borrowing, _reading = borrows(_run), reads(_run)
 
-# The loans that are open, for finding one from a copy of its pointer.
-loans: dict["Pointee", object] = {}
-
 
 class Lifetime:
     """That of a pointer which goes stale while its handle lives on."""
@@ -37,11 +32,53 @@ class Lifetime:
         self.freed = False  # a loan's memory outlives it for as long as something keeps it
 
 
-class Pointee:
-    """A part or a loan of what `handle` owns. `run(handle, task)` does a task under its checks."""
+class Dependencies:
+    """The other C objects that one points to. They are not freed before it is."""
 
-    def __init__(self, kind: str, handle: Any, lifetime: Lifetime) -> None:
+    def __init__(self) -> None:
+        # By the function that gave them, or under None for those that it was made from.
+        self._groups: dict[str | None, list[tuple[Pointee, Reference[Any]]]] = {}
+        self.thread_bound: list[Pointee] = []  # a call on the object must borrow these too
+        self.adopted: list[Owned] = []  # C frees these together with the object
+
+    def all(self) -> list["Pointee"]:
+        return [each for group in self._groups.values() for each, _ in group]
+
+    def add(
+        self, others: Iterable["Pointee"], function: str | None = None, replace: bool = False
+    ) -> None:
+        """The caller is inside a call that borrows them, or has something that keeps them."""
+        old = self._groups.get(function, [])
+        known = set() if replace else {reference.resource for _, reference in old}
+        new = [(it, Reference(it.resource)) for it in others if it.resource not in known]
+        self._groups[function] = new if replace else old + new
+        self.thread_bound[:] = [each for each in self.all() if not each.is_shared]
+        for _, reference in old if replace else ():
+            reference.release()
+
+    def shared_origin(self) -> Reference[Any] | None:
+        """What keeps the shared object that this one was made from, as a context from a model."""
+        return next((kept for each, kept in self._groups.get(None, ()) if each.is_shared), None)
+
+    def release(self) -> None:
+        """Call it once the object is freed. It may run on any thread, and more than once."""
+        for part in self.adopted:
+            for ownership in list(part.handle.__ownership__.with_parts()):
+                ownership.end()
+        for group in self._groups.values():
+            for _, reference in group:
+                reference.release()
+        self._groups, self.thread_bound[:], self.adopted = {}, [], []
+
+
+class Pointee:
+    """All or part of what `handle` owns. `run(handle, task)` does a task under its checks."""
+
+    def __init__(
+        self, kind: str, handle: Any, lifetime: Lifetime, dependencies: Dependencies
+    ) -> None:
         self.kind, self.handle, self.lifetime = kind, handle, lifetime
+        self.dependencies = dependencies
         self.is_shared = isinstance(handle, SharedHandle)
         self.run: Callable[[Any, Task], Any] = _reading if self.is_shared else _borrowing
         record = handle.__reference__ if self.is_shared else handle.__ownership__
@@ -62,10 +99,22 @@ class Pointee:
         """What `send` and `Mutex` move in its place."""
         return None
 
+    def open_handle(self) -> object | None:
+        """What a dependent borrows a thread-bound object by, or None if its handle is gone.
+
+        A dependent may outlast a loan, so whether the loan has ended does not matter here.
+        """
+        try:
+            ownership = self.handle.__ownership__
+        except ReferenceError:  # a loan holds its lender weakly
+            return None
+        return None if ownership.owner is None else SimpleNamespace(__ownership__=ownership)
+
     def part(self, kind: str) -> "Pointee":
         part = self._last_part
         if not part or part.kind != kind or part.lifetime is not self.parts_lifetime:
-            self._last_part = part = Pointee(kind, self.handle, self.parts_lifetime)
+            part = Pointee(kind, self.handle, self.parts_lifetime, self.dependencies)
+            self._last_part = part
         return part
 
     def stale_error(self) -> ClosedError:
@@ -78,6 +127,30 @@ class Pointee:
                 "which will free it; free or move only what you made"
             )
         return self
+
+
+class Whole(Pointee):
+    """An object with a handle of its own, unlike a part. Calls can change what it holds."""
+
+    def __init__(self, kind: str, handle: Any, dependencies: Dependencies) -> None:
+        super().__init__(kind, handle, Lifetime(), dependencies)
+        self.parts_lifetime = Lifetime()
+        self.uses = dependencies.thread_bound
+
+    def clear_parts(self, function: str) -> None:
+        self.parts_lifetime.ended = f"went with a later call of {function}; get it again"
+        self.parts_lifetime.freed = True
+        self.parts_lifetime = Lifetime()
+
+    def adopt(self, part: "Owned") -> None:
+        self.handle.adopt(part.handle)
+        self.dependencies.adopted.append(part)
+        part.is_adopted = True
+
+    def give_up(self, part: "Owned") -> None:
+        self.handle.__ownership__.parts.remove(part.handle)
+        self.dependencies.adopted.remove(part)
+        part.handle.__ownership__.holder, part.is_adopted = None, False
 
 
 class _Freeing:
@@ -99,48 +172,25 @@ def _handle_class(kind: str, shared: bool) -> Any:
     return type(kind, (_Freeing, SharedHandle if shared else Handle), {})
 
 
-class Owned(Pointee):
+def shared_view(kind: str, reference: Reference[Any], lifetime: Lifetime) -> Pointee:
+    """A shared object that any thread may use for as long as someone else holds `reference`."""
+    handle = object.__new__(_handle_class(kind, True))
+    handle.__reference__ = reference
+    return Pointee(kind, handle, lifetime, Dependencies())
+
+
+class Owned(Whole):
     """One that the program made, and has to free."""
 
     def __init__(self, kind: str, shared: bool, free: Callable[[], object]) -> None:
-        super().__init__(kind, _handle_class(kind, shared)(free, self._free), Lifetime())
-        if not shared:  # its own, which closing releases; or a dependent's would be the last
-            self.resource.references.add(None)
+        super().__init__(kind, _handle_class(kind, shared)(free, self._free), Dependencies())
         self._unfreed = [True]
-        self.parts_lifetime = Lifetime()
-        self.kept: dict[object, list[tuple[Pointee, Reference[Any]]]] = {}
         self.is_adopted = False
         self.freed_along: list[Owned] = []
 
     @property
     def bound(self) -> ThreadBound | None:
         return None if self.is_shared else self.handle
-
-    def keep(self, others: Iterable[Pointee], key: object, replace: bool = False) -> None:
-        """The caller is inside a call that borrows them, or has something that keeps them."""
-        old = self.kept.get(key, [])
-        known = set() if replace else {reference.resource for _, reference in old}
-        new = [(it, Reference(it.resource)) for it in others if it.resource not in known]
-        self.kept[key] = new if replace else old + new
-        self.uses = [each for each in self.all_kept() if not each.is_shared]
-        for _, reference in old if replace else ():
-            reference.release()
-
-    def all_kept(self) -> list[Pointee]:
-        return [each for group in self.kept.values() for each, _ in group]
-
-    def clear_parts(self, function: str) -> None:
-        self.parts_lifetime.ended = f"went with a later call of {function}; get it again"
-        self.parts_lifetime.freed = True
-        self.parts_lifetime = Lifetime()
-
-    def adopt(self, part: "Owned") -> None:
-        self.handle.adopt(part.handle)
-        part.is_adopted = True
-
-    def give_up(self, part: "Owned") -> None:
-        self.handle.__ownership__.parts.remove(part.handle)
-        part.handle.__ownership__.holder, part.is_adopted = None, False
 
     def free(self) -> None:
         """At once, or else when the last call or dependent is gone."""
@@ -157,30 +207,13 @@ class Owned(Pointee):
             each.handle.close()
 
     def _free(self, free: Callable[[], object]) -> None:
-        if self.handle.asked:
+        if self.handle.asked or self.is_adopted:
             try:
                 if not self.is_adopted:  # its holder's own function frees it
                     free()
             finally:
-                for key in list(self.kept):
-                    self.keep((), key, replace=True)
+                self.dependencies.release()
                 self.freed_along = []
-
-
-@block
-def loan(
-    handle: Handle[Any] | Part | SharedHandle[Any], kind: str, pointer: CPointer
-) -> Generator[CPointer, None, None]:
-    """Let checked functions take this very pointer object, until the block ends."""
-    # Weakly, or a pointer that outlives the block would keep the lender from being freed.
-    pointee = Pointee(kind, weakref.proxy(handle), Lifetime())
-    try:
-        register(pointer, pointee)
-        loans[pointee] = pointer
-        yield pointer
-    finally:
-        pointee.lifetime.ended = "was lent by a `with pointer()` block that has ended"
-        loans.pop(pointee, None)
 
 
 def send(handle: CPointer) -> Parcel[CPointer]:

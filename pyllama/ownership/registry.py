@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 pointees: dict[int, Any] = {}
-_watchers: dict[int, object] = {}
+_watchers: dict[int, weakref.ref[Any]] = {}
 
 
 def register(pointer: object, pointee: object) -> None:
@@ -19,3 +19,9 @@ def register(pointer: object, pointee: object) -> None:
 
     _watchers[key] = weakref.ref(pointer, forget)
     pointees[key] = pointee
+
+
+def pointers_to(pointee: object) -> list[Any]:
+    """The pointer objects that stand for `pointee`."""
+    watchers = [ref for key, ref in _watchers.copy().items() if pointees.get(key) is pointee]
+    return [pointer for ref in watchers if (pointer := ref()) is not None]

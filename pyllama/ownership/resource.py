@@ -8,7 +8,7 @@ without it. The count is a set, so that releasing one reference twice does no ha
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 Pointer = TypeVar("Pointer")
 
@@ -19,6 +19,10 @@ unfreed: set["Resource[Any]"] = set()
 def live_resources() -> Counter[str]:
     """How many native objects are not yet freed, by the class that made them."""
     return Counter(resource.kind for resource in unfreed.copy())
+
+
+class Releasable(Protocol):
+    def release(self) -> None: ...
 
 
 class Resource(Generic[Pointer]):
@@ -35,7 +39,8 @@ class Resource(Generic[Pointer]):
         self.kind = kind
         self.pointer = pointer
         self.references: set[object] = set()
-        self._parents = list(parents)
+        self.parents = list(parents)
+        self.dependencies: Releasable | None = None  # those that it gains while it is on loan
         self._free = [free]
         self._pid = os.getpid()
         unfreed.add(self)
@@ -64,7 +69,9 @@ class Resource(Generic[Pointer]):
 
     def _release_parents(self) -> None:
         self._unfreed.discard(self)
-        for parent in self._parents:
+        if self.dependencies:
+            self.dependencies.release()
+        for parent in self.parents:
             parent.release()
 
 

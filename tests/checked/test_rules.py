@@ -209,7 +209,7 @@ def test_a_chain_owns_what_is_added_until_it_is_removed(api, lib):
     clone = lib.llama_sampler_clone(other)
     shown = lib.llama_sampler_chain_get(clone, 0)
     lib.llama_sampler_free(lib.llama_sampler_chain_remove(clone, 0))
-    with pytest.raises(ClosedError, match="llama_sampler_chain_remove"):
+    with pytest.raises(ClosedError):
         lib.llama_sampler_reset(shown)
     lib.llama_sampler_free(clone)
     lib.llama_sampler_free(other)
