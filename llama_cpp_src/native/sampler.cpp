@@ -10,6 +10,7 @@
 #include "context.h"
 #include "grammar.h"
 #include "lark.h"
+#include "sampler_penalties.h"
 #include "versions.h"
 
 namespace pyllama {
@@ -24,9 +25,10 @@ bool better(const llama_token_data & a, const llama_token_data & b) {
     return a.logit > b.logit || (a.logit == b.logit && a.id < b.id);
 }
 
-// The `count` best finite logits, in no order, from one pass that mostly skips whole blocks.
+// The `count` best finite logits, with the worst of them first, from one pass that mostly skips whole
+// blocks. The tokens that `except` has counted are left out.
 void best_logits(const float * logits, int32_t size, size_t count,
-                 std::vector<llama_token_data> & heap) {
+                 std::vector<llama_token_data> & heap, const OutputPenalties * except = nullptr) {
     constexpr int32_t BLOCK = 64;
     heap.clear();
     float bar = -INFINITY;
@@ -37,6 +39,7 @@ void best_logits(const float * logits, int32_t size, size_t count,
         for (int32_t id = start; above && id < stop; id++) {
             if (logits[id] <= bar) continue;
             if (!(logits[id] < INFINITY)) throw damaged_logits();
+            if (except && except->has(id)) continue;
             if (heap.size() == count) {
                 std::pop_heap(heap.begin(), heap.end(), better);
                 heap.pop_back();
@@ -138,13 +141,13 @@ Sampler::Sampler(const Model & model, const pyllama_sampling & s)
     if (!biases.empty()) {
         add(llama_sampler_init_logit_bias(vocabulary.size, biases.size(), biases.data()));
     }
-    const bool penalizes = s.penalty_last_n > 0 && (s.repeat_penalty != 1 ||
-                                                    s.frequency_penalty != 0 ||
-                                                    s.presence_penalty != 0);
-    if (penalizes) {
-        penalties.push_back(add(versions::penalties(vocabulary.size, s.penalty_last_n,
-                                                    s.repeat_penalty, s.frequency_penalty,
-                                                    s.presence_penalty)));
+    const int32_t repeat_window = s.repeat_penalty == 1 ? 0 : s.penalty_last_n;
+    if (repeat_window > 0) {
+        penalties.push_back(
+            add(versions::penalties(vocabulary.size, repeat_window, s.repeat_penalty, 0, 0)));
+    }
+    if (s.frequency_penalty != 0 || s.presence_penalty != 0) {
+        add(output_penalties_stage(vocabulary.size, s.frequency_penalty, s.presence_penalty));
     }
     if (s.dry_multiplier > 0) {
         penalties.push_back(add(versions::dry(vocabulary.vocab, s.dry_multiplier, s.dry_base,
@@ -155,11 +158,11 @@ Sampler::Sampler(const Model & model, const pyllama_sampling & s)
     add_selection(s);
     refill_penalties();
 
-    // Top-k keeps k tokens. Each bias and penalty can push one down and so let one more in.
+    // Top-k keeps k tokens. Each bias, and each token in the repeat penalty's window, can push one
+    // down and so let one more in. `shortlist` sees to the output penalties.
     const size_t kept = s.temperature == 0 ? 1 : s.mirostat || s.top_n_sigma > 0 ? 0 : s.top_k;
-    const bool rewards = s.repeat_penalty < 1 || s.frequency_penalty < 0 || s.presence_penalty < 0;
-    if (kept > 0 && !rewards && s.dry_multiplier == 0) {
-        contenders = kept + biases.size() + (penalizes ? s.penalty_last_n : 0);
+    if (kept > 0 && s.repeat_penalty >= 1 && s.dry_multiplier == 0) {
+        contenders = kept + biases.size() + repeat_window;
         if (contenders > MAX_CONTENDERS) contenders = 0;
     }
 }
@@ -240,13 +243,23 @@ void Sampler::apply_grammar(Candidates & candidates) {
 bool Sampler::shortlist(const float * logits, Candidates & candidates) {
     if (contenders == 0) return false;
     const size_t count = contenders + (grammar < 0 ? 0 : GRAMMAR_MARGIN);
-    best_logits(logits, vocabulary.size, count, candidates);
+    // A token that is penalized for being in the output may fall any distance, so it takes none of
+    // those places. It joins the list if it is as good as the worst there, or if it may rise.
+    const OutputPenalties * output = output_penalties_in(raw);
+    best_logits(logits, vocabulary.size, count, candidates, output);
+    const float worst = candidates.size() == count ? candidates.front().logit : -INFINITY;
     if (grammar >= 0) {
         apply_grammar(candidates);
         const size_t rejected = std::count_if(candidates.begin(), candidates.end(), ruled_out);
         if (rejected > GRAMMAR_MARGIN) return false;
     }
     for (const llama_token token : favoured) candidates.push_back({token, logits[token], 0});
+    if (output) {
+        const float bar = output->can_raise_a_logit() ? -INFINITY : worst;
+        for (const llama_token token : output->tokens()) {
+            if (logits[token] >= bar) candidates.push_back({token, logits[token], 0});
+        }
+    }
     // In the vocabulary's order, so that ties fall as they would among all candidates.
     std::sort(candidates.begin(), candidates.end(), [](auto & a, auto & b) { return a.id < b.id; });
     const auto same = [](auto & a, auto & b) { return a.id == b.id; };

@@ -49,7 +49,7 @@ private:
     const Vocabulary & vocabulary;
     const std::unique_ptr<llama_sampler, void (*)(llama_sampler *)> chain;
     int grammar = -1;            // indices into the chain
-    std::vector<int> penalties;  // the stages whose state is a function of `history`
+    std::vector<int> penalties;  // the stages that look back over `history`, prompt included
     std::vector<llama_token> history;  // the prompt's end, then what was accepted
     size_t prompt_length;
     size_t penalized_from = 0;  // in `history`

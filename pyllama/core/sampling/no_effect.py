@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_PENALTIES = ("repeat_penalty", "frequency_penalty", "presence_penalty")
 _TUNING = {
+    "repeat_penalty": ("penalty_last_n",),
     "dry_multiplier": ("dry_base", "dry_allowed_length", "dry_last_n", "dry_breakers"),
     "mirostat": ("mirostat_tau", "mirostat_eta"),
     "xtc_probability": ("xtc_threshold",),
@@ -19,7 +19,7 @@ _HIGHEST_XTC_THRESHOLD = 0.5  # XTC acts only when two tokens are above it
 
 def without_effect(
     values: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> Iterator[tuple[str, str]]:
+) -> Iterator[tuple[list[str], str]]:
     """For each cause, the settings and the reason. A default, or "off", asks for nothing."""
     asked = {
         name
@@ -28,7 +28,7 @@ def without_effect(
     }
     for names, reason in _causes(values, asked):
         if idle := [name for name in names if name in asked]:
-            yield f"setting {' and '.join(idle)}", reason
+            yield idle, reason
             asked.difference_update(idle)
 
 
@@ -39,9 +39,7 @@ def _causes(values: Mapping[str, Any], asked: set[str]) -> list[tuple[tuple[str,
     elif values["mirostat"]:
         causes.append(((*_CUTS, *_RESHAPING), "with mirostat, which chooses the token by itself"))
     if values["penalty_last_n"] == 0:
-        causes.append((_PENALTIES, "with penalty_last_n=0"))
-    if asked.isdisjoint(_PENALTIES):
-        causes.append((("penalty_last_n",), f"without one of {', '.join(_PENALTIES)}"))
+        causes.append((("repeat_penalty",), "with penalty_last_n=0"))
     if values["dry_last_n"] <= values["dry_allowed_length"]:
         causes.append((("dry_multiplier",), "unless dry_last_n is above dry_allowed_length"))
     if values["xtc_threshold"] > _HIGHEST_XTC_THRESHOLD:

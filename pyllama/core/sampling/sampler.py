@@ -87,7 +87,8 @@ def _sample(_: Handle[Source], source: object, sampler: NativeSampler, index: in
 class Sampler(Handle[NativeSampler]):
     """Chooses tokens as `sampling` says, and remembers them. It belongs to one thread.
 
-    `sampling=None` is greedy. The penalties count `prompt` as text already seen.
+    `sampling=None` is greedy. `repeat_penalty` and DRY count `prompt` as text already seen, while
+    `frequency_penalty` and `presence_penalty` count only the tokens that it samples or accepts.
     """
 
     def __init__(

@@ -54,6 +54,8 @@ _INTEGERS = {
     "logprobs": MAX_LOGPROBS,
     "prompt_logprobs": MAX_LOGPROBS,
 }
+_FLAGS = ("ignore_eos", "infill")
+_SCALARS = (*_NUMBERS, *_INTEGERS, *_FLAGS)
 _IN_FILE = "general.sampling."
 _FILE_NAMES = {"temp": "temperature", "penalty_repeat": "repeat_penalty"}
 _OPTIONAL = {"seed", "logprobs", "prompt_logprobs", "adaptive_target"}
@@ -110,31 +112,19 @@ class Sampling:
         """The defaults that the model's file recommends, under any `settings` that are given."""
         from pyllama.core.model.model import Model
 
-        recommended: dict[str, Any] = {}
-        for key, text in instance("model", model, Model).metadata.items():
-            if not key.startswith(_IN_FILE):
-                continue
-            name = _FILE_NAMES.get(key.removeprefix(_IN_FILE), key.removeprefix(_IN_FILE))
-            if name in _NUMBERS:
-                recommended[name] = float(text)
-            elif name in _INTEGERS:  # to llama.cpp, a negative one is "no limit"
-                no_limit = MAX_LOOKBACK if name == "penalty_last_n" else 0
-                recommended[name] = int(text) if int(text) >= 0 else no_limit
-            else:
-                warn_no_effect(f"the model's {key}", "here: Sampling has no such setting")
+        recommended = _recommended(instance("model", model, Model).metadata)
+        given = {
+            name: _checked(name, value) for name, value in settings.items() if name in _SCALARS
+        }
+        # A file may tune a stage that is switched off. That is not the caller's mistake, so it is
+        # left out and not warned of.
+        for names, _ in without_effect(_DEFAULTS | recommended | given, _DEFAULTS):
+            recommended = {name: value for name, value in recommended.items() if name not in names}
         return cls(**recommended | settings)
 
     def __post_init__(self) -> None:
         values = vars(self)  # written to directly, as the class is frozen
-        for name, value in values.items():
-            if value is None and name in _OPTIONAL:
-                continue
-            if name in _NUMBERS:
-                values[name] = number(name, value, *_NUMBERS[name])
-            elif name in _INTEGERS:
-                values[name] = integer(name, value, 0, _INTEGERS[name])
-            elif name in ("ignore_eos", "infill"):
-                values[name] = flag(name, value)
+        values.update({name: _checked(name, values[name]) for name in _SCALARS})
         if self.grammar is not None:
             instance("grammar", self.grammar, str)
             if self.json_schema is not None:
@@ -156,10 +146,47 @@ class Sampling:
         values["logit_bias"] = _bias_pairs(self.logit_bias)
         values["dry_breakers"] = _breakers(self.dry_breakers)
         for names, reason in without_effect(values, _DEFAULTS):
-            warn_no_effect(names, reason)
+            warn_no_effect(f"setting {' and '.join(names)}", reason)
 
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Sampling)}
+
+
+def _checked(name: str, value: Any) -> float | None:
+    """The value of one of `_SCALARS`, in its proper type."""
+    if value is None and name in _OPTIONAL:
+        return None
+    if name in _NUMBERS:
+        return number(name, value, *_NUMBERS[name])
+    if name in _INTEGERS:
+        return integer(name, value, 0, _INTEGERS[name])
+    return flag(name, value)
+
+
+def _recommended(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """The settings in a model's file. One that cannot be used does not keep the model from use."""
+    settings = {}
+    for key, text in metadata.items():
+        if not key.startswith(_IN_FILE):
+            continue
+        name = _FILE_NAMES.get(key.removeprefix(_IN_FILE), key.removeprefix(_IN_FILE))
+        if name not in _NUMBERS and name not in _INTEGERS:
+            warn_no_effect(f"the model's {key}", "here: Sampling has no such setting")
+            continue
+        try:
+            settings[name] = _checked(name, _from_file(name, text))
+        except ValueError as error:
+            warn_no_effect(f"the model's {key}", f"here: {error}")
+    return settings
+
+
+def _from_file(name: str, text: str) -> float:
+    if name in _NUMBERS:
+        return float(text)
+    value = int(text)  # to llama.cpp, a negative one is "no limit"
+    if name == "penalty_last_n":
+        return value if 0 <= value <= MAX_LOOKBACK else MAX_LOOKBACK
+    return max(value, 0)
 
 
 def _schema_text(schema: object) -> str | None:

@@ -1,5 +1,6 @@
 """llama.cpp's own samplers, chained as its programs do and given every candidate."""
 
+import functools
 import math
 
 import numpy as np
@@ -8,6 +9,8 @@ from pyllama.raw import ffi, lib
 
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 IS_PINNED = hasattr(lib, "llama_process")
+LONGER_THAN_ANY_TEST = 1000
+OUTPUT_PENALTIES = 2  # their place in the chain
 
 
 def draw_all(model, sampling, prompt, rows):
@@ -17,6 +20,7 @@ def draw_all(model, sampling, prompt, rows):
             lib.llama_sampler_chain_add(chain, stage)
         for token in prompt:
             lib.llama_sampler_accept(chain, token)
+        lib.llama_sampler_reset(lib.llama_sampler_chain_get(chain, OUTPUT_PENALTIES))
         tokens = [_draw(chain, row) for row in rows]
         lib.llama_sampler_free(chain)
     return tokens
@@ -37,8 +41,9 @@ def _stages(model, vocab, s):
     size, endings = model.n_vocab, model.special_tokens.endings
     biases = [*s.logit_bias, *((token, -math.inf) for token in endings if s.ignore_eos)]
     yield lib.llama_sampler_init_logit_bias(size, len(biases), biases)
-    penalties = s.penalty_last_n, s.repeat_penalty, s.frequency_penalty, s.presence_penalty
-    yield lib.llama_sampler_init_penalties(*[size] * IS_PINNED, *penalties)
+    penalties = functools.partial(lib.llama_sampler_init_penalties, *[size] * IS_PINNED)
+    yield penalties(s.penalty_last_n, s.repeat_penalty, 0, 0)
+    yield penalties(LONGER_THAN_ANY_TEST, 1, s.frequency_penalty, s.presence_penalty)
     breakers = [ffi.new("char[]", text.encode()) for text in s.dry_breakers]
     dry = s.dry_multiplier, s.dry_base, s.dry_allowed_length, s.dry_last_n, breakers, len(breakers)
     yield lib.llama_sampler_init_dry(vocab, *[model.n_ctx_train] * (not IS_PINNED), *dry)

@@ -7,7 +7,8 @@ import pytest
 from pyllama import Model, Sampler, Sampling
 
 IDLE = [
-    ({"penalty_last_n": 0}, {"repeat_penalty": 2, "presence_penalty": 3}),
+    ({"penalty_last_n": 0}, {"repeat_penalty": 2}),
+    ({"presence_penalty": 3}, {"penalty_last_n": 8}),
     ({}, {"penalty_last_n": 8}),
     ({}, {"dry_base": 3, "dry_allowed_length": 1, "dry_last_n": 9, "dry_breakers": ["a"]}),
     ({"dry_last_n": 0}, {"dry_multiplier": 9}),
@@ -43,7 +44,7 @@ def test_an_idle_setting_warns_once_at_the_caller_and_is_idle(tiny_paths, base, 
     [
         {"temperature": 0, "top_k": 1, "top_p": 0.5, "min_p": 0.1, "seed": 3},
         {"mirostat": 2, "mirostat_tau": 3, "top_k": 0, "top_p": 1, "min_p": 0},
-        {"penalty_last_n": 0, "dry_last_n": 0},
+        {"penalty_last_n": 0, "dry_last_n": 0, "frequency_penalty": 1},
         {"repeat_penalty": 1.1, "penalty_last_n": 8, "dry_multiplier": 1, "dry_base": 2},
         {"adaptive_target": 0, "adaptive_decay": 0.5},
         dataclasses.asdict(Sampling()),
@@ -58,3 +59,25 @@ def test_a_repeated_bias_warns_and_the_last_counts():
         sampling = dataclasses.replace(Sampling(), logit_bias=[(7, 1), (7, 2)])
     assert sampling.logit_bias == ((7, 2),)
     assert caught[0].filename == __file__
+
+
+def recommending(tiny_with, **settings):
+    return tiny_with(metadata={f"general.sampling.{key}": value for key, value in settings.items()})
+
+
+@pytest.mark.filterwarnings("error")
+def test_idle_settings_in_a_models_file_do_not_warn(tiny_with):
+    model = recommending(tiny_with, xtc_probability=0.5, mirostat_tau=3.0, penalty_last_n=2**17)
+    assert Sampling.from_model(model) == Sampling(xtc_probability=0.5)
+    assert Sampling.from_model(model, temperature=0) == Sampling(temperature=0)
+    switched_on = {"mirostat": 2, "repeat_penalty": 1.5}
+    expected = Sampling(mirostat_tau=3, penalty_last_n=2**16, **switched_on)
+    assert Sampling.from_model(model, **switched_on) == expected
+    with pytest.warns(UserWarning, match="setting mirostat_eta has no effect"):
+        Sampling.from_model(model, mirostat_eta=1)
+
+
+def test_a_bad_setting_in_a_models_file_is_named_and_left_out(tiny_with):
+    model = recommending(tiny_with, temp=0.5, penalty_repeat=0.0)
+    with pytest.warns(UserWarning, match="general.sampling.penalty_repeat has no effect"):
+        assert Sampling.from_model(model) == Sampling(temperature=0.5)

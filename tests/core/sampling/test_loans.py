@@ -7,8 +7,8 @@ from pyllama import Sampler, Sampling, StateError
 from pyllama.raw import lib
 from tests.core.support import N_VOCAB, holding
 
-PENALIZING = Sampling(temperature=0, presence_penalty=2)
-LOGITS = -np.arange(N_VOCAB, dtype=np.float32) / 100
+PENALIZING = Sampling(temperature=0, repeat_penalty=2)
+LOGITS = 1 - np.arange(N_VOCAB, dtype=np.float32) / 100
 
 
 def test_a_clone_knows_what_was_accepted(plain):
@@ -39,7 +39,7 @@ def test_custom_is_shown_what_was_sampled(plain):
 
 
 def test_stages_may_be_removed(plain):
-    sampling = Sampling(temperature=0, presence_penalty=2, grammar='root ::= "z"')
+    sampling = Sampling(temperature=0, repeat_penalty=2, grammar='root ::= "z"')
     sampler = Sampler(plain, sampling, prompt=[0])
     with sampler.pointer() as chain:
         lib.llama_sampler_free(lib.llama_sampler_chain_remove(chain, 0))
