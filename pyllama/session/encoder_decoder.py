@@ -40,7 +40,7 @@ class EncoderDecoderSequence(Sequence):
         self._decode(self._start, abort)
         return self._context.logits(-1)
 
-    def remove(self, start: int, stop: int | None) -> None:
+    def remove(self, start: int, stop: int | None, approximate: bool) -> None:
         tokens = self._current.tokens
         start = integer("start", start, 0, len(tokens))
         stop = len(tokens) if stop is None else integer("stop", stop, start, len(tokens))

@@ -55,7 +55,9 @@ class Sequence(ThreadBound):
             self._context.close()
             raise
         self.model = self._context.model
-        self.n_ctx = min(n_ctx or self._context.max_length, self._context.max_length)
+        # The context's size is rounded up, which must not take a session past the trained length.
+        max_length = self._context.max_length
+        self.n_ctx = min(n_ctx or self.model.n_ctx_train or max_length, max_length)
         self._current = Current([])
 
     def _generates(self, params: Mapping[str, Any]) -> bool:
@@ -103,9 +105,9 @@ class Sequence(ThreadBound):
         return self._current.logits.copy()
 
     def truncate(self, length: int) -> None:
-        self.remove(integer("n", length, 0, len(self._current.tokens)), None)
+        self.remove(integer("n", length, 0, len(self._current.tokens)), None, approximate=False)
 
-    def remove(self, start: int, stop: int | None) -> None:
+    def remove(self, start: int, stop: int | None, approximate: bool) -> None:
         tokens = self._current.tokens
         start = integer("start", start, 0, len(tokens))
         stop = len(tokens) if stop is None else integer("stop", stop, start, len(tokens))
@@ -114,7 +116,7 @@ class Sequence(ThreadBound):
             refuse_cut(tokens, stop)
             self._trim(tokens, len(tokens))
             self._current = Current(tokens[:start] + tokens[stop:])
-            self._context.memory.remove(0, start, stop, approximate=True)
+            self._context.memory.remove(0, start, stop, approximate=approximate)
 
     def memory_size(self) -> int:
         self._sync_cache(None)

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar, Unpack
 import numpy as np
 import numpy.typing as npt
 
-from pyllama._support.checks import Prompt, instance
+from pyllama._support.checks import Prompt, flag, instance
 from pyllama._support.threads import Workers
 from pyllama.core.context.abort import Abort
 from pyllama.core.context.state import State
@@ -41,8 +41,8 @@ class SessionParams(ContextParams, total=False):
 class Session(Unique):
     """A sequence of tokens that can be extended, edited, completed and saved, from any thread.
 
-    It always answers as a fresh session given `tokens` would, except after `remove`. Calls take
-    turns, and one made while a completion is open raises `BusyError`.
+    It always answers as a fresh session given `tokens` would, unless `remove` was told to be
+    approximate. Calls take turns, and one made while a completion is open raises `BusyError`.
     """
 
     def __init__(
@@ -104,13 +104,15 @@ class Session(Unique):
         """Keep the first `n` tokens."""
         self._call(lambda sequence: sequence.truncate(n))
 
-    def remove(self, start: int, stop: int | None = None) -> None:
+    def remove(self, start: int, stop: int | None = None, approximate: bool = False) -> None:
         """Remove `tokens[start:stop]`; later tokens close the gap.
 
-        Their cache is kept where the model allows, which is fast, but it was computed with the
-        removed tokens in view: the answers then differ from those of a fresh session.
+        The later tokens are decoded again when next needed. With `approximate`, their cache is kept
+        where the model allows. That is fast, but the cache was computed with the removed tokens in
+        view, so the answers then differ from those of a fresh session.
         """
-        self._call(lambda sequence: sequence.remove(start, stop))
+        approximate = flag("approximate", approximate)
+        self._call(lambda sequence: sequence.remove(start, stop, approximate))
 
     def save(self) -> State:
         """Its tokens and their cache, for `restore` in any process."""

@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 
-from pyllama import ClosedError, ContextFullError, Model, Session
+from pyllama import ClosedError, ContextFullError, Model, Sampling, Session
 from tests.generating import TOLERANCE, fresh_logits, random_tokens
 from tests.models import write_model
 
@@ -58,10 +58,20 @@ def test_set_context_decodes_only_what_is_new(session):
     assert (session.set_context([*tokens[:10], 256, 257]), decoded(session)) == (10, 2)
 
 
-def test_remove_keeps_the_cache_of_what_follows(tiny, session):
+def test_remove_is_exact_and_decodes_only_what_follows(tiny, session):
     tokens = random_tokens(2, 30)
     session.advance(tokens)
+    decoded(session)
     session.remove(5, 15)
+    expected = fresh_logits(tiny, [*tokens[:5], *tokens[15:]])
+    np.testing.assert_allclose(session.logits(), expected, atol=TOLERANCE)
+    assert decoded(session) == 15
+
+
+def test_an_approximate_remove_keeps_the_cache_of_what_follows(tiny, session):
+    tokens = random_tokens(2, 30)
+    session.advance(tokens)
+    session.remove(5, 15, approximate=True)
     decoded(session)
     session.advance([1])
     assert session.tokens == [*tokens[:5], *tokens[15:], 1]
@@ -90,6 +100,7 @@ def test_too_long_an_input_names_both_sizes_and_changes_nothing(session):
         (lambda session: session.truncate(1.0), TypeError),
         (lambda session: session.remove(2, 1), ValueError),
         (lambda session: session.remove(1, 9), ValueError),
+        (lambda session: session.remove(1, 2, approximate="no"), TypeError),
         (lambda session: session.advance([-1]), ValueError),
         (lambda session: session.advance([0.5]), TypeError),
         (lambda session: session.advance(None), TypeError),
@@ -135,6 +146,15 @@ def test_a_session_outlives_the_handle_on_its_model(tiny_paths):
         session = Session(model, n_threads=1)
     session.advance("still here")
     assert len(session.deep_copy().complete(3).result().tokens) == 3
+
+
+@pytest.mark.parametrize("n_ctx", [None, 0])
+def test_by_default_a_session_ends_at_the_trained_length(tiny_paths, n_ctx):
+    with Model(tiny_paths["plain"], kv_overrides={"llama.context_length": 300}) as model:
+        session = Session(model, n_ctx, n_threads=1)
+    session.advance([1] * 290)
+    result = session.complete(None, Sampling(ignore_eos=True)).result()
+    assert (session.n_ctx, len(session.tokens), result.finish_reason) == (300, 300, "context_full")
 
 
 def test_a_closed_session_says_so(session):

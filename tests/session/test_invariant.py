@@ -68,9 +68,15 @@ def test_any_sequence_of_operations(any_tiny, params):
             del self.tokens[self.cut(fraction) :]
 
         @rule(first=FRACTION, second=FRACTION)
-        def remove_and_go_back_before_it(self, first, second):
+        def remove(self, first, second):
             start, stop = sorted([self.cut(first), self.cut(second)])
             self.session.remove(start, stop)
+            del self.tokens[start:stop]
+
+        @rule(first=FRACTION, second=FRACTION)
+        def remove_approximately_and_go_back_before_it(self, first, second):
+            start, stop = sorted([self.cut(first), self.cut(second)])
+            self.session.remove(start, stop, approximate=True)
             assert self.session.tokens == self.tokens[:start] + self.tokens[stop:]
             self.session.truncate(start)
             del self.tokens[start:]
