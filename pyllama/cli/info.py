@@ -37,7 +37,8 @@ def info(model: str | None, filename: str | None, revision: str | None) -> None:
     if path is None:
         return
 
-    with Model(path, n_gpu_layers=0, use_extra_bufts=False) as loaded:  # mapped, and not read
+    # Mapped, so that a model of any size can be described. Nothing reads its weights.
+    with Model(path, n_gpu_layers=0, use_mmap=True, use_extra_bufts=False) as loaded:
         summary = {
             "Model": path,
             "Kind": loaded.description,

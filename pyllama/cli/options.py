@@ -92,6 +92,11 @@ compute = _together(
     ),
     integer("--threads", low=1, help="[default: the CPUs that it may use]"),
     integer("--gpu-layers", low=-1, help="Layers on the GPU: 0 for none, -1 for all."),
+    click.option(
+        "--mmap",
+        is_flag=True,
+        help="Run the model from its file, as one larger than memory must. Do not overwrite it.",
+    ),
 )
 
 
@@ -192,6 +197,9 @@ def load_model(options: dict[str, Any]) -> "Model":
     from pyllama import Model
 
     source, named = options["model"], options["mmproj"]
+    params: dict[str, Any] = {"n_gpu_layers": options["gpu_layers"]}
+    if options["mmap"]:  # repacking would copy the weights into memory after all
+        params |= {"use_mmap": True, "use_extra_bufts": False}
     in_repository = is_repository(source, options["filename"])
     if in_repository and not (named and Path(named).expanduser().exists()):
         model = Model.from_hub(
@@ -199,12 +207,12 @@ def load_model(options: dict[str, Any]) -> "Model":
             options["filename"],
             revision=options["revision"],
             mmproj=named or True,
-            n_gpu_layers=options["gpu_layers"],
+            **params,
         )
     else:
         path = locate_model(source, options["filename"], options["revision"])
         projector = named and Path(named).expanduser()
-        model = Model(path, mmproj=projector, n_gpu_layers=options["gpu_layers"])
+        model = Model(path, mmproj=projector, **params)
     if options.get("images") and not model.has_vision:
         model.close()
         raise click.UsageError("--image needs a vision model's projector; name it with --mmproj")

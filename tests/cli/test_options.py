@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from pyllama.cli.program import program
+from pyllama.core.model.footprint import Place
 from pyllama.testing.tiny_vocabulary import control_token
 
 
@@ -24,6 +25,14 @@ def test_no_option_that_takes_one_value_may_be_given_twice():
     for path, names in options:
         done = CliRunner().invoke(program, [*path, names[0], "a", f"{names[-1]}=b", "--help"])
         assert (done.exit_code, f"{names[-1]} takes one value" in done.stderr) == (2, True), path
+
+
+def test_a_model_larger_than_the_memory_runs_from_its_file(cli, tiny_paths, monkeypatch):
+    monkeypatch.setattr("pyllama.core.model.footprint.host", lambda: Place(None, 1000))
+    monkeypatch.setattr("pyllama.core.context.footprint.host", lambda: Place(None, 1 << 30))
+    assert "--mmap" in cli("run", "a", "-n", 1, "--gpu-layers", 0).stderr
+    assert cli("run", "a", "-n", 1, "--gpu-layers", 0, "--mmap").exit_code == 0
+    assert cli("info", "--model", tiny_paths["plain"]).exit_code == 0
 
 
 def test_flags_and_lists_may(cli):
