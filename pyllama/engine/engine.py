@@ -235,6 +235,7 @@ class Engine(Unique):
         check_micro_batch(generation.media, self._n_ubatch)
         job = Job(generation, generation.tokens, generation.max_length, submitted, key, key is None)
         job.weights, job.unscored = applied.fingerprint, generation.unscored
+        job.sampled_weights = applied.sampled_fingerprint
         completion = Completion(stream, self)
         try:
             with holding(self._lock):

@@ -30,6 +30,8 @@ class Job:
     """False while it waits for the store."""
     weights: bytes = b""
     """The fingerprint of the model under its adapters. Only equal ones share a batch or a cache."""
+    sampled_weights: bytes = b""
+    """The fingerprint that earlier releases stored its conversation under."""
     encoding: bool = False
     """True until its pictures have their embeddings."""
     looked_up: bool = False

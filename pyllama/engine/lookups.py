@@ -6,6 +6,7 @@ from functools import partial
 
 from pyllama._support.prefix import common_prefix
 from pyllama.core.context.state import State
+from pyllama.core.model.fingerprint import Fingerprint
 from pyllama.engine.job import Job, SavedCache
 from pyllama.engine.store_io import READERS, StoreIO
 
@@ -79,6 +80,7 @@ class Lookups:
             key,
             lambda: not job.ready,
             lambda *found: self._post(partial(self.arrived, job, *found)),
+            Fingerprint(job.weights, job.sampled_weights),
         )
 
     def _miss(self, job: Job) -> None:

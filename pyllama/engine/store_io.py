@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pyllama._support.exit import exit_waits_for
 from pyllama._support.logs import logger
 from pyllama._support.threads import Workers
-from pyllama.core.context.state import State
+from pyllama.core.context.state import State, relabelled
+from pyllama.core.model.fingerprint import Fingerprint
 from pyllama.stores import Store
 
 READERS = 4
@@ -40,7 +41,11 @@ class StoreIO:
         self._writing = False
 
     def read(
-        self, key: str, wanted: Callable[[], bool], done: Callable[[State | None, bool], object]
+        self,
+        key: str,
+        wanted: Callable[[], bool],
+        done: Callable[[State | None, bool], object],
+        weights: Fingerprint,
     ) -> None:
         """Call `done` with what is stored, and whether the read failed or was not made."""
 
@@ -50,8 +55,7 @@ class StoreIO:
             failed = state is None
             try:
                 if state is None and wanted():
-                    data = exit_waits_for(self._store.get, key)
-                    state, failed = None if data is None else State.from_bytes(data), False
+                    state, failed = self._get(key, weights), False
             except BaseException as error:
                 self.warn("cannot read a conversation, so it is decoded again", error)
             done(state, failed)
@@ -91,6 +95,16 @@ class StoreIO:
         # Formatted by `logging`, which survives an error whose `repr` fails.
         form = "the store %s: %s" if isinstance(cause, str) else "the store %s: %r"
         _log.warning(form, trouble, cause)
+
+    def _get(self, key: str, weights: Fingerprint) -> State | None:
+        """The entry, or else the one that an earlier release stored under a sampled fingerprint."""
+        data = exit_waits_for(self._store.get, key)
+        if data is None and weights.sampled != weights.whole:
+            old_key = key.replace(weights.whole.hex(), weights.sampled.hex(), 1)
+            data = exit_waits_for(self._store.get, old_key)
+        if data is None:
+            return None
+        return relabelled(State.from_bytes(data), weights.sampled, weights.whole)
 
     def _make_room(self, new: State) -> int:
         """Drop the oldest pending writes until the new one fits, and say how many went.

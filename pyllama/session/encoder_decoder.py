@@ -8,7 +8,6 @@ from pyllama._support.checks import Logits, Prompt, integer
 from pyllama.core.context.abort import Abort
 from pyllama.core.context.memory import check_state
 from pyllama.core.context.state import State, state_of_tokens
-from pyllama.core.model.model import native_model
 from pyllama.core.sampling.logprobs import log_softmax
 from pyllama.errors import ContextFullError
 from pyllama.generation.generation import Generation
@@ -56,7 +55,7 @@ class EncoderDecoderSequence(Sequence):
         return state_of_tokens(bytes.fromhex(self._context.fingerprint), self._current.tokens)
 
     def restore(self, state: State, abort: Abort | None = None) -> None:
-        check_state(native_model(self.model), bytes.fromhex(self._context.fingerprint), state)
+        check_state(self._context, state)
         self._set_tokens(state.tokens, abort)
 
     def score(self, continuations: Iterable[Prompt], abort: Abort | None = None) -> list[float]:

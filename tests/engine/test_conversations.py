@@ -12,6 +12,7 @@ from pyllama.engine import store_io
 from pyllama.engine.job import Job
 from pyllama.engine.lookups import Lookups
 from pyllama.stores import DirectoryStore, MemoryStore, RedisStore
+from tests.core.model.test_fingerprint import as_earlier_releases, padded
 from tests.generating import PATIENCE, assert_greedy, random_tokens
 from tests.models import write_model
 
@@ -44,6 +45,17 @@ def test_the_next_turn_skips_the_history_on_another_engine(any_tiny, store):
     _, result, second = turn(any_tiny, store, prompt)
     assert result.cached_tokens == 44
     assert (first.store_misses, first.store_writes, second.store_hits) == (1, 1, 1)
+
+
+def test_an_entry_under_the_sampled_fingerprint_opens(tiny_paths, tmp_path):
+    path, store = padded(tiny_paths["plain"], tmp_path / "model.gguf"), MemoryStore(2**24)
+    with as_earlier_releases():
+        prompt, _, _ = turn(Model(path), store, HISTORY)
+    model = Model(path)
+    prompt, result, stats = turn(model, store, prompt)
+    assert (stats.store_hits, stats.store_errors) == (1, 0)
+    assert result.cached_tokens >= len(HISTORY)
+    assert turn(model, store, prompt)[1].cached_tokens == 51
 
 
 def test_a_stale_entry_costs_no_answer(any_tiny):

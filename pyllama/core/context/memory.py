@@ -12,9 +12,8 @@ from pyllama.core.context.native import NativeContext
 from pyllama.core.context.state import State
 from pyllama.core.loans import lend
 from pyllama.core.model.media import MediaChunk, with_media
-from pyllama.core.model.native import NativeModel
 from pyllama.errors import NativeError, OwnershipError, StateError
-from pyllama.ownership import Part, borrows
+from pyllama.ownership import Handle, Part, borrows
 from pyllama.raw import ffi, lib
 from pyllama.raw.types import llama_memory_i_p
 
@@ -41,9 +40,16 @@ def _require_state(native: NativeContext) -> None:
         raise ValueError("only a context that generates with no encoder has a state to keep")
 
 
-def check_state(model: NativeModel, fingerprint: bytes, state: State) -> None:
+@borrows
+def check_state(_: Handle[NativeContext], native: NativeContext, state: State) -> None:
+    """Raise unless this context may take the state's tokens."""
+    _check_state(native, native.fingerprint, state)
+
+
+def _check_state(native: NativeContext, fingerprint: bytes, state: State) -> None:
+    model = native.model
     weights, _, tokens, logits, _, _, media = instance("state", state, State).__native__()
-    if weights != fingerprint:
+    if weights not in (fingerprint, native.fingerprints.sampled):
         raise StateError(
             "this state was saved with another model file or other adapters; load those, or "
             "start again from state.tokens if the vocabulary is the same"
@@ -209,11 +215,13 @@ class Memory(Part):
     @borrows
     def _restore(self, native: NativeContext, state: State, seq: int, weights: bytes) -> None:
         _require_state(native)
-        check_state(native.model, weights, state)
-        _, layout, tokens, _, cache, checkpoints, media = state.__native__()
+        _check_state(native, weights, state)
+        saved_under, layout, tokens, _, cache, checkpoints, media = state.__native__()
         if media:
             native.add_media(list(media), ffi.NULL)
-        cache_fits = layout == native.layout and native.computes_as_fingerprinted
+        # A state with the sampled fingerprint may be a fine-tune's, so its tokens are replayed.
+        same = saved_under == weights and layout == native.layout
+        cache_fits = same and native.computes_as_fingerprinted
         lib.pyllama_memory_restore(
             native.pointer,
             integer("seq", seq),

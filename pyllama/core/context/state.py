@@ -3,7 +3,7 @@
 import struct
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -126,6 +126,11 @@ class State:
 def state_of_tokens(weights: bytes, tokens: list[int]) -> State:
     """One with no cache."""
     return State(weights, bytes(16), array("i", tokens).tobytes(), b"", memoryview(b""))
+
+
+def relabelled(state: State, old: bytes, new: bytes) -> State:
+    """The state under the fingerprint `new`, if it was saved under `old`."""
+    return replace(state, _weights=new) if state.__native__()[0] == old else state
 
 
 def _renumbered(tokens: bytes, ids: dict[int, int]) -> bytes:

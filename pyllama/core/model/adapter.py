@@ -101,7 +101,7 @@ class AdapterSet:
     def __init__(self, model: Model, adapters: Adapters) -> None:
         base = native_model(model)
         self.scales = dict(scaled(adapters, base))
-        self.fingerprint = weights_hash(base, self.scales.items()).whole
+        self.fingerprint, self.sampled_fingerprint = weights_hash(base, self.scales.items())
 
     def close(self) -> None:
         for adapter in self.scales:

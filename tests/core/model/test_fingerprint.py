@@ -1,5 +1,6 @@
 """Files past 512 MiB, of which earlier releases hashed only samples."""
 
+import contextlib
 import os
 import shutil
 
@@ -7,9 +8,12 @@ import numpy as np
 import pytest
 import xxhash
 
-from pyllama import Model, ModelLoadError, StateError
-from pyllama.core.model.gguf_file import open_gguf
-from tests.core.support import context, holding, noise
+from pyllama import Adapter, Image, Model, ModelLoadError, Session, State, StateError
+from pyllama.core.model.fingerprint import Fingerprint
+from pyllama.core.model.gguf_file import GgufFile, open_gguf
+from tests.core.support import assert_close, assert_continues, context, holding, noise
+from tests.models import write_lora
+from tests.pictures import picture
 
 MIB = 1 << 20
 LARGE = 513 * MIB + 77
@@ -45,6 +49,18 @@ def sampled_hash(path):
 def fingerprint_of(path):
     with open_gguf(path) as file:
         return file.fingerprint()
+
+
+@contextlib.contextmanager
+def as_earlier_releases():
+    """Every file that is loaded in this block must be a large one."""
+
+    def fingerprint(file):
+        return Fingerprint(*[sampled_hash(file.path)] * 2)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(GgufFile, "fingerprint", fingerprint)
+        yield
 
 
 def test_a_fine_tune_that_the_samples_miss_refuses_the_state(plain, tmp_path):
@@ -85,3 +101,47 @@ def test_a_file_of_512_mib_keeps_its_fingerprint(plain, tmp_path):
             digest.update(block)
     digest.update((512 * MIB).to_bytes(8, "little"))
     assert fingerprint_of(path) == (digest.digest(), digest.digest())
+
+
+def test_an_old_state_opens_and_is_replayed(plain, tmp_path):
+    path = padded(plain.path, tmp_path / "model.gguf")
+    lora = padded(write_lora(tmp_path / "small.gguf", plain.path), tmp_path / "lora.gguf")
+
+    def load():
+        model = Model(path, kv_overrides={"llama.rope.freq_base": 5000.0})
+        return model, {Adapter(model, lora): 0.5}
+
+    with as_earlier_releases():
+        model, adapters = load()
+    old = holding(model, TEXT, adapters=adapters).memory.save()
+    model, adapters = load()
+    with pytest.raises(StateError, match="other adapters"):
+        context(model).memory.restore(old)
+    ctx = context(model, adapters=adapters)
+    ctx.memory.restore(old)
+    assert ctx.memory.cached() == 0
+    assert_continues(ctx, TEXT, adapters=adapters)
+    ctx.memory.restore(ctx.memory.save())
+    assert ctx.memory.cached() == len(TEXT) + 1
+
+
+def test_so_does_one_with_a_picture(vision_paths, tmp_path):
+    pair = next(iter(vision_paths.values()))
+    path, projector = (padded(each, tmp_path / each.name) for each in pair)
+    with as_earlier_releases():
+        before = Session(Model(path, mmproj=projector), n_threads=1)
+    before.advance([Image(picture(0)), "Hello"])
+    after = Session(Model(path, mmproj=projector), n_threads=1)
+    after.restore(State.from_bytes(before.save().to_bytes()))
+    assert after.save().tokens == before.save().tokens
+    assert_close(after.save().logits, before.save().logits)
+
+
+def test_and_one_of_an_encoder_decoder_model(tiny_paths, tmp_path):
+    path = padded(tiny_paths["t5"], tmp_path / "t5.gguf")
+    with as_earlier_releases():
+        before = Session(Model(path), n_threads=1)
+    before.advance("Hello")
+    after = Session(Model(path), n_threads=1)
+    after.restore(before.save())
+    assert after.save().tokens == before.save().tokens
