@@ -71,15 +71,13 @@ class Prompt:
 
 
 def read_prompt(model: Model, parts: Parts, room: int | None) -> Prompt:
-    """One that starts with text gets BOS if the model asks for it, even if the text spells one.
+    """One that starts with text gets BOS if the model asks for it, unless the text spells one.
 
     A prompt that cannot come near to fitting in `room` tokens is refused before it is tokenized.
     """
     if room is not None:
         _check_size(model, parts, room)
     spans = []
-    if parts and isinstance(parts[0], str):
-        spans.append(_Span("", model.prompt_tokens("")))
     for kind, run in itertools.groupby(parts, type):
         group: list[Any] = list(run)
         if kind is int:
@@ -88,7 +86,11 @@ def read_prompt(model: Model, parts: Parts, room: int | None) -> Prompt:
             spans += [
                 _Span(text, model.tokenize(text, False, parse_special=True)) for text in group
             ]
-    return Prompt([token for span in spans for token in span.tokens], spans)
+    tokens, start = [token for span in spans for token in span.tokens], model.prompt_tokens("")
+    # llama-server would add a second BOS, and warn that the answer suffers.
+    if parts and isinstance(parts[0], str) and tokens[:1] != start:
+        return Prompt(start + tokens, [_Span("", start), *spans])
+    return Prompt(tokens, spans)
 
 
 def _check_size(model: Model, parts: Parts, room: int) -> None:

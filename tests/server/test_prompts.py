@@ -30,7 +30,7 @@ def complete(server, prompt, **fields):
     ("given", "tokens"),
     [
         ("<|im_start|>a<|im_end|>", [[BOS, START, A, END]]),
-        ("<s>a", [[BOS, BOS, A]]),
+        ("<s>a", [[BOS, A]]),  # where llama-server has two
         ([A, B], [[A, B]]),
         (["a", END, "<|im_start|>"], [[BOS, A, END, START]]),
         ([START, "a"], [[START, A]]),
