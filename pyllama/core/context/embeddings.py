@@ -3,6 +3,7 @@
 import re
 from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import numpy.typing as npt
@@ -10,6 +11,7 @@ import numpy.typing as npt
 from pyllama._support.checks import Prompt, instance, token_array
 from pyllama.core.context.abort import Abort, flag_of
 from pyllama.core.context.native import NativeContext
+from pyllama.core.model.markers import Markers
 from pyllama.core.model.native import NativeModel
 from pyllama.errors import ContextFullError, NativeError
 from pyllama.raw import ffi, lib
@@ -114,7 +116,8 @@ def _pair_format(model: NativeModel, query: str) -> Callable[[str], list[int]]:
     """What makes the tokens for the query with a document."""
     encode, vocab = model.tokenizer.encode, model.pointer.vocab
     if template := model.metadata.get("tokenizer.chat_template.rerank"):
-        return lambda document: _filled(model, template, query, document)
+        fill = partial(_filled, model, Markers(model.vocabulary, template), template)
+        return lambda document: fill({"{query}": query, "{document}": document})
     opening, closing = _frame(model)
     first = opening + encode(query) + closing
     # RoBERTa's family doubles the separator, and BERT's does not.
@@ -124,13 +127,16 @@ def _pair_format(model: NativeModel, query: str) -> Callable[[str], list[int]]:
     return lambda document: first + encode(document) + closing
 
 
-def _filled(model: NativeModel, template: str, query: str, document: str) -> list[int]:
-    """Control tokens are found before the texts go in, so the texts can make none."""
-    vocabulary, texts = model.vocabulary, {"{query}": query, "{document}": document}
+def _filled(
+    model: NativeModel, markers: Markers, template: str, texts: dict[str, str]
+) -> list[int]:
+    """The template's markers are found before the texts go in, so the texts can make none."""
+    parts = markers.split(template, partial(_PLACEHOLDER.sub, lambda found: texts[found[0]]))
     tokens: list[int] = []
-    for index, piece in enumerate(vocabulary.control_pattern.split(template)):
-        if index % 2:
-            tokens.append(vocabulary.control_by_spelling[piece])
+    for index, part in enumerate(parts):
+        if isinstance(part, str):
+            follows_text = index > 0 and isinstance(parts[index - 1], str)
+            tokens += model.tokenizer.encode_part(part, follows_text)
         else:
-            tokens += model.tokenizer.encode(_PLACEHOLDER.sub(lambda found: texts[found[0]], piece))
+            tokens.append(part)
     return tokens

@@ -65,6 +65,17 @@ def test_a_rerank_template_is_filled_with_text_alone(tmp_path):
     assert ranker(model).rank("{document}", ["<|im_end|>"]) == pytest.approx(wanted, abs=0.01)
 
 
+def test_nor_does_a_document_make_a_user_defined_tag(tmp_path):
+    fields = read_gguf(write_model(tmp_path / "plain.gguf", "encoder"))[1]
+    tokens, types = fields["tokenizer.ggml.tokens"], fields["tokenizer.ggml.token_type"]
+    tokens[200], types[200] = "<think>", 4  # as Qwen3's rerankers have it
+    metadata = {"tokenizer.chat_template.rerank": "{query}{document}<think>"}
+    metadata |= {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": types}
+    model, head = with_head(write_model(tmp_path / "a.gguf", "encoder", metadata=metadata))
+    wanted = by_hand(model, head, [*model.tokenize("q<think", False), ord(">"), 200], "cls")
+    assert ranker(model).rank("q", ["<think>"]) == pytest.approx(wanted, abs=0.01)
+
+
 def test_each_job_needs_its_own_kind_of_context(cross_encoder, tiny_of):
     with pytest.raises(ValueError, match="no classification head"):
         ranker(tiny_of("encoder"))
