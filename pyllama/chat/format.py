@@ -30,6 +30,7 @@ Messages = Sequence[Any]
 Tools = Sequence[Any] | None
 
 _PROMPT_TAIL = 16  # parts, in which an open block of reasoning is looked for
+_LONGEST_CACHED_VARIABLES = 1 << 16
 _ANY_CHAT = ({"role": "user", "content": "Hello"},)
 
 
@@ -184,7 +185,9 @@ def _render(
     )
     parts = render(messages, tools or None)  # first, so that bad input is refused in its own words
     settings = json.dumps(dict(variables or {}), default=dict)
-    syntax, generic = _syntax(template, model.vocabulary, settings, bool(tools))
+    # The cache would keep large variables, such as a client's documents, in memory.
+    learn = _syntax if len(settings) <= _LONGEST_CACHED_VARIABLES else _syntax.__wrapped__
+    syntax, generic = learn(template, model.vocabulary, settings, bool(tools))
     if generic and template.capabilities.shows_tools:
         parts = render(messages, tools, generic_tools=True)
     elif syntax.calls and not generic and not template.capabilities.shows_tools:

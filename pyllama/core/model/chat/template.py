@@ -1,6 +1,7 @@
 """A chat template, which renders any ordinary chat so that only it makes markers."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -101,7 +102,7 @@ class ChatTemplate:
         messages = self._with_whole_replies_read(run, messages)
         adapt = self._adapted if strict else self._changed_least
         text, left_out = adapt(run, messages, tools, generic_tools, call_example)
-        _report([*omissions.unread_fields(messages, self.program), *left_out], strict)
+        _report(itertools.chain(omissions.unread_fields(messages, self.program), left_out), strict)
         return self.markers.split(text, run.escaper.unescape)
 
     def _with_whole_replies_read(self, run: "_Run", messages: list[Message]) -> list[Message]:
