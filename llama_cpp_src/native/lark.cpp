@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <cmath>
+#include <regex>
 
 #include "python_error.h"
 
@@ -106,8 +107,13 @@ std::shared_ptr<void> new_tokenizer(const Api & api, const Vocabulary & vocabula
 
 // The rest of llguidance's report quotes the grammar, or its own state.
 std::string_view cause_in(std::string_view report) {
-    for (const char * rest : {"\n   1 | ", "\n<non-verbose", " Enable '"}) {
+    for (const char * rest : {"\n<non-verbose", " Enable '"}) {
         report = report.substr(0, report.find(rest));
+    }
+    const std::regex quoted_line(R"(\n +\d+ \| )");
+    if (std::cmatch line; std::regex_search(report.data(), report.data() + report.size(), line,
+                                            quoted_line)) {
+        report = report.substr(0, line.position());
     }
     constexpr std::string_view lead = "failed to compile JSON schema: ";
     if (const size_t at = report.rfind(lead); at != report.npos) {

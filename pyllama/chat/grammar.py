@@ -14,8 +14,8 @@ from pyllama.core.constraints.json_schema.arguments import (
     of_types,
 )
 from pyllama.core.constraints.json_schema.leftovers import check_fits
-from pyllama.core.constraints.json_schema.unordered import unordered_json
 from pyllama.core.constraints.lark import Lark, literal
+from pyllama.core.constraints.unordered_json import unordered_json
 from pyllama.errors import GrammarError
 
 _DEEPEST, _MOST_RULES = 3, 1500  # a schema may hold itself

@@ -16,8 +16,8 @@ import pytest
 
 import pyllama
 from pyllama.chat.answer import answer_format
-from pyllama.core.constraints.json_schema.unordered import unordered_json
 from pyllama.core.constraints.lark import Lark
+from pyllama.core.constraints.unordered_json import unordered_json
 from pyllama.errors import GrammarError
 from tests.components import require_module
 from tests.core.constraints.driving import matches, random_text

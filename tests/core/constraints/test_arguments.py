@@ -10,8 +10,8 @@ from pyllama.core.constraints.json_schema.arguments import (
     of_types,
 )
 from pyllama.core.constraints.json_schema.leftovers import check_fits
-from pyllama.core.constraints.json_schema.unordered import unordered_json
 from pyllama.core.constraints.lark import Lark, json_value
+from pyllama.core.constraints.unordered_json import unordered_json
 from pyllama.errors import GrammarError
 from tests.components import require_module
 from tests.core.constraints.driving import matches

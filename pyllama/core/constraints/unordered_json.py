@@ -117,8 +117,8 @@ class _Grammar:
     def _body(self, name: str, parts: list[Schema]) -> str:
         if union := next((part for part in parts if "anyOf" in part), None):
             others = [part for part in parts if part is not union]
-            options = ([*others, option] for option in union["anyOf"])
-            possible = [each for each in options if self._types(each)]
+            branches = ([*others, branch] for branch in union["anyOf"])
+            possible = [each for each in branches if self._types(each)]
             if not possible:
                 raise refusal("#", "no value fits it")
             return " | ".join(map(self._value, possible))
