@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from tests.testing.defences import DEFENCES, send_against_close
 RUNS = int(os.environ.get("PYLLAMA_TEST_RUNS", "60"))
 PROMPT = [1, 2, 3]
 
+# An interrupt can land between making a coroutine and starting it.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 
@@ -129,7 +131,9 @@ def in_a_loop(*arguments):
     async def main():
         return explore_interrupts(*arguments)
 
-    return asyncio.run(main())
+    points = asyncio.run(main())
+    gc.collect()  # the coroutines that were never started, or they would warn during a later test
+    return points
 
 
 def test_every_method_is_listed():
