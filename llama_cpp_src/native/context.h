@@ -152,6 +152,7 @@ private:
     struct RawSave {
         size_t hash;
         std::vector<llama_token> tokens;
+        int32_t approximate_from;
     };
     std::unordered_map<int32_t, RawSave> last_raw_saves;  // by sequence
     int open_loans = 0;

@@ -70,7 +70,9 @@ void Context::follow(int32_t seq, int32_t changed_from) {
 void Context::recognize_saved_state(int32_t seq) {
     const auto saved = last_raw_saves.find(seq);
     if (sequences[seq].replayable() || saved == last_raw_saves.end()) return;
-    if (saved->second.hash == state_hash(seq)) sequences[seq].tokens = saved->second.tokens;
+    if (saved->second.hash != state_hash(seq)) return;
+    sequences[seq].tokens = saved->second.tokens;
+    sequences[seq].approximate_from = saved->second.approximate_from;
 }
 
 void Context::mark_shared(int32_t seq) {
@@ -87,7 +89,8 @@ void Context::before(const RawCall & call) {
         if (open_loans > 0 && saves(call, seq) && held.replayable() &&
             std::none_of(held.tokens.begin(), held.tokens.end(), is_media)) {
             const auto first = held.tokens.begin();
-            last_raw_saves[seq] = {state_hash(seq), {first, first + held.cached}};
+            last_raw_saves[seq] = {state_hash(seq), {first, first + held.cached},
+                                   held.approximate_from};
         }
     }
 }

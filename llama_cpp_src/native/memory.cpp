@@ -103,6 +103,7 @@ void Context::remove(int32_t seq, int32_t start, int32_t stop, bool approximate)
     llama_memory_seq_rm(memory, seq, start, stop);
     llama_memory_seq_add(memory, seq, stop, -1, start - stop);
     held.cached -= stop - start;
+    if (held.approximate_from < 0 || start < held.approximate_from) held.approximate_from = start;
     held.known_prefix.clear();
     held.drop_checkpoints_after(start);
     flush(seq);
@@ -208,6 +209,10 @@ using namespace pyllama;
 void pyllama_memory_remove(pyllama_context * context, int32_t seq, int32_t start, int32_t stop,
                            bool approximate) {
     context_of(context).remove(seq, start, stop, approximate);
+}
+
+bool pyllama_query_is_approximate(pyllama_context * context, int32_t seq) {
+    return context_of(context).sequence(seq).approximate_from >= 0;
 }
 
 void pyllama_memory_copy(pyllama_context * context, int32_t source, int32_t target,

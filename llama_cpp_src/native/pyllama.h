@@ -157,6 +157,7 @@ void pyllama_embed(struct pyllama_context * context, const llama_token * tokens,
 // A function whose name starts with pyllama_query_ is quick, and keeps the GIL.
 int32_t pyllama_query_length(struct pyllama_context * context, int32_t seq);
 int32_t pyllama_query_cached(struct pyllama_context * context, int32_t seq);
+bool pyllama_query_is_approximate(struct pyllama_context * context, int32_t seq);
 void pyllama_query_all_cached(struct pyllama_context * context, int32_t * lengths);
 const llama_token * pyllama_query_tokens(struct pyllama_context * context, int32_t seq);
 bool pyllama_query_can_truncate(struct pyllama_context * context, int32_t seq, int32_t length);

@@ -30,6 +30,8 @@ struct Sequence {
     std::vector<llama_token> tokens;  // by position; LLAMA_TOKEN_NULL where not known
     std::vector<llama_token> known_prefix;  // of unknown tokens, should a raw call cut back to it
     int32_t cached = 0;
+    // From here on the cache remembers tokens that an approximate removal took out; or -1.
+    int32_t approximate_from = -1;
     std::vector<Span> shared;  // its first cells, which others may have too; the rest are its own
     std::vector<Checkpoint> checkpoints;  // by length, and none past `cached`
 
@@ -50,6 +52,7 @@ struct Sequence {
 
     void set_cached(int32_t count) {
         cached = count;
+        if (count <= approximate_from) approximate_from = -1;
         known_prefix.resize(std::min<size_t>(known_prefix.size(), count));
         share_at_most(count);
         drop_checkpoints_after(count);

@@ -143,7 +143,7 @@ class Session(Unique):
         await self._call_async(lambda sequence, abort: sequence.restore(state, abort))
 
     def deep_copy(self) -> "Session":
-        """An independent session with the same tokens, cache and settings."""
+        """An independent session with the same tokens and settings, and their cache if exact."""
 
         def copy(sequence: Sequence) -> Session:
             settings: dict[str, Any] = self._settings | {"adapters": sequence.adapters()}

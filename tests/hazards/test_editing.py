@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from pyllama import ContextFullError, State, StateError
+from pyllama.raw import ffi, lib
 from tests.core.support import (
     assert_close,
     assert_continues,
@@ -43,10 +44,10 @@ def test_row_23_saving_or_restoring_after_a_copy(pair):
 @pytest.mark.parametrize("length", [40, 256])
 def test_row_24_saving_after_a_shift(plain, length):
     """It saves the new positions with keys that are not yet shifted."""
-    ctx, restored = holding(plain, noise(length)), context(plain)
+    ctx = holding(plain, noise(length), n_ctx=512, n_seq_max=2, kv_unified=False)
     ctx.memory.remove(0, 2, 12, approximate=True)
-    restored.memory.restore(ctx.memory.save())
-    assert_close(feed(restored, [7]), feed(ctx, [7]))
+    ctx.memory.copy(0, 1)  # between separate caches, it saves one and loads the other
+    assert_close(feed(ctx, [7], seq=1), feed(ctx, [7]))
 
 
 def test_row_25_copying_onto_a_sequence(pair):
@@ -84,6 +85,28 @@ def test_row_28_unless_that_is_asked_for(plain):
     ctx.memory.remove(0, 2, 30, approximate=True)
     assert ctx.memory.cached() == 12
     assert gap(feed(ctx, [7]), fresh(plain, ctx.memory.tokens())) > 0.05
+
+
+@pytest.mark.parametrize(("length", "cached"), [(12, 0), (3, 0), (2, 2)])
+def test_row_28_and_then_no_state_passes_it_on(plain, length, cached):
+    ctx = holding(plain, TEXT, n_seq_max=2)
+    ctx.memory.remove(0, 2, 30, approximate=True)
+    ctx.memory.copy(0, 1, length)
+    ctx.memory.restore(ctx.memory.save(1))
+    assert ctx.memory.cached() == cached
+    assert_continues(ctx, (TEXT[:2] + TEXT[30:])[:length])
+
+
+def test_row_28_nor_after_a_raw_save_and_load(plain):
+    ctx = holding(plain, TEXT)
+    ctx.memory.remove(0, 2, 30, approximate=True)
+    with ctx.pointer() as raw:
+        saved = ffi.new("uint8_t[]", lib.llama_state_seq_get_size(raw, 0))
+        lib.llama_state_seq_get_data(raw, saved, len(saved), 0)
+        ctx.memory.clear()
+        lib.llama_state_seq_set_data(raw, saved, len(saved), 0)
+    ctx.memory.restore(ctx.memory.save())
+    assert_continues(ctx, TEXT[:2] + TEXT[30:])
 
 
 @pytest.mark.parametrize("length", [5, 100, *range(340, 400, 7), 399])

@@ -79,6 +79,18 @@ def test_an_approximate_remove_keeps_the_cache_of_what_follows(tiny, session):
     assert abs(session.logits() - fresh_logits(tiny, session.tokens)).max() > TOLERANCE
 
 
+def test_an_approximate_cache_stays_in_its_session(tiny, session):
+    session.advance(random_tokens(2, 30))
+    session.remove(5, 15, approximate=True)
+    session.advance([1])
+    approximate, expected = session.logits(), fresh_logits(tiny, session.tokens)
+    with session.deep_copy() as clone:
+        np.testing.assert_allclose(clone.logits(), expected, atol=TOLERANCE)
+    assert (session.logits() == approximate).all()
+    session.restore(session.save())
+    np.testing.assert_allclose(session.logits(), expected, atol=TOLERANCE)
+
+
 def test_too_long_an_input_names_both_sizes_and_changes_nothing(session):
     session.advance([1] * 60)
     before = session.logits()

@@ -186,7 +186,10 @@ class Memory(Part):
         return native.fingerprint
 
     def save(self, seq: int = 0, logits: Logits | None = None) -> State:
-        """The sequence as a `State`, with a row of `logits` to go along if one is given."""
+        """The sequence as a `State`, with a row of `logits` to go along if one is given.
+
+        A state always answers as its tokens would, so an approximate cache is left out of it.
+        """
         return self._save(seq, logits, self._fingerprint())
 
     @borrows
@@ -197,7 +200,9 @@ class Memory(Part):
         tokens = _tokens(native, seq)
         row = b"" if logits is None else native.model.vocabulary.logits_row(logits).tobytes()
         cache = checkpoints = np.empty(0, np.uint8)
-        if lib.pyllama_query_cached(native.pointer, seq) and native.computes_as_fingerprinted:
+        is_approximate = lib.pyllama_query_is_approximate(native.pointer, seq)
+        is_reusable = native.computes_as_fingerprinted and not is_approximate
+        if lib.pyllama_query_cached(native.pointer, seq) and is_reusable:
             cache = np.empty(lib.llama_state_seq_get_size(native.raw, seq), np.uint8)
             room = ffi.from_buffer("uint8_t[]", cache)
             if lib.llama_state_seq_get_data(native.raw, room, len(cache), seq) != len(cache):
