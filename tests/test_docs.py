@@ -11,7 +11,7 @@ import pyllama
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *MANUAL]
 # What the manual's pages take for granted. The README stands on its own.
 GIVEN = "import pyllama\nmodel = pyllama.Model.from_hub(pyllama.hub.DEFAULT_MODEL)\n"
 
