@@ -50,9 +50,15 @@ def test_it_decides_to_call(engine, thinks):
 @pytest.mark.parametrize("thinks", [False, True])
 def test_a_loop_of_two_steps(engine, thinks):
     options = {"tools": TOOLS, "template_variables": {"enable_thinking": thinks}}
-    messages, calls = [ask("What is the weather like where Maria lives?")], []
+    # Under its template's own system prompt for reasoning, it writes even its answer as a call.
+    system = (
+        "You are a helpful assistant. Call one tool at a time. Once you know the answer, say it."
+    )
+    messages = [{"role": "system", "content": system}] * thinks
+    messages.append(ask("What is the weather like where Maria lives?"))
+    calls = []
     for _ in range(4):
-        reply = engine.chat(messages, max_tokens=800, **options).result().message
+        reply = engine.chat(messages, max_tokens=400, **options).result().message
         messages.append(reply)
         calls += called(reply)
         if "tool_calls" not in reply:
@@ -60,8 +66,8 @@ def test_a_loop_of_two_steps(engine, thinks):
         for call in reply["tool_calls"]:
             result = json.dumps(RESULTS[call["function"]["name"]])
             messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
-    assert calls[0] == ("find_city", {"person": "Maria"}), messages
-    assert calls[-1] == ("get_weather", {"city": "Lisbon"}), messages
+    assert calls == [("find_city", {"person": "Maria"}), ("get_weather", {"city": "Lisbon"})]
+    assert ("reasoning_content" in messages[1 + thinks]) == thinks
     assert "23" in reply["content"]
 
 

@@ -30,20 +30,20 @@ EACH_CALL = f"<tool_call>\n{ROME}\n</tool_call>\n<tool_call>\n{OSLO}\n</tool_cal
 TAGS = ["<tool_call>", "</tool_call>"]
 LFM2_TAGS = ["<|tool_call_start|>", "<|tool_call_end|>"]
 CASES = {
-    "tags as text": (EACH, {}, EACH_CALL, "<tool_response>\nSun"),
-    "user-defined tags": (EACH, {"user_defined": TAGS}, EACH_CALL, "<tool_response>\nSun"),
-    "control tokens": (EACH, {"control": TAGS}, EACH_CALL, "<tool_response>\nSun"),
+    "tags as text": (EACH, {}, EACH_CALL, "user\nSun<|im_end|>"),
+    "user-defined tags": (EACH, {"user_defined": TAGS}, EACH_CALL, "user\nSun<|im_end|>"),
+    "control tokens": (EACH, {"control": TAGS}, EACH_CALL, "user\nSun<|im_end|>"),
     "a list": (
         teaching('Use <function_calls>[{"arguments": ..., "name": ...}, ...]</function_calls>'),
         {},
         f"<function_calls>[{ROME}, {OSLO}]</function_calls>",
-        "<tool_response>\nSun",
+        "user\nSun<|im_end|>",
     ),
     "no tags": (
         teaching('Respond as {"name": function name, "parameters": dictionary}.'),
         {},
         f"{ROME}\n{OSLO}".replace("arguments", "parameters"),
-        "<tool_response>\nSun",
+        "user\nSun<|im_end|>",
     ),
     "in words": (
         template_source("ibm-granite-granite-3.3-2B-Instruct"),

@@ -36,8 +36,8 @@ class Capabilities:
     shows_tools: bool = False
     writes_calls: bool = False
     """Calls, their arguments and their results."""
-    has_tool_role: bool = False
-    """It shows a tool's result, and not just as it shows a user's message."""
+    shows_results: bool = False
+    """It has a place for a tool's result, even if it writes no calls."""
     parallel_calls: bool = True
     arguments: Literal["dict", "text", "either"] = "dict"
     ids: Literal["any", "nine characters", "name and index"] = "any"

@@ -107,8 +107,7 @@ class _Prober:
     def find_calls(self) -> None:
         self.note(shows_tools="zq_tool1" in self.render([_USER], shows_tools=True))
         chat = [_USER, *_calling(1)]
-        from_user = [*chat[:-1], _say("user", chat[-1]["content"])]
-        self.note(has_tool_role=self.shows(chat) and self.render(chat) != self.render(from_user))
+        self.note(shows_results=self.shows(chat))
         trials = [
             {"arguments": arguments, "null_beside_calls": null, "ids": ids, "writes_calls": True}
             for ids in ("any", "nine characters")

@@ -130,7 +130,7 @@ class ChatTemplate:
 
         def as_text(messages: list[Message]) -> list[Message]:
             messages = with_calls_as_text(messages, form, trust)
-            keeps_results = lists_tools and can.has_tool_role
+            keeps_results = lists_tools and can.shows_results
             return messages if keeps_results else with_results_as_text(messages, trust)
 
         if tools and not (lists_tools and self.teaches_calls):
