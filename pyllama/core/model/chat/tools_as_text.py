@@ -26,6 +26,9 @@ _HOW_TO_CALL = """\
 To call a tool, write:
 {}
 Otherwise, reply in plain text."""
+# Without it, small models repeat the call. It must not tell them to answer, since the task may
+# need another call.
+_BEFORE_RESULTS = "The tool returned:"
 
 
 def with_instructions(messages: list[Message], tools: list[Tool], example: str) -> list[Message]:
@@ -54,7 +57,7 @@ def with_results_as_text(messages: list[Message], trust: Trust) -> list[Message]
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
             results = (f"{opener}\n{message['content']}\n{closer}" for message in run)
-            written.append({"role": "user", "content": "\n".join(results)})
+            written.append({"role": "user", "content": "\n".join([_BEFORE_RESULTS, *results])})
         else:
             written += run
     return written
