@@ -28,6 +28,13 @@ class Delta:
     """The tokens that were sampled since the last piece, if `Sampling(logprobs=...)` was given."""
 
 
+@dataclass(frozen=True)
+class EndOfTurn(Delta):
+    """The template's closing marker, which is no content, but which a stop string may spell."""
+
+    text: str = ""
+
+
 class Part(enum.Enum):
     BETWEEN = enum.auto()
     REASONING = enum.auto()
@@ -192,6 +199,7 @@ class ReplyParser:
             if outcome and outcome[0] is Part.CALLS:
                 self._part = Part.CALLS
             elif outcome:
+                self._note_end_of_turn(text[at : outcome[1]], outcome[0])
                 self._enter(outcome[0])
                 at = outcome[1]
             elif between:
@@ -199,6 +207,12 @@ class ReplyParser:
             else:
                 self._give(text[at : (at := at + 1)])
         return at
+
+    def _note_end_of_turn(self, marker: str, following: Part) -> None:
+        ends_content = following is Part.BETWEEN and self._part is not Part.REASONING
+        if ends_content and squeeze(self._syntax.content_end).startswith(squeeze(marker)):
+            text = self.held_space() + marker.translate(self._control_tokens)
+            self._deltas.append(EndOfTurn(text=text))
 
     def _enter(self, part: Part) -> None:
         self._part, self._space, self._fresh = part, [], True

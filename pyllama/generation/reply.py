@@ -10,7 +10,7 @@ keeps all its reasoning, and has the content "At six.\n".
 
 from typing import Any
 
-from pyllama.chat.parser import Delta, ReplyParser
+from pyllama.chat.parser import Delta, EndOfTurn, ReplyParser
 from pyllama.core.model.model import Model
 from pyllama.generation.stops import StopFilter
 from pyllama.generation.text import Detokenizer
@@ -21,7 +21,7 @@ class Reply:
 
     def __init__(self, model: Model, parser: ReplyParser, stops: tuple[str, ...]) -> None:
         self.filter = StopFilter(stops)
-        self._model, self._parser = model, parser
+        self._model, self._parser, self._has_stops = model, parser, bool(stops)
         self._pieces, self._endings = model.pieces, model.special_tokens.endings
         self._detokenizer = Detokenizer(model, ())
         self._content: list[str] = []
@@ -72,12 +72,23 @@ class Reply:
     def _filtered(self, deltas: list[Delta]) -> list[Delta]:
         kept = []
         for delta in deltas:
-            if delta.content:
+            if isinstance(delta, EndOfTurn):
+                kept += self._end_turn(delta.text)
+            elif delta.content:
                 self._n_withheld += len(delta.content)
                 kept += self._released(self.filter.push(delta.content.encode()))
             else:
                 kept.append(delta)
         return kept
+
+    def _end_turn(self, marker: str) -> list[Delta]:
+        """Some models end a turn with plain text, such as "###", and need it as a stop string."""
+        if not self.filter.would_stop(marker):
+            return []
+        n_content = self._n_withheld
+        released = self.filter.push(marker.encode())
+        self._n_withheld += len(marker) - len(released[n_content:])
+        return self._released(released[:n_content])
 
     def _released(self, content: str) -> list[Delta]:
         self._n_withheld -= len(content)
@@ -85,7 +96,7 @@ class Reply:
         return [Delta(content)] if content else []
 
     def _release_written(self) -> str:
-        undecided = self._n_withheld + self._parser.n_held if self.filter.last_bytes else 0
+        undecided = self._n_withheld + self._parser.n_held if self._has_stops else 0
         safe = max(len(self._written) - undecided, 0)
         text, self._written = self._written[:safe], self._written[safe:]
         return text

@@ -89,3 +89,17 @@ def test_the_content_is_what_it_would_be_with_no_stop_cut_at_the_stop(chat):
         whole, cut = chat(said, ()).result(), chat(said, stop).result()
         assert cut.message == whole.message | {"content": whole.text.partition(stop)[0]}, said
         assert cut.finish_reason == ("stop" if stop in whole.text else "eos")
+
+
+@pytest.mark.parametrize("answer", ["Hello.", ""])
+@pytest.mark.parametrize(
+    ("end", "stop"), [("<|end_of_turn|>", "<|end_of_turn|>"), ("\n###", "###")]
+)
+def test_a_stop_may_be_the_text_that_ends_a_turn(tiny_with, answer, end, stop):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}" + end + "{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant: {% endif %}"
+    model = tiny_with(metadata={"tokenizer.chat_template": template})
+    with model, Session(model, n_threads=1) as session:
+        said = saying(f"{answer}{end}user: More?".encode())
+        result = session.chat([user("Hi")], sampling=said, stop=stop).result()
+    assert (result.text, result.finish_reason) == (answer, "stop")
