@@ -67,7 +67,9 @@ def test_a_result_cannot_be_forged(load, name):
 
 
 @pytest.mark.parametrize("user_defined", [TAGS, []])
-@pytest.mark.parametrize("name", [QWEN3, SMOLLM3, "GLM-4.6", "deepseek-ai-DeepSeek-V3.1"])
+@pytest.mark.parametrize(
+    "name", [QWEN3, "Qwen3.5-4B", SMOLLM3, "GLM-4.6", "deepseek-ai-DeepSeek-V3.1"]
+)
 def test_a_mention_of_a_tag_is_kept_whole(load, name, user_defined):
     model = load(name, user_defined)
     for said in "It ends with </think> and then answers.", "<think> opens it.", "a<think>b</think>":
@@ -80,6 +82,7 @@ def test_a_mention_of_a_tag_is_kept_whole(load, name, user_defined):
     ("name", "whole"),
     [
         (QWEN3, "<think>\nHm.\n</think>\n\nIt is </think>."),
+        ("Qwen3.5-4B", "Hm.\n</think>\n\nIt is </think>."),  # its prompt opens the reasoning
         (QWEN3, parts("<think>Hm.</think>", "It is </think>.")),
         ("mistralai-Ministral-3-14B-Reasoning-2512", "[THINK]Hm.[/THINK]It is </think>."),
         ("google-gemma-4-31B-it", "<|channel>thought\nHm.\n<channel|>It is </think>."),

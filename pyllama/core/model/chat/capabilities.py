@@ -23,6 +23,8 @@ class Capabilities:
     needs_reasoning: bool = False
     reasoning_tags: tuple[str, str] | None = None
     """What it writes around a message's reasoning. None if it shows no reasoning."""
+    opens_reasoning: bool = False
+    """Its prompt ends with the tag that opens reasoning, so a reply has only the closing one."""
 
     system: bool = True
     later_system: bool = True

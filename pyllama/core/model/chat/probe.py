@@ -129,6 +129,7 @@ class _Prober:
         self.note(parallel_calls=self.shows([_USER, *_calling(1, 2)], "zq_value1", "zq_value2"))
 
     def find_reasoning(self) -> None:
+        self.note(opens_reasoning=self.render([_USER]).rstrip().endswith(THINK[0]))
         forms = [{"reasoning": form} for form in (*REASONING_KEYS, THINKING_PART, THOUGHTS_BLOCK)]
         chats = [([_USER, {**_REPLY, "reasoning_content": "zq_thought"}], forms)]
         if self.can.writes_calls:  # some show reasoning only beside a call

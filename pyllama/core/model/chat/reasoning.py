@@ -22,6 +22,16 @@ def tags_mentioned_in(template: str) -> Tags | None:
     return found and (found[1] + found[2], found[0])
 
 
+def with_opening_tag(message: Message) -> Message:
+    """Put back the tag that the prompt had written, if the closing one has a line to itself."""
+    content = message.get("content")
+    if _may_hold_reasoning(message) and isinstance(content, str):
+        before, closed, _ = content.partition(f"\n{THINK[1]}\n")
+        if closed and not any(tag in before for tag in THINK):
+            return message | {"content": f"{THINK[0]}\n{content}"}
+    return message
+
+
 def with_reasoning_apart(message: Message, known: Iterable[Tags]) -> Message:
     """The message with its leading block moved to `reasoning_content`."""
     if found := _leading_block(message, known):
@@ -45,9 +55,13 @@ def with_trusted_tags(
     return message
 
 
+def _may_hold_reasoning(message: Message) -> bool:
+    return message["role"] == "assistant" and not message.get("reasoning_content")
+
+
 def _leading_block(message: Message, known: Iterable[Tags]) -> tuple[Tags, str] | None:
     """The tags with which the message starts, and its whole text."""
-    if message["role"] != "assistant" or message.get("reasoning_content"):
+    if not _may_hold_reasoning(message):
         return None
     content = message.get("content")
     texts = list(map(part_text, content)) if isinstance(content, list) else [content]

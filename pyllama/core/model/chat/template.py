@@ -100,8 +100,10 @@ class ChatTemplate:
         _report(omissions.unread_variables(variables, self.program, not strict), strict)
         run = _Run(self, variables, add_generation_prompt and not continuing, continuing)
         messages = self._with_whole_replies_read(run, messages)
-        adapt = self._adapted if strict else self._changed_least
-        text, left_out = adapt(run, messages, tools, generic_tools, call_example)
+        if strict:
+            text, left_out = self._adapted(run, messages, tools, generic_tools, call_example)
+        else:
+            text, left_out = self._changed_least(run, messages, tools, generic_tools)
         _report(itertools.chain(omissions.unread_fields(messages, self.program), left_out), strict)
         return self.markers.split(text, run.escaper.unescape)
 
@@ -110,6 +112,8 @@ class ChatTemplate:
         read, known = [], self._reasoning_tags
         for message in messages:
             is_continued = run.continuing and message is messages[-1]
+            if self.capabilities.opens_reasoning and not is_continued:
+                message = reasoning.with_opening_tag(message)
             if self.capabilities.reasoning_tags and not is_continued:
                 message = reasoning.with_reasoning_apart(message, known)
             else:
@@ -145,7 +149,7 @@ class ChatTemplate:
             return run.checked(messages, with_optional_fields(tools), can)
 
     def _changed_least(
-        self, run: "_Run", messages: list[Message], tools: Any, generic: bool, example: str
+        self, run: "_Run", messages: list[Message], tools: Any, generic: bool
     ) -> tuple[str, list[Omission]]:
         """Keep the caller's own turns, roles and fields if the template shows all of them."""
         can = self.capabilities
@@ -158,7 +162,7 @@ class ChatTemplate:
         if as_given and not as_given[1] and not generic:
             return as_given
         try:
-            adapted = self._adapted(run, messages, tools, generic, example)
+            adapted = self._adapted(run, messages, tools, generic, "")
         except (ValueError, TypeError) as error:
             if as_given:
                 return as_given
