@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from pyllama.core.constraints.json_schema.checks import parsed
 from pyllama.core.constraints.json_schema.closing import close_objects
-from pyllama.core.constraints.json_schema.leftovers import check_fits
+from pyllama.core.constraints.json_schema.leftovers import check_fits, has_conditions
 from pyllama.core.constraints.json_schema.pydantic_classes import is_pydantic_class, schema_of
 from pyllama.errors import GrammarError
 
@@ -21,7 +21,10 @@ class AnswerFormat:
     def parse(self, text: str) -> object:
         """A Pydantic instance or the JSON value. A `ValueError` if the text does not fit."""
         if self.pydantic_class is not None:
-            return self.pydantic_class.model_validate_json(text)
+            instance = self.pydantic_class.model_validate_json(text)
+            if has_conditions(self.schema):  # from `json_schema_extra`, which Pydantic ignores
+                check_fits(self.schema, json.loads(text))
+            return instance
         try:
             value = json.loads(text, parse_constant=_not_json)
         except (ValueError, RecursionError) as error:

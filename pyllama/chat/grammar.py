@@ -13,7 +13,7 @@ from pyllama.core.constraints.json_schema.arguments import (
     bare_string,
     of_types,
 )
-from pyllama.core.constraints.json_schema.leftovers import check_fits
+from pyllama.core.constraints.json_schema.leftovers import check_can_be_checked, check_fits
 from pyllama.core.constraints.lark import Lark, literal
 from pyllama.core.constraints.unordered_json import unordered_json
 from pyllama.errors import GrammarError
@@ -48,6 +48,8 @@ class ReplyGrammar:
 
     def exact(self, answer: str | None, may_call: bool) -> Lark:
         """After any reasoning: an answer that fits the schema, or calls."""
+        if answer:
+            check_can_be_checked(answer)
         # People order an answer's fields on purpose, such as the reasons before the verdict.
         json = answer and self._rule(unordered_json(answer, required_in_order=True))
         end = self._terms(self._writable(self._syntax.content_end))
@@ -122,6 +124,7 @@ class ReplyGrammar:
     def _define_calls(self, calls: Calls, tools: Mapping[str, str], many: bool) -> None:
         options = []
         for name, schema in tools.items():
+            check_can_be_checked(schema)
             if calls.key_values:
                 arguments = self._key_values(calls.key_values, arguments_of(schema))
             else:

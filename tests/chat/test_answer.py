@@ -107,6 +107,7 @@ SAID_IN_THE_SCHEMA = [
     (dict[limited(str, pattern="^a"), bool], {"ab": True}),
     (dict[limited(str, max_length=2), bool], {"ab": True}),
     (dict[str, Any], {"a": [None]}),
+    (dict[str, Cat], {"\x01": {"lives": 9}}),
     (Literal[1, "a", None], None),
     (limited(Cat | Dog, discriminator="kind"), {"kind": "dog", "friend": None}),
     (limited(int, gt=-7, le=100, multiple_of=5), -5),
@@ -179,6 +180,15 @@ def test_an_answer_that_does_not_fit_is_a_value_error(text, message):
     assert answer.parse("[2, 1.5]") == [2, 1.5]
     with pytest.raises(ValueError, match=message):
         answer.parse(text)
+
+
+def test_a_condition_that_a_class_adds_to_its_schema_is_checked():
+    class Named(Cat, json_schema_extra={"dependentRequired": {"lives": ["kind"]}}):
+        pass
+
+    assert answer_format(Named).parse('{"kind": "cat", "lives": 9}') == Named(lives=9)
+    with pytest.raises(ValueError, match="needs"):
+        answer_format(Named).parse('{"lives": 9}')
 
 
 def test_keys_are_invented_only_where_that_is_asked_for(tiny):

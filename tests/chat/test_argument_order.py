@@ -13,6 +13,7 @@ from tests.chat.templates import template_source, write_model
 from tests.chat.test_constrained import allowed_part, may_end
 
 INTEGER, TEXT = {"type": "integer"}, {"type": "string"}
+NEEDS_A = {"required": ["a"]}
 FAMILIES = ["Qwen-Qwen3-0.6B", "meta-llama-Llama-3.2-3B-Instruct", "Qwen3.5-4B", "GLM-4.6"]
 
 
@@ -84,6 +85,12 @@ def test_keys_that_the_schema_allows_without_listing_them(model):
         ({"dependentSchemas": {"a": {"required": ["b"]}}}, {"b": 1}, {"a": 1}),
         ({"not": {"required": ["a", "b"]}}, {"a": 1}, {"a": 1, "b": 1}),
         ({"if": holding({"a": {"const": 1}}), "then": {"required": ["b"]}}, {"a": 2}, {"a": 1}),
+        (
+            {"if": NEEDS_A, "then": {"$ref": "#/$defs/c"}, "$defs": {"c": {"required": ["c"]}}},
+            {"a": 1, "c": 1},
+            {"a": 1},
+        ),
+        ({"if": NEEDS_A, "else": {"if": True, "then": {"required": ["c"]}}}, {"c": 1}, {"b": 1}),
         ({"minProperties": 1}, {"a": 1}, {}),
         ({"maxProperties": 1}, {"b": 1}, {"a": 1, "b": 1}),
     ],
@@ -94,9 +101,26 @@ def test_a_rule_about_all_the_arguments(model, rule, valid, invalid):
     assert not tool.takes(invalid)[1]
 
 
-def test_a_rule_that_cannot_be_checked_is_refused(model):
-    with pytest.raises(GrammarError, match="unevaluatedProperties"):
-        Tool(model, holding({"a": INTEGER}, unevaluatedProperties=False))
+def test_a_schema_that_a_condition_shares_is_not_closed(model):
+    shared = {"$ref": "#/$defs/one"}
+    schema = holding({"a": shared, "b": {"type": "object", "not": shared}})
+    tool = Tool(model, schema | {"$defs": {"one": holding({"k": {"const": 1}}, required=["k"])}})
+    assert tool.takes({"b": {"k": 2}}) == (True, True)
+    assert not tool.takes({"b": {"k": 1, "z": 1}})[1]
+
+
+@pytest.mark.parametrize(
+    ("rule", "cause"),
+    [
+        ({"unevaluatedProperties": False}, "unevaluatedProperties"),
+        ({"if": holding({"a": {"contains": INTEGER}}), "then": False}, "contains"),
+        ({"not": holding({"a": {"pattern": "(?=a)"}})}, "pattern"),
+        ({"not": {"$ref": "#/nowhere"}}, "leads nowhere"),
+    ],
+)
+def test_a_rule_that_cannot_be_checked_is_refused_at_once(model, rule, cause):
+    with pytest.raises(GrammarError, match=cause):
+        Tool(model, holding({"a": INTEGER}, **rule))
 
 
 def test_an_answer_keeps_its_required_keys_in_order_and_loses_no_other(tiny_of):

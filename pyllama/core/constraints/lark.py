@@ -18,7 +18,7 @@ JSON_SPACE = rf" |\n[ \t]{{0,{MAX_INDENT}}}"
 class Lark:
     """A grammar whose first rule is `start`. Only its id, as in `<[123]>`, matches a control token.
 
-    Whatever a user wrote goes in through `literal` or `json_value`, and so stays text.
+    Whatever a user wrote goes in through `literal` or a JSON term, and so stays text.
     """
 
     text: str

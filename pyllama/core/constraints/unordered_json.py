@@ -7,8 +7,6 @@ are written here as Lark rules, and only the values inside them are left to llgu
     value_0: "{" (days | start, in any order) "}"
     days: "\\"days\\"" ":" value_1
     value_1: %json {"type": "integer"}
-
-A part with a keyword that is not known here, such as `patternProperties`, goes to llguidance whole.
 """
 
 import json
@@ -35,6 +33,7 @@ _KEYWORDS = {
     "object": {"properties", "required", "additionalProperties", "minProperties"},
     "array": {"items", "additionalItems", "minItems", "maxItems"},
 }
+# A part with one of these goes to llguidance whole.
 _NOT_KNOWN_HERE = {"patternProperties", "maxProperties", "prefixItems", "enum", "const"}
 _UNIONS = ("anyOf", "oneOf")  # that no two branches of a oneOf fit is checked at the end
 _COMBINING = {"$ref", "allOf", *_UNIONS}
@@ -43,7 +42,7 @@ _KINDS: dict[str, type] = {
     **dict.fromkeys(["required", "allOf", *_UNIONS], list),
     "properties": dict,
 }
-_ANY_KEY = r"/\x22([^\x22\\\x00-\x1f\x7f]|\\[\x22\\bfnrt])*\x22/"
+_ANY_KEY = r"/\x22([^\x22\\\x00-\x1f\x7f]|\\[\x22\\bfnrt]|\\u00[01][0-9a-fA-F])*\x22/"
 _MAX_RULES = 3000  # a grammar holds 65,000 symbols, and unions beside unions multiply
 _MAX_COUNT = 100_000  # a larger maxItems is left to the check at the end
 _CHARACTERS_PER_STEP = 20
@@ -56,7 +55,7 @@ def unordered_json(schema_json: str, *, required_in_order: bool = False) -> str:
     the model has passed over may come later.
     """
     root = enforceable(schema_json, checked_later=True)
-    if required_in_order and not any(map(_can_pass_a_key_over, reachable(root).values())):
+    if required_in_order and not any(map(_has_optional_keys, reachable(root).values())):
         return json_term(root)
     try:
         return _Grammar(root, required_in_order).term()
@@ -64,7 +63,7 @@ def unordered_json(schema_json: str, *, required_in_order: bool = False) -> str:
         return json_term(root)
 
 
-def _can_pass_a_key_over(part: Schema) -> bool:
+def _has_optional_keys(part: Schema) -> bool:
     required = set(map(str, as_list(part.get("required"))))
     return not required.issuperset(as_dict(part.get("properties")))
 
@@ -88,6 +87,7 @@ class _Grammar:
         self._rules: list[str] = []
         self._names: dict[object, str] = {}
         self._todo: list[tuple[str, list[Schema]]] = []
+        # For each schema's id: the schema, kept so that its id stays its own, and `_own_parts`.
         self._split: dict[int, tuple[Schema, list[Schema]]] = {}
 
     def term(self) -> str:

@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 from pyllama.core.constraints.json_schema.checks import (
     MAX_LENGTH,
-    check_keywords,
     enforceable,
     parsed,
 )
-from pyllama.core.constraints.json_schema.closing import close_objects, member_names
+from pyllama.core.constraints.json_schema.closing import (
+    close_objects,
+    may_need_more_keys,
+    member_names,
+)
 from pyllama.core.constraints.json_schema.leftovers import Patterns, member_rules
 from pyllama.core.constraints.json_schema.parts import (
     ENFORCED,
@@ -65,7 +68,8 @@ def closed(parameters_json: str) -> str:
         root["type"] = "object"
     close_objects(root)
     on_other_keys = ("additionalProperties", "propertyNames", "minProperties")
-    if not is_combined(root) and root.keys().isdisjoint(on_other_keys):
+    is_plain = not (is_combined(root) or may_need_more_keys(root))
+    if is_plain and root.keys().isdisjoint(on_other_keys) and not root.get("properties"):
         names = dict.fromkeys(map(str, as_list(root.get("required"))), True)
         root |= {"properties": names, "additionalProperties": False}
     return json.dumps(root)
@@ -80,8 +84,6 @@ def arguments_of(parameters_json: str) -> list[Argument]:
     if any("anyOf" in part or "oneOf" in part for part in group):
         problem = "this model writes each argument by itself, and so cannot choose among objects"
         raise refusal("#", f"{problem}; move the anyOf or oneOf into one property")
-    for part in group:
-        check_keywords("#", part)
     required = [str(name) for part in group for name in as_list(part.get("required"))]
     arguments, patterns = [], Patterns()
     rules_by_name: dict[str | None, list[object]] = {

@@ -10,6 +10,7 @@ from pyllama.core.constraints.json_schema.cost import check_cost
 from pyllama.core.constraints.json_schema.formats import write_as_patterns
 from pyllama.core.constraints.json_schema.intent import check_ignored_keys, spell_out, unwrapped
 from pyllama.core.constraints.json_schema.parts import (
+    CONDITIONS,
     NUMERIC,
     Schema,
     as_dict,
@@ -31,13 +32,12 @@ MAX_DIGITS = 15  # it also holds every number as a double
 MAX_INTEGER = 10**MAX_DIGITS - 1
 
 # llguidance refuses these too, but only if the draft that `$schema` names has them.
-NOT_SUPPORTED = {
+_NOT_SUPPORTED = {
     *("contains", "minContains", "maxContains"),
     *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
 }
-_CONDITIONS = ("not", "if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas")
 _WHY_LEFT_OVER = {
-    **dict.fromkeys(_CONDITIONS, "is not supported while text is generated"),
+    **dict.fromkeys(CONDITIONS, "is not supported while text is generated"),
     "uniqueItems": "is enforced only on a short list of values",
     "propertyNames": "is enforced only as a list of names, one pattern or a length",
     "minProperties": "could be met by writing one name twice",
@@ -95,7 +95,7 @@ def enforceable(schema_json: str, *, checked_later: bool = False) -> Schema:
 def _leftover_keywords(part: Schema) -> list[str]:
     """Those of a rewritten part that only a finished value can be checked for."""
     keywords: list[str] = [
-        keyword for keyword in (*_CONDITIONS, "uniqueItems", "propertyNames") if keyword in part
+        keyword for keyword in (*CONDITIONS, "uniqueItems", "propertyNames") if keyword in part
     ]
     least = part.get("minProperties")
     if is_number(least) and least > max(1, len(as_list(part.get("required")))):
@@ -115,7 +115,7 @@ def _drop_leftovers(path: str, part: Schema, checked_later: bool) -> None:
 
 def check_keywords(path: str, part: Schema, missing: Container[str] = ()) -> None:
     for keyword in part:
-        if keyword in NOT_SUPPORTED:
+        if keyword in _NOT_SUPPORTED:
             way_out = "remove it, and check the result for it afterwards"
             raise refusal(path, f"{keyword!r} is not supported; {way_out}")
         if keyword in missing:

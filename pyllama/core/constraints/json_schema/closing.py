@@ -5,6 +5,7 @@ from pyllama.core.constraints.json_schema.parts import (
     as_dict,
     as_list,
     children,
+    conditions,
     dependencies,
     is_number,
     reachable,
@@ -38,14 +39,17 @@ def close_objects(root: Schema) -> None:
 
 
 def member_names(group: list[Schema]) -> list[str]:
-    """The keys that these parts name, even if only under a condition."""
-    conditional = [as_dict(part.get(key)) for part in group for key in ("then", "else")]
-    for _, needed in (pair for part in group for pair in dependencies(part)):
-        conditional.append({"required": needed} if isinstance(needed, list) else as_dict(needed))
-    group = [*group, *conditional]
+    """The keys that these parts list or require, even if only beside another key."""
+    needed = [keys for part in group for _, keys in dependencies(part) if isinstance(keys, list)]
+    group = [*group, *({"required": keys} for keys in needed)]
     listed = [name for part in group for name in as_dict(part.get("properties"))]
     required = [str(name) for part in group for name in as_list(part.get("required"))]
     return list(dict.fromkeys([*listed, *required]))
+
+
+def may_need_more_keys(part: Schema) -> bool:
+    """Whether a condition can ask for keys that the part does not list, at any depth."""
+    return any(step not in ("not", "if") for step, _ in conditions(part))
 
 
 def _factors(resolver: Resolver, part: Schema) -> int:
@@ -59,8 +63,13 @@ def _halves(resolver: Resolver, parts: list[Schema]) -> set[int]:
     todo: list[object] = []
     found: set[int] = set()
     for part in parts:
-        if _factors(resolver, part) > 1:
-            group = resolver.applied(part)
+        # Closing what a condition refers to would change when it holds.
+        todo += (schema for _, schema in conditions(part))
+        is_combined = _factors(resolver, part) > 1
+        group = resolver.applied(part) if is_combined else [part]
+        if any(map(may_need_more_keys, group)):
+            todo.append(part)
+        if is_combined:
             found.update(map(id, group[1:]))
             members: dict[str, list[object]] = {}
             for step, child in (pair for other in group for pair in children(other)):
@@ -71,5 +80,6 @@ def _halves(resolver: Resolver, parts: list[Schema]) -> set[int]:
     while todo:
         if isinstance(inner := todo.pop(), dict) and id(inner) not in below:
             below.add(id(inner))
-            todo += [*resolver.joined(inner), *(child for _, child in children(inner))]
+            todo += resolver.joined(inner)
+            todo += (child for _, child in (*children(inner), *conditions(inner)))
     return found | below

@@ -11,6 +11,7 @@ from pyllama._support.extras import needs_extra
 from pyllama.core.constraints.json_schema.checks import check_keywords, parsed
 from pyllama.core.constraints.json_schema.formats import write_as_patterns
 from pyllama.core.constraints.json_schema.parts import (
+    CONDITIONS,
     Schema,
     as_dict,
     as_list,
@@ -47,6 +48,24 @@ def check_fits(schema_json: str, value: object) -> None:
         problem = "it is nested too deeply to check"
     if problem:
         raise ValueError(f"the value does not fit its JSON schema: {problem}")
+
+
+def check_can_be_checked(schema_json: str) -> None:
+    """A `GrammarError` now, for a keyword that `check_fits` would skip or stumble on later."""
+    root, patterns = parsed(schema_json), Patterns()
+    in_grammar = reachable(root)
+    for path, part in reachable(root, with_conditions=True).items():
+        check_keywords(path, part)
+        if path not in in_grammar:
+            write_as_patterns(part)
+            own = [str(part["pattern"])] if "pattern" in part else []
+            for pattern in (*own, *as_dict(part.get("patternProperties"))):
+                patterns.found(pattern, "")
+
+
+def has_conditions(schema_json: str) -> bool:
+    parts = reachable(parsed(schema_json)).values()
+    return any(keyword in part for part in parts for keyword in CONDITIONS)
 
 
 def member_rules(part: Schema, name: str, patterns: "Patterns") -> list[object]:
@@ -95,7 +114,6 @@ class _Validator:
             return f"{at} is not allowed" if part is False else None
         if id(part) not in self._prepared:
             self._prepared.add(id(part))
-            check_keywords("#", part)
             write_as_patterns(part)
         if (key := (id(part), at)) not in self._known:
             self._known[key] = f"{at} fits no branch"  # going round a circle adds no value

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, TypeGuard
 from urllib.parse import unquote
 
@@ -19,14 +20,16 @@ NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multip
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _OTHERS = ("type", "enum", "const", "required", "pattern", "format", "$ref")
 ENFORCED = (*HOLD_SCHEMAS, *COMBINE_SCHEMAS, *MAP_TO_SCHEMAS, *NUMERIC, *_COUNTS, *_OTHERS)
+_DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+CONDITIONS = ("not", "if", "then", "else", *_DEPENDENCIES)
 
 
 def refusal(path: str, problem: str) -> GrammarError:
     return GrammarError(f"the JSON schema cannot be enforced at {path}: {problem}")
 
 
-def reachable(root: Schema) -> dict[str, Schema]:
-    """Every part of the schema that can apply, by its JSON pointer."""
+def reachable(root: Schema, *, with_conditions: bool = False) -> dict[str, Schema]:
+    """Every part of the schema that a grammar enforces, by its JSON pointer."""
     parts: dict[str, Schema] = {}
     todo: list[tuple[str, object]] = [("#", root)]
     pointer_text = 0
@@ -34,7 +37,7 @@ def reachable(root: Schema) -> dict[str, Schema]:
         path, part = todo.pop()
         if isinstance(part, dict) and path not in parts:
             parts[path] = part
-            for step, child in children(part):
+            for step, child in chain(children(part), conditions(part) if with_conditions else ()):
                 todo.append((f"{path}/{step}", child))
                 pointer_text += len(path)
                 if len(parts) > MAX_PARTS or pointer_text > MAX_POINTER_TEXT:
@@ -58,8 +61,17 @@ def children(part: Schema) -> Iterator[tuple[str, object]]:
 
 def dependencies(part: Schema) -> Iterator[tuple[str, object]]:
     """Keys, each with the list of other keys or the schema that an object with that key needs."""
-    for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
+    for keyword in _DEPENDENCIES:
         yield from as_dict(part.get(keyword)).items()
+
+
+def conditions(part: Schema) -> Iterator[tuple[str, Schema]]:
+    """Like `children`, for the schemas that only the check at the end looks at."""
+    held = [(keyword, part.get(keyword)) for keyword in ("not", "if", "then", "else")]
+    for keyword in _DEPENDENCIES:
+        by_key = as_dict(part.get(keyword)).items()
+        held += ((f"{keyword}/{escaped(name)}", needed) for name, needed in by_key)
+    return ((step, schema) for step, schema in held if isinstance(schema, dict))
 
 
 def also(part: Schema, rule: Schema | bool) -> None:
