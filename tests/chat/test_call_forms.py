@@ -91,4 +91,5 @@ def test_nothing_after_a_result_tells_the_model_to_stop_calling(tiny_of):
     messages = [*QUESTION, assistant(calls=CALLS[:1]), {"role": "tool", "content": "Sun"}]
     with tiny_of() as model:
         prompt = model.detokenize(prepare(model, messages, tools=TOOLS).prompt, special=True)
-    assert prompt.endswith("Sun\n</tool_response><|im_end|>\n<|im_start|>assistant\n")
+    after = prompt.partition("Sun\n</tool_response>")[2]
+    assert "next step" in after and "answer" not in after

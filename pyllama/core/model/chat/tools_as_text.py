@@ -26,9 +26,12 @@ _HOW_TO_CALL = """\
 To call a tool, write:
 {}
 Otherwise, reply in plain text."""
-# Without it, small models repeat the call. It must not tell them to answer, since the task may
-# need another call.
-_BEFORE_RESULTS = "The tool returned:"
+# After a bare result, small models repeat the call. But if they are told to answer, they never go
+# on to a second tool, so the question leaves both ways open.
+_RESULTS = """\
+The tool returned:
+{}
+What does that tell us, or what is the next step?"""
 
 
 def with_instructions(messages: list[Message], tools: list[Tool], example: str) -> list[Message]:
@@ -57,7 +60,7 @@ def with_results_as_text(messages: list[Message], trust: Trust) -> list[Message]
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
             results = (f"{opener}\n{message['content']}\n{closer}" for message in run)
-            written.append({"role": "user", "content": "\n".join([_BEFORE_RESULTS, *results])})
+            written.append({"role": "user", "content": _RESULTS.format("\n".join(results))})
         else:
             written += run
     return written
