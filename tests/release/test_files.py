@@ -110,7 +110,8 @@ def test_a_state_with_a_picture(release, vision_paths):
         session.advance(picture_prompt())
         tokens, expected = session.tokens, session.complete(4).result().tokens
         session.restore(State.from_bytes(data))
-        assert session.tokens == tokens
+        # A picture's ids are negative, and another llama.cpp gives it other ones.
+        assert np.maximum(session.tokens, -1).tolist() == np.maximum(tokens, -1).tolist()
         assert session.complete(4).result().tokens == expected
 
 

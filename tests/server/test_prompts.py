@@ -88,8 +88,8 @@ def test_an_echo_is_the_prompt_as_written_with_each_tokens_place(server):
     fields = {"echo": True, "logprobs": 0, "max_tokens": 2, "logit_bias": {"x": 100}}
     [choice] = complete(server, "<s>é<|im_end|>b", **fields)["choices"]
     assert choice["text"] == "<s>é<|im_end|>bxx"
-    assert choice["logprobs"]["tokens"] == ["<s>", "<s>", "é", "<|im_end|>", "b", "x", "x"]
-    assert choice["logprobs"]["text_offset"] == [0, 0, 3, 4, 14, 15, 16]
+    assert choice["logprobs"]["tokens"] == ["<s>", "é", "<|im_end|>", "b", "x", "x"]
+    assert choice["logprobs"]["text_offset"] == [0, 3, 4, 14, 15, 16]
     [choice] = complete(server, ["a", END, B, "<s>"], **fields)["choices"]
     assert choice["text"] == "ab<s>xx"
     assert choice["logprobs"]["text_offset"] == [0, 0, 1, 1, 2, 5, 6]

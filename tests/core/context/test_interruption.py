@@ -1,5 +1,6 @@
 """Abort and Ctrl-C. Each piece of work here would take many seconds if it ran to its end."""
 
+import contextlib
 import logging
 import signal
 import threading
@@ -8,6 +9,7 @@ import pytest
 
 import pyllama
 from pyllama import Abort, AbortedError, BusyError
+from pyllama.core.model.gguf_file import GgufFile
 from pyllama.raw import lib
 from tests.core.support import (
     assert_continues,
@@ -59,9 +61,17 @@ def test_ctrl_c_in_a_load(tiny_of):
     assert seen == [0]
 
 
-def test_ctrl_c_in_quantize(f16_path, tmp_path, caplog):
+def test_ctrl_c_in_quantize(f16_path, tmp_path, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "pyllama")
-    with pytest.raises(KeyboardInterrupt), signal_during_work():
+    copy_into = GgufFile.copy_into
+
+    def copy_and_start_the_timer(file, folder):  # or the signal could come before llama.cpp starts
+        copy = copy_into(file, folder)
+        stack.enter_context(signal_during_work())
+        return copy
+
+    monkeypatch.setattr(GgufFile, "copy_into", copy_and_start_the_timer)
+    with pytest.raises(KeyboardInterrupt), contextlib.ExitStack() as stack:
         pyllama.quantize(f16_path, tmp_path / "small.gguf", n_threads=2)
     lib.llama_time_us()  # delivers the log
     assert "failed to quantize: interrupted" in caplog.text
