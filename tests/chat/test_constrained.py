@@ -25,6 +25,7 @@ from tests.chat.templates import markers, template_names, template_source, write
 from tests.components import require_module
 
 jsonschema = require_module("jsonschema")
+pytestmark = pytest.mark.slow
 
 STRICT = [
     tool(

@@ -31,6 +31,7 @@ def text(model, messages, **options):
     return model.detokenize(prompt(model, messages, **options), special=True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:tools= has no effect")
 @pytest.mark.parametrize("name", template_names())
 def test_no_text_becomes_a_tag(load, name):

@@ -17,7 +17,10 @@ from tests.chat.templates import (
 )
 from tests.components import require_module
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:tools= has no effect")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error::UserWarning", "ignore:tools= has no effect"),
+]
 
 
 def say(role, content, **fields):

@@ -23,6 +23,8 @@ from tests.chat.templates import (
     write_model,
 )
 
+pytestmark = pytest.mark.slow
+
 NOTE = 'She said "hi", it\'s <b>fine</b> & {ok}\\n\n  é 日本)'
 NESTED = {"names": ["a, b", 'c"'], "seat": {"row": 3}}
 REPLIES = {
