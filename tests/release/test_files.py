@@ -107,12 +107,13 @@ def test_a_state_with_a_picture(release, vision_paths):
     assert (data[8], b"MDIA" in data) == (2, True)
     path, projector = vision_paths["idefics3"]
     with Model(path, mmproj=projector) as model, Session(model, n_threads=1) as session:
-        session.advance(picture_prompt())
-        tokens, expected = session.tokens, session.complete(4).result().tokens
-        session.restore(State.from_bytes(data))
-        # A picture's ids are negative, and another llama.cpp gives it other ones.
-        assert np.maximum(session.tokens, -1).tolist() == np.maximum(tokens, -1).tolist()
-        assert session.complete(4).result().tokens == expected
+        state = State.from_bytes(data)
+        session.restore(state)
+        session.truncate(len(state.tokens) - 2)  # so that the logits are computed again
+        session.advance(state.tokens[-2:])
+        np.testing.assert_allclose(session.logits(), state.logits, atol=TOLERANCE)
+        if release.same_llama_cpp:  # another one encodes the same picture differently
+            assert session.set_context(picture_prompt()) == len(state.tokens)
 
 
 def chat(file, lines, options):
