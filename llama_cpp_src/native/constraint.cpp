@@ -11,6 +11,7 @@ public:
         : inner(std::move(inner)), trigger(std::move(trigger)), latest(std::move(latest)) {}
 
     bool idle() const override { return latest != trigger; }
+    bool ends_otherwise() override { return !idle() && inner->ends_otherwise(); }
 
     void mask(llama_token_data * candidates, size_t count) override {
         if (!idle()) inner->mask(candidates, count);

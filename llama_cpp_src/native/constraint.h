@@ -24,6 +24,8 @@ public:
     virtual std::unique_ptr<Constraint> clone() const = 0;
 
     virtual bool idle() const { return false; }  // it waits for its trigger, and allows all
+    // Whether to end the text here if the model chooses a token that is forbidden.
+    virtual bool ends_otherwise() { return false; }
 };
 
 // Idle until the tokens of `trigger` have come in a row. `inner` governs all that follows them.

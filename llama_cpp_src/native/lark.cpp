@@ -80,9 +80,13 @@ private:
 
 using Owned = std::unique_ptr<void, void (*)(void *)>;
 
-// A control token has no text here, so only its id matches it. One more token, past the last,
-// stands for every ending. With no exact way to tokenize, llguidance allows every way to spell a
-// fixed text.
+// Two tokens follow the vocabulary's own. The first stands for every ending. The second is never
+// generated: a grammar allows it to say that any forbidden token ends the text there.
+llama_token any_ending(const Vocabulary & vocabulary) { return vocabulary.size; }
+llama_token otherwise_end(const Vocabulary & vocabulary) { return vocabulary.size + 1; }
+
+// A control token has no text here, so only its id matches it. With no exact way to tokenize,
+// llguidance allows every way to spell a fixed text.
 std::shared_ptr<void> new_tokenizer(const Api & api, const Vocabulary & vocabulary) {
     std::string bytes;
     std::vector<uint32_t> lengths;
@@ -96,8 +100,9 @@ std::shared_ptr<void> new_tokenizer(const Api & api, const Vocabulary & vocabula
         add(marked || vocabulary.ends_generation(token) ? "" : text);
     }
     add("\xff<end>");
-    TokenizerSettings settings{uint32_t(lengths.size()), uint32_t(vocabulary.size), lengths.data(),
-                               bytes.data()};
+    add("\xff<otherwise_end>");
+    TokenizerSettings settings{uint32_t(lengths.size()), uint32_t(any_ending(vocabulary)),
+                               lengths.data(), bytes.data()};
     settings.tokenize_greedily = true;
     char error[256] = "";
     void * const tokenizer = api.new_tokenizer(&settings, error, sizeof error);
@@ -140,9 +145,10 @@ public:
 
     bool allows(llama_token token) {
         vocabulary.check(token);
-        if (words.empty()) compute_mask();
-        return bit(token) || (vocabulary.ends_generation(token) && bit(vocabulary.size));
+        return bit(token) || (vocabulary.ends_generation(token) && bit(any_ending(vocabulary)));
     }
+
+    bool ends_otherwise() override { return bit(otherwise_end(vocabulary)); }
 
     void mask(llama_token_data * candidates, size_t count) override {
         for (size_t i = 0; i < count; i++) {
@@ -172,10 +178,13 @@ public:
     }
 
 private:
-    bool bit(llama_token token) const { return words[token / 32] >> token % 32 & 1; }
+    bool bit(llama_token token) {
+        if (words.empty()) compute_mask();
+        return words[token / 32] >> token % 32 & 1;
+    }
 
     void compute_mask() {
-        std::vector<uint32_t> computed(vocabulary.size / 32 + 1);
+        std::vector<uint32_t> computed(otherwise_end(vocabulary) / 32 + 1);
         check(api.compute_mask(matcher.get(), computed.data(), computed.size() * sizeof(uint32_t)));
         words = std::move(computed);
     }

@@ -133,7 +133,10 @@ Sampler::Sampler(const Model & model, const pyllama_sampling & s)
         for (const llama_token token : vocabulary.endings()) bias_of[token] = -INFINITY;
     }
     std::vector<llama_logit_bias> biases;
-    for (const auto & [token, bias] : bias_of) biases.push_back({token, bias});
+    for (const auto & [token, bias] : bias_of) {
+        biases.push_back({token, bias});
+        endings_biased |= vocabulary.ends_generation(token);
+    }
 
     if (auto constraint = constraint_for(vocabulary, s)) {
         grammar = add(constraint_stage(std::move(constraint)));
@@ -178,6 +181,7 @@ Sampler::Sampler(const Sampler & other)
       penalized_from(other.penalized_from),
       contenders(other.contenders),
       favoured(other.favoured),
+      endings_biased(other.endings_biased),
       forced(other.forced),
       alternatives(other.alternatives) {
     raw = chain.get();
@@ -239,6 +243,22 @@ void Sampler::apply_grammar(Candidates & candidates) {
     if (grammar >= 0) llama_sampler_apply(stage(grammar), &list);
 }
 
+// Where the grammar asks for it, each forbidden token enters the draw as an ending, with its own
+// logit. Masking it would instead share its probability among the tokens that are allowed.
+bool Sampler::forbidden_as_endings(const float * logits, Candidates & candidates) {
+    const std::vector<llama_token> & endings = vocabulary.endings();
+    if (grammar < 0 || endings.empty() || endings_biased) return false;
+    if (!constraint_of(stage(grammar)).ends_otherwise()) return false;
+    const auto less_likely = [logits](llama_token a, llama_token b) { return logits[a] < logits[b]; };
+    const llama_token ending = *std::max_element(endings.begin(), endings.end(), less_likely);
+    all_logits(logits, vocabulary.size, candidates);
+    apply_grammar(candidates);
+    for (llama_token_data & each : candidates) {
+        if (ruled_out(each)) each = {ending, logits[each.id], 0};
+    }
+    return true;
+}
+
 // Fills in few candidates that give the same outcome as all would, if it can find such.
 bool Sampler::shortlist(const float * logits, Candidates & candidates) {
     if (contenders == 0) return false;
@@ -269,7 +289,9 @@ bool Sampler::shortlist(const float * logits, Candidates & candidates) {
 
 llama_token Sampler::sample(const float * logits) {
     thread_local Candidates candidates;
-    if (!shortlist(logits, candidates)) all_logits(logits, vocabulary.size, candidates);
+    if (!forbidden_as_endings(logits, candidates) && !shortlist(logits, candidates)) {
+        all_logits(logits, vocabulary.size, candidates);
+    }
     llama_token_data_array list{candidates.data(), candidates.size(), -1, false};
     llama_sampler_apply(raw, &list);
     if (list.selected < 0 || size_t(list.selected) >= list.size ||

@@ -43,6 +43,7 @@ private:
     void add_selection(const pyllama_sampling & sampling);
     void refill_penalties();
     void apply_grammar(Candidates & candidates);
+    bool forbidden_as_endings(const float * logits, Candidates & candidates);
     bool shortlist(const float * logits, Candidates & candidates);
     llama_sampler * stage(int index) const { return llama_sampler_chain_get(raw, index); }
 
@@ -57,6 +58,7 @@ private:
     bool was_constrained = false;  // before the raw call in progress
     size_t contenders = 0;  // how many of the best logits decide the outcome; 0 if all do
     std::vector<llama_token> favoured;  // those that a bias may lift among them
+    bool endings_biased = false;        // as by `ignore_eos`
     ForcedTokens forced;
     const int32_t alternatives;  // how many of the likeliest tokens a report has; -1 for no report
     std::vector<llama_logit_bias> reported;

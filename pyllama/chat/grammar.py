@@ -14,7 +14,7 @@ from pyllama.core.constraints.json_schema.arguments import (
     of_types,
 )
 from pyllama.core.constraints.json_schema.leftovers import check_can_be_checked, check_fits
-from pyllama.core.constraints.lark import Lark, literal
+from pyllama.core.constraints.lark import OTHERWISE_END, Lark, literal
 from pyllama.core.constraints.unordered_json import unordered_json
 from pyllama.errors import GrammarError
 
@@ -132,11 +132,21 @@ class ReplyGrammar:
             self._arguments[name] = self._rule(arguments)
             heads = " | ".join(self._terms(each, {NAME: name}) for each in calls.heads)
             options.append(f"({heads}) {self._arguments[name]}")
-        call, more = self._rule(" | ".join(options)), ""
-        if many and calls.separator is not None:
-            more = f"({self._terms(calls.separator)} {call})*"
-        self._further_calls = self._rule(f"{more} {self._terms(self._writable(calls.end))}")
+        call = self._rule(" | ".join(options))
+        self._further_calls = self._rule(self._after_call(calls, call, many))
         self._calls = f"{call} {self._further_calls}"
+
+    def _after_call(self, calls: Calls, call: str, many: bool) -> str:
+        """Any further calls, and what closes them."""
+        end = self._writable(calls.end)
+        if not many or calls.separator is None:
+            return self._terms(end)
+        if end:
+            return f"({self._terms(calls.separator)} {call})* {self._terms(end)}"
+        # Nothing closes the calls, so a model may break the line and go on in prose. If only a
+        # call could follow, it would be forced to make one after another that it never meant.
+        another = f"{_BEFORE_LEAD} {self._terms(calls.separator.lstrip())} {call}"
+        return f"({another})* {_BEFORE_LEAD} {OTHERWISE_END}"
 
     def _json(self, schema: str) -> str:
         return self._rule(unordered_json(schema))

@@ -2,12 +2,12 @@
 
 import pytest
 
-from pyllama import Model, Sampler
+from pyllama import Model, Sampler, Sampling
 from pyllama.chat import ChatFormat
 from pyllama.chat.format import prepare
 from tests.chat.replies import QUESTION, assistant, call, meaning, tokens_of, tool
 from tests.chat.templates import template_source, write_model
-from tests.chat.test_constrained import allowed_part, may_end
+from tests.chat.test_constrained import allowed_part, may_end, meant
 
 TOOLS = [tool("go", {"to": {"type": "string"}}, ["to"])]
 CALLS = [call("go", 1, to="Rome"), call("go", 2, to="Oslo")]
@@ -93,3 +93,26 @@ def test_nothing_after_a_result_tells_the_model_to_stop_calling(tiny_of):
         prompt = model.detokenize(prepare(model, messages, tools=TOOLS).prompt, special=True)
     after = prompt.partition("Sun\n</tool_response>")[2]
     assert "next step" in after and "answer" not in after
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("case", ["tags as text", "user-defined tags", "control tokens"])
+def test_prose_after_a_call_ends_the_reply_and_forces_no_call(case, choice, temperature, tmp_path):
+    model = Model(write_model(tmp_path / "model.gguf", EACH, **CASES[case][1]))
+    lark = prepare(model, QUESTION, tools=TOOLS, tool_choice=choice).lark
+    first, second = (f"<tool_call>\n{each}\n</tool_call>" for each in (ROME, OSLO))
+    for space in "", "\n", " \n\n":
+        for calls, expected in ([first], CALLS[:1]), ([first, second], CALLS):
+            sampler = Sampler(model, Sampling(temperature=temperature, seed=0), _lark=lark)
+            drawn = meant(model, sampler, space.join([*calls, "It is sunny."]))
+            assert drawn[-1] in model.special_tokens.endings
+            reply = ChatFormat(model).parse(drawn, QUESTION, TOOLS)
+            assert meaning(reply) == meaning(assistant(calls=expected))
+
+
+def test_ignore_eos_holds_after_a_call(tmp_path):
+    model = Model(write_model(tmp_path / "model.gguf", EACH))
+    lark = prepare(model, QUESTION, tools=TOOLS).lark
+    drawn = meant(model, Sampler(model, Sampling(ignore_eos=True), _lark=lark), EACH_CALL + "\nIt")
+    assert not set(drawn) & set(model.special_tokens.endings)

@@ -101,6 +101,18 @@ def wander(model, sampler, pieces, rng, start=()):
     return tokens
 
 
+def meant(model, sampler, text):
+    """What is drawn for a model that is set on this text, and would least of all end its turn."""
+    drawn = []
+    for token in tokens_of(model, text):
+        logits = np.zeros(model.n_vocab, np.float32)
+        logits[list(model.special_tokens.endings)], logits[token] = -30, 30
+        drawn.append(sampler.sample_logits(logits))
+        if drawn[-1] in model.special_tokens.endings:
+            break
+    return drawn
+
+
 def options(sampler):
     return np.flatnonzero(sampler.allowed()).tolist()
 
@@ -121,6 +133,16 @@ def test_the_templates_own_call_is_allowed(models, choice):
         taken = allowed_part(model, sampler, tokens_of(model, text))
         assert may_end(model, sampler), f"{model.detokenize(taken, special=True)!r} of {text!r}"
         assert meaning(parse(model, taken, TOOLS)) == expected
+
+
+def test_prose_after_the_templates_own_call_makes_no_other(models):
+    for model in models:
+        text, expected = written(model, CALL, TOOLS)
+        taken = allowed_part(model, sampler_for(model, tools=TOOLS), tokens_of(model, text))
+        text = model.detokenize(taken, special=True).rstrip()
+        drawn = meant(model, sampler_for(model, tools=TOOLS), f"{text}\nIt is booked.")
+        assert drawn[-1] in model.special_tokens.endings
+        assert meaning(parse(model, drawn, TOOLS)) == expected
 
 
 def test_plain_text_is_allowed_beside_tools(models):

@@ -13,6 +13,9 @@ MAX_INDENT = 16
 JSON_SPACE = rf" |\n[ \t]{{0,{MAX_INDENT}}}"
 """The white space that may stand between two parts of a JSON value."""
 
+OTHERWISE_END = "<otherwise_end>?"
+"""The last term of a grammar: here, any token that the grammar forbids is drawn as an ending."""
+
 
 @dataclass(frozen=True, slots=True)
 class Lark:
