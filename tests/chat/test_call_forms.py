@@ -28,22 +28,23 @@ def teaching(instructions):
 EACH = teaching('Use:\n<tool_call>\n{"name": <name>, "arguments": <object>}\n</tool_call>')
 EACH_CALL = f"<tool_call>\n{ROME}\n</tool_call>\n<tool_call>\n{OSLO}\n</tool_call>"
 TAGS = ["<tool_call>", "</tool_call>"]
+AS_USER = "user\nThe tool returned:\nSun<|im_end|>"
 LFM2_TAGS = ["<|tool_call_start|>", "<|tool_call_end|>"]
 CASES = {
-    "tags as text": (EACH, {}, EACH_CALL, "user\nSun<|im_end|>"),
-    "user-defined tags": (EACH, {"user_defined": TAGS}, EACH_CALL, "user\nSun<|im_end|>"),
-    "control tokens": (EACH, {"control": TAGS}, EACH_CALL, "user\nSun<|im_end|>"),
+    "tags as text": (EACH, {}, EACH_CALL, AS_USER),
+    "user-defined tags": (EACH, {"user_defined": TAGS}, EACH_CALL, AS_USER),
+    "control tokens": (EACH, {"control": TAGS}, EACH_CALL, AS_USER),
     "a list": (
         teaching('Use <function_calls>[{"arguments": ..., "name": ...}, ...]</function_calls>'),
         {},
         f"<function_calls>[{ROME}, {OSLO}]</function_calls>",
-        "user\nSun<|im_end|>",
+        AS_USER,
     ),
     "no tags": (
         teaching('Respond as {"name": function name, "parameters": dictionary}.'),
         {},
         f"{ROME}\n{OSLO}".replace("arguments", "parameters"),
-        "user\nSun<|im_end|>",
+        AS_USER,
     ),
     "in words": (
         template_source("ibm-granite-granite-3.3-2B-Instruct"),

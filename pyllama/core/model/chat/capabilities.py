@@ -40,6 +40,8 @@ class Capabilities:
     """Calls, their arguments and their results."""
     shows_results: bool = False
     """It has a place for a tool's result, even if it writes no calls."""
+    results_as_user: bool = False
+    """It writes a result just as it writes a user's message."""
     parallel_calls: bool = True
     arguments: Literal["dict", "text", "either"] = "dict"
     ids: Literal["any", "nine characters", "name and index"] = "any"

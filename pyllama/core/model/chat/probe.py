@@ -108,6 +108,8 @@ class _Prober:
         self.note(shows_tools="zq_tool1" in self.render([_USER], shows_tools=True))
         chat = [_USER, *_calling(1)]
         self.note(shows_results=self.shows(chat))
+        as_user = [*chat[:-1], {"role": "user", "content": chat[-1]["content"]}]
+        self.note(results_as_user=self.render(chat) == self.render(as_user))
         trials = [
             {"arguments": arguments, "null_beside_calls": null, "ids": ids, "writes_calls": True}
             for ids in ("any", "nine characters")

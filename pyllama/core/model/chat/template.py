@@ -31,6 +31,7 @@ from pyllama.core.model.chat.tools_as_text import (
     with_calls_as_text,
     with_instructions,
     with_results_as_text,
+    with_results_labelled,
 )
 from pyllama.core.model.chat.turns import arrange
 from pyllama.core.model.markers import Markers, Parts
@@ -134,8 +135,9 @@ class ChatTemplate:
 
         def as_text(messages: list[Message]) -> list[Message]:
             messages = with_calls_as_text(messages, form, trust)
-            keeps_results = lists_tools and can.shows_results
-            return messages if keeps_results else with_results_as_text(messages, trust)
+            if not (lists_tools and can.shows_results):
+                return with_results_as_text(messages, trust)
+            return with_results_labelled(messages) if can.results_as_user else messages
 
         if tools and not (lists_tools and self.teaches_calls):
             unlisted = [] if lists_tools else tools

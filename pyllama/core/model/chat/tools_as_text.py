@@ -26,12 +26,10 @@ _HOW_TO_CALL = """\
 To call a tool, write:
 {}
 Otherwise, reply in plain text."""
+_LABEL = "The tool returned:\n"
 # After a bare result, small models repeat the call. But if they are told to answer, they never go
 # on to a second tool, so the question leaves both ways open.
-_RESULTS = """\
-The tool returned:
-{}
-What does that tell us, or what is the next step?"""
+_RESULTS = _LABEL + "{}\nWhat does that tell us, or what is the next step?"
 
 
 def with_instructions(messages: list[Message], tools: list[Tool], example: str) -> list[Message]:
@@ -51,6 +49,16 @@ def with_calls_as_text(messages: list[Message], form: CallForm, trust: Trust) ->
             texts = message["content"], form.write(calls, trust)
             message["content"] = "\n".join(filter(None, texts))
     return written
+
+
+def with_results_labelled(messages: list[Message]) -> list[Message]:
+    """Otherwise SmolLM3 takes a result for the user's own remark, and calls the tool again."""
+    return [
+        {**message, "content": _LABEL + message["content"]}
+        if message["role"] == "tool"
+        else message
+        for message in messages
+    ]
 
 
 def with_results_as_text(messages: list[Message], trust: Trust) -> list[Message]:
