@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.workloads import prompt
 from pyllama import Completion, Context, Engine, Model, Session
-from pyllama.testing.tiny_model import write_tiny_model
+from pyllama.testing.models.llama import write_tiny_model
 
 ANSWER = 32
 

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from pyllama.core.context.state import State as State
     from pyllama.core.context.step import Drawn as Drawn
     from pyllama.core.context.step import Feed as Feed
+    from pyllama.core.media.image import Image as Image
     from pyllama.core.model.adapter import Adapter as Adapter
-    from pyllama.core.model.image import Image as Image
     from pyllama.core.model.model import Model as Model
     from pyllama.core.model.quantize import quantize as quantize
     from pyllama.core.model.vocabulary import SpecialTokens as SpecialTokens
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from pyllama.engine.stats import EngineStats as EngineStats
     from pyllama.generation.completion import Completion as Completion
     from pyllama.generation.result import Result as Result
-    from pyllama.generation.speculation import Drafter as Drafter
+    from pyllama.generation.speculation.drafters import Drafter as Drafter
     from pyllama.ownership import Mutex as Mutex
     from pyllama.ownership import Parcel as Parcel
     from pyllama.ownership import ThreadBound as ThreadBound
@@ -49,7 +49,7 @@ _MODULES = {
     "core.context.state": ["State"],
     "core.context.step": ["Drawn", "Feed"],
     "core.model.adapter": ["Adapter"],
-    "core.model.image": ["Image"],
+    "core.media.image": ["Image"],
     "core.model.model": ["Model"],
     "core.model.quantize": ["quantize"],
     "core.model.vocabulary": ["SpecialTokens"],
@@ -61,7 +61,7 @@ _MODULES = {
     "engine.stats": ["EngineStats"],
     "generation.completion": ["Completion"],
     "generation.result": ["Result"],
-    "generation.speculation": ["Drafter"],
+    "generation.drafting.drafters": ["Drafter"],
     "ownership": ["Mutex", "Parcel", "ThreadBound"],
     "session": ["Session"],
 }

@@ -1,5 +1,7 @@
 """What pyllama raises, beside Python's own errors for a bad argument or a missing file."""
 
+from collections.abc import Mapping, Sequence
+
 
 class Error(Exception):
     """The base of every error that is particular to pyllama."""
@@ -38,7 +40,39 @@ class ModelLoadError(Error):
 
 
 class ContextFullError(Error):
-    """The tokens do not fit in the context."""
+    """The tokens do not fit in the context.
+
+    Its message is made from its fields, so that a server or a command line can give the same
+    advice in the terms that its own users know.
+    """
+
+    problem: str
+    """What does not fit, with the numbers."""
+    remedies: tuple[str, ...]
+    """What any caller can do, such as "shorten it"."""
+    arguments: tuple[str, ...]
+    """The arguments that would make it fit, such as `n_ctx` or `drop_oldest`."""
+
+    def __init__(
+        self, problem: str = "", remedies: Sequence[str] = (), arguments: Sequence[str] = ()
+    ) -> None:
+        self.problem, self.remedies, self.arguments = problem, tuple(remedies), tuple(arguments)
+        in_python = {name: _PYTHON_ADVICE.get(name, f"raise {name}") for name in arguments}
+        super().__init__(self.explain(in_python))
+
+    def explain(self, advice: Mapping[str, str]) -> str:
+        """The message, with `advice[name]` for each of `arguments`. The others are left out."""
+        ways = [*self.remedies, *(advice[name] for name in self.arguments if name in advice)]
+        if len(ways) > 1:
+            ways[-1] = f"or {ways[-1]}"
+        return f"{self.problem}; {', '.join(ways)}" if ways else self.problem
+
+
+_PYTHON_ADVICE = {
+    "drop_oldest": "pass drop_oldest=True",
+    "max_input_tokens": "pass a max_input_tokens that leaves room",
+    "truncate": "pass truncate=True",
+}
 
 
 class StateError(Error):

@@ -1,5 +1,8 @@
 """Messages, tools and a template for the tests of `chat` and of the commands that use it."""
 
+from pyllama.chat import format
+from pyllama.chat.options import Chat
+
 
 def user(text):
     return {"role": "user", "content": text}
@@ -30,3 +33,7 @@ REASONING_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}"
     "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
+
+
+def prepare(model, messages, **options):
+    return format.prepare(model, Chat(messages, **options))

@@ -73,7 +73,7 @@ def tiny_paths(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vision_paths(tmp_path_factory):
     """A tiny model and its projector for each of `VISION_KINDS`, by kind."""
-    from pyllama.testing.tiny_projector import VISION_KINDS
+    from pyllama.testing.models.projector import VISION_KINDS
     from tests.pictures import write_vision_pair
 
     folder = tmp_path_factory.mktemp("vision")

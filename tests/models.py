@@ -5,11 +5,11 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from pyllama.testing import tiny_vocabulary as vocabulary
-from pyllama.testing.tiny_architectures import ARCHITECTURES
-from pyllama.testing.tiny_architectures import ENCODER_LENGTH as ENCODER_LENGTH
-from pyllama.testing.tiny_architectures import WINDOW as WINDOW
-from pyllama.testing.tiny_model import (
+from pyllama.testing.models import vocabulary
+from pyllama.testing.models.architectures import ARCHITECTURES
+from pyllama.testing.models.architectures import ENCODER_LENGTH as ENCODER_LENGTH
+from pyllama.testing.models.architectures import WINDOW as WINDOW
+from pyllama.testing.models.llama import (
     LAYERS,
     WIDTH,
     RandomWeights,

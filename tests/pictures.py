@@ -7,7 +7,7 @@ import io
 import numpy as np
 
 from pyllama.raw import ffi, lib
-from pyllama.testing.tiny_projector import write_tiny_projector, write_tiny_vision_model
+from pyllama.testing.models.projector import write_tiny_projector, write_tiny_vision_model
 
 
 def picture(seed, width=32, height=24):

@@ -12,7 +12,7 @@ import pytest
 
 from pyllama import Batch, Context, ContextFullError, Engine, Image, Model, Sampling, Session, State
 from pyllama.stores import MemoryStore
-from pyllama.testing.tiny_projector import VISION_KINDS
+from pyllama.testing.models.projector import VISION_KINDS
 from tests.generating import PATIENCE
 from tests.models import GENERATING_KINDS, write_model
 from tests.pictures import Oracle, picture

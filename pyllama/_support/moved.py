@@ -9,8 +9,8 @@ _PLACES = {
     **{f"core.{name}": f"core.context.{name}" for name in ("batch", "state", "step")},
     "core.logprobs": "core.sampling.logprobs",
     "stores._directory": "stores.directory",
-    "testing._stress": "testing.stress_test",
-    "testing._stress.report": "testing.stress_test.report",
+    "testing._stress": "testing.stress",
+    "testing._stress.report": "testing.stress.report",
 }
 
 

@@ -8,19 +8,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pyllama._support.checks import Tokens, flag, instance, token_array
+from pyllama._support.checks import Tokens, instance, token_array
 from pyllama.chat.answer import AnswerFormat, answer_format
-from pyllama.chat.calls import Tool
-from pyllama.chat.derive import derive
 from pyllama.chat.grammar import ReplyGrammar
-from pyllama.chat.markup import squeeze
-from pyllama.chat.parser import Part, ReplyParser
-from pyllama.chat.syntax import Syntax
-from pyllama.core.constraints.json_schema.arguments import arguments_of, closed
-from pyllama.core.constraints.lark import Lark
-from pyllama.core.model.chat.messages import normalize_tools
-from pyllama.core.model.chat.pictures import Pictures
-from pyllama.core.model.chat.template import ChatTemplate, encode
+from pyllama.chat.options import Chat
+from pyllama.chat.parse.calls import Tool
+from pyllama.chat.parse.derive import derive
+from pyllama.chat.parse.markup import squeeze
+from pyllama.chat.parse.parser import Part, ReplyParser
+from pyllama.chat.parse.syntax import Syntax
+from pyllama.chat.render.messages import normalize_tools
+from pyllama.chat.render.pictures import Pictures
+from pyllama.chat.render.template import ChatTemplate, encode
+from pyllama.chat.render.truncation import prepare_latest
+from pyllama.constraints.json_schema.arguments import arguments_of, closed
+from pyllama.constraints.lark import Lark
 from pyllama.core.model.model import Model, native_model
 from pyllama.core.model.native import NativeModel
 from pyllama.core.model.vocabulary import Vocabulary
@@ -43,6 +45,7 @@ class PreparedChat:
     """Of the arguments of each tool that may be called."""
     _syntax: Syntax
     _start: Part
+    dropped_messages: int = 0
 
     def parser(self) -> ReplyParser:
         calls, tools = self._syntax.calls, {}
@@ -88,26 +91,44 @@ class ChatFormat:
 
 
 def prepare(
-    model: Model,
-    messages: Messages,
-    *,
-    tools: Tools = None,
-    tool_choice: object = "auto",
-    parallel_tool_calls: bool = True,
-    response_format: object = None,
-    continue_final_message: bool = False,
-    template_variables: Mapping[str, Any] | None = None,
-    n_ctx: int | None = None,
-    pictures: Pictures | None = None,
+    model: Model, chat: Chat, n_ctx: int | None = None, max_tokens: int | None = None
 ) -> PreparedChat:
-    """All the slow work of a chat request, and its refusals. Huge text is not tokenized.
+    """All the slow work of a chat request, and its refusals.
 
-    `pictures` are those that were taken out of the messages already.
+    The prompt must leave room for an answer in `n_ctx`. `max_tokens` says how much room
+    `drop_oldest` should make.
     """
+    with model.share() as model:
+        pictures = Pictures(native_model(model))
+        messages = pictures.take_out(chat.messages)
+        render = functools.partial(_prepare, model, chat, n_ctx, pictures)
+        if chat.drop_oldest and n_ctx is not None:
+            prepared, dropped = prepare_latest(
+                model, messages, chat.tools, render, n_ctx, max_tokens, pictures
+            )
+            subject = "the chat's last turn, with any system message and tools,"
+        else:
+            prepared, dropped, subject = render(messages), 0, "the chat"
+    if not prepared.prompt:
+        raise ValueError("the chat template makes an empty prompt of these messages")
+    if n_ctx is not None and len(prepared.prompt) >= n_ctx:
+        raise ContextFullError(
+            f"{subject} has {len(prepared.prompt)} tokens, and it and its answer must fit in "
+            f"{n_ctx}",
+            ["shorten it"],
+            ["n_ctx"] if chat.drop_oldest else ["drop_oldest", "n_ctx"],
+        )
+    return replace(prepared, dropped_messages=dropped)
+
+
+def _prepare(
+    model: Model, chat: Chat, n_ctx: int | None, pictures: Pictures, messages: Messages
+) -> PreparedChat:
+    tools, tool_choice, template_variables = chat.tools, chat.tool_choice, chat.template_variables
     offered = [] if tools is None else normalize_tools(tools)
     schemas, required = _chosen(_schemas(offered), tool_choice)
-    answer, many = answer_format(response_format), flag("parallel_tool_calls", parallel_tool_calls)
-    continues = flag("continue_final_message", continue_final_message)
+    answer, many = answer_format(chat.response_format), chat.parallel_tool_calls
+    continues = chat.continue_final_message
     if continues and (required or answer):
         raise ValueError(
             "continue_final_message goes on with text that is already written, so it cannot be "
@@ -115,9 +136,6 @@ def prepare(
         )
     with model.share() as model:
         native = native_model(model)
-        if pictures is None:
-            pictures = Pictures(native)
-            messages = pictures.take_out(messages)
         if offered and not schemas and not ChatTemplate.of(native, None, True).teaches_calls:
             offered = []  # the prompt that lists them would tell the model to call one
         parts, syntax, start = _render(
@@ -126,8 +144,9 @@ def prepare(
         size = sum(len(part) for part in parts if isinstance(part, str))
         if n_ctx is not None and size > native.tokenizer.longest_text(n_ctx):
             raise ContextFullError(
-                f"the chat has {size} characters, which cannot fit in {n_ctx} tokens; "
-                "shorten it, or raise n_ctx"
+                f"the chat has {size} characters, which cannot fit in {n_ctx} tokens",
+                ["shorten it"],
+                ["n_ctx"],
             )
         prompt = encode(native, parts, pictures, n_ctx)
     if not schemas:

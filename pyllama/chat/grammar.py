@@ -2,20 +2,30 @@
 
 from collections.abc import Callable, Mapping
 
-from pyllama.chat.markup import CONTROL, ID, INDEX, KEY, MAX_SPACE, NAME, atoms, common_start, tags
-from pyllama.chat.members import members_of
-from pyllama.chat.parser import Part
-from pyllama.chat.syntax import Calls, KeyValues, Leads, Syntax
-from pyllama.core.constraints.any_order import Member, Spelling, any_order
-from pyllama.core.constraints.json_schema.arguments import (
+from pyllama.chat.parse.markup import (
+    CONTROL,
+    ID,
+    INDEX,
+    KEY,
+    MAX_SPACE,
+    NAME,
+    atoms,
+    common_start,
+    tags,
+)
+from pyllama.chat.parse.members import members_of
+from pyllama.chat.parse.parser import Part
+from pyllama.chat.parse.syntax import Calls, KeyValues, Leads, Syntax
+from pyllama.constraints.any_order import Member, Spelling, any_order
+from pyllama.constraints.json_schema.arguments import (
     Argument,
     arguments_of,
     bare_string,
     of_types,
 )
-from pyllama.core.constraints.json_schema.leftovers import check_can_be_checked, check_fits
-from pyllama.core.constraints.lark import OTHERWISE_END, Lark, literal
-from pyllama.core.constraints.unordered_json import unordered_json
+from pyllama.constraints.json_schema.leftovers import check_can_be_checked, check_fits
+from pyllama.constraints.lark import OTHERWISE_END, Lark, literal
+from pyllama.constraints.unordered_json import unordered_json
 from pyllama.errors import GrammarError
 
 _DEEPEST, _MOST_RULES = 3, 1500  # a schema may hold itself

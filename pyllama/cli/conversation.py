@@ -8,7 +8,7 @@ from typing import Any
 
 from pyllama import ContextFullError, Image, Result, Session, State, StateError
 from pyllama.chat import Delta
-from pyllama.chat.truncation import first_kept
+from pyllama.chat.render.truncation import first_kept
 from pyllama.cli.chat_file import SavedChat
 from pyllama.cli.messages import note
 

@@ -6,7 +6,7 @@ from functools import partial
 from pyllama._support.failures import detached
 from pyllama._support.threads import Workers
 from pyllama.core.context.abort import Abort, flag_of
-from pyllama.core.model.media import MediaChunk
+from pyllama.core.media.chunks import MediaChunk
 from pyllama.core.model.model import Model, native_model
 from pyllama.engine.job import Job
 

@@ -17,8 +17,8 @@ from pyllama._support.threads import Workers
 from pyllama.core.context.native import check_micro_batch
 from pyllama.core.context.shared_cache import SharedCache, SharedContext
 from pyllama.core.context.trained_length import trained_length
+from pyllama.core.media.chunks import chunk_around
 from pyllama.core.model.adapter import Adapters, AdapterSet
-from pyllama.core.model.media import chunk_around
 from pyllama.core.model.model import Model, native_model
 from pyllama.core.params import ComputeParams, with_checkpoints
 from pyllama.core.sampling.sampling import Sampling
@@ -34,7 +34,7 @@ from pyllama.errors import ClosedError, ContextFullError, OverloadedError
 from pyllama.generation.completion import Completion
 from pyllama.generation.generation import Generation
 from pyllama.generation.request import Messages, Request, ResponseFormat, ToolChoice, Tools
-from pyllama.generation.speculation import Speculate, Speculator
+from pyllama.generation.speculation.drafters import Speculate, Speculator
 from pyllama.generation.stream import Stream
 from pyllama.ownership import Unique
 from pyllama.stores import Store

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pyllama.core.context.state import State
-from pyllama.core.model.media import chunk_around
+from pyllama.core.media.chunks import chunk_around
 from pyllama.generation.generation import Generation
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from pyllama.core.model.media import chunk_around
+from pyllama.core.media.chunks import chunk_around
 from pyllama.engine.cache import CacheManager, Prefix
 from pyllama.engine.job import Job
 

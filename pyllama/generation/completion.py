@@ -15,7 +15,7 @@ from pyllama.generation.stream import Stream
 from pyllama.ownership import Unique
 
 if TYPE_CHECKING:
-    from pyllama.chat.parser import Delta
+    from pyllama.chat.parse.parser import Delta
 
 Item = TypeVar("Item")
 

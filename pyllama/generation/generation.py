@@ -8,7 +8,7 @@ from pyllama._support.failures import for_reader
 from pyllama.core.context.abort import Abort
 from pyllama.core.context.context import Context
 from pyllama.core.context.step import Drawn, Feed
-from pyllama.core.model.media import chunk_around, chunks_in
+from pyllama.core.media.chunks import chunk_around, chunks_in
 from pyllama.core.model.model import Model
 from pyllama.core.sampling.logprobs import Token
 from pyllama.core.sampling.sampler import Sampler, forced_draft, latest_logprobs
@@ -16,12 +16,12 @@ from pyllama.errors import MovedError
 from pyllama.generation.request import Request
 from pyllama.generation.result import FinishReason, Result
 from pyllama.generation.scoring import extend, scored
-from pyllama.generation.speculation import SpeculationFactory
+from pyllama.generation.speculation.drafters import SpeculationFactory
 from pyllama.generation.stream import Stream
 from pyllama.generation.text import Detokenizer
 
 if TYPE_CHECKING:
-    from pyllama.chat.parser import Delta
+    from pyllama.chat.parse.parser import Delta
     from pyllama.generation.reply import Reply
 
 

@@ -10,7 +10,7 @@ keeps all its reasoning, and has the content "At six.\n".
 
 from typing import Any
 
-from pyllama.chat.parser import Delta, EndOfTurn, ReplyParser
+from pyllama.chat.parse.parser import Delta, EndOfTurn, ReplyParser
 from pyllama.core.model.model import Model
 from pyllama.generation.stops import StopFilter
 from pyllama.generation.text import Detokenizer

@@ -4,14 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from pyllama._support.checks import flag, instance, integer
-from pyllama.core.constraints.lark import Lark
+from pyllama._support.checks import instance, integer
+from pyllama.chat.options import Chat
+from pyllama.constraints.lark import Lark
 from pyllama.core.model.adapter import AdapterSet
-from pyllama.core.model.chat.pictures import Pictures
-from pyllama.core.model.model import Model, native_model
+from pyllama.core.model.model import Model
 from pyllama.core.sampling.sampler import GREEDY
 from pyllama.core.sampling.sampling import Sampling
-from pyllama.errors import ContextFullError
 
 if TYPE_CHECKING:
     from pyllama.chat.format import PreparedChat
@@ -63,34 +62,15 @@ class Request:
         self, model: Model, n_ctx: int, messages: Messages, drop_oldest: bool, **options: Any
     ) -> Self:
         """This request with a chat for its prompt. The options are those of `prepare`."""
-        # Jinja is slow to import.
-        from pyllama.chat.format import prepare
-        from pyllama.chat.truncation import prepare_latest
+        from pyllama.chat.format import prepare  # Jinja is slow to import
 
-        pictures = Pictures(native_model(model))  # `prepare` holds the model while it uses them
-        messages = pictures.take_out(messages)
-
-        def render(kept: Messages) -> "PreparedChat":
-            return prepare(model, kept, n_ctx=n_ctx, pictures=pictures, **options)
-
-        if flag("drop_oldest", drop_oldest):
-            tools, max_tokens = options["tools"], self.max_tokens
-            chat, dropped = prepare_latest(
-                model, messages, tools, render, n_ctx, max_tokens, pictures
-            )
-            subject, cure = "the chat's last turn, with any system message and tools,", "shorten it"
-        else:
-            chat, dropped = render(messages), 0
-            subject, cure = "the chat", "shorten it, pass drop_oldest=True"
-        if not chat.prompt:
-            raise ValueError("the chat template makes an empty prompt of these messages")
-        if len(chat.prompt) >= n_ctx:
-            raise ContextFullError(
-                f"{subject} has {len(chat.prompt)} tokens, and it and its answer must fit in "
-                f"{n_ctx}; {cure}, or raise n_ctx"
-            )
+        chat = prepare(
+            model, Chat(messages, drop_oldest=drop_oldest, **options), n_ctx, self.max_tokens
+        )
         prompt = tuple(chat.prompt)
-        return replace(self, prompt=prompt, lark=chat.lark, chat=chat, dropped_messages=dropped)
+        return replace(
+            self, prompt=prompt, lark=chat.lark, chat=chat, dropped_messages=chat.dropped_messages
+        )
 
 
 def _stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import asyncio
 
     from pyllama.chat.answer import AnswerFormat
-    from pyllama.chat.parser import Delta
+    from pyllama.chat.parse.parser import Delta
 
 Waiter: TypeAlias = "threading.Lock | asyncio.Future[None]"
 

@@ -84,7 +84,9 @@ class EncoderDecoderSequence(Sequence):
             limit = "n_ctx" if room == self.n_ctx else "n_ubatch"
             raise ContextFullError(
                 f"the input has {len(self._input(tokens))} tokens with its end, and the encoder "
-                f"takes {room}; shorten it, or raise {limit}"
+                f"takes {room}",
+                ["shorten it"],
+                [limit],
             )
         self._current = Current(tokens)
 

@@ -14,8 +14,8 @@ from pyllama.core.context.batch import Batch
 from pyllama.core.context.context import Context
 from pyllama.core.context.state import State
 from pyllama.core.context.step import Drawn
+from pyllama.core.media.chunks import chunk_around, chunks_in, refuse_cut
 from pyllama.core.model.adapter import Adapter
-from pyllama.core.model.media import chunk_around, chunks_in, refuse_cut
 from pyllama.core.model.model import Model
 from pyllama.core.params import with_checkpoints
 from pyllama.core.sampling.logprobs import log_softmax
@@ -23,7 +23,7 @@ from pyllama.errors import ContextFullError
 from pyllama.generation.generation import Generation
 from pyllama.generation.request import Request
 from pyllama.generation.scoring import scored
-from pyllama.generation.speculation import MAX_DRAFT, Speculator
+from pyllama.generation.speculation.drafters import MAX_DRAFT, Speculator
 from pyllama.ownership import ThreadBound
 
 
@@ -79,8 +79,9 @@ class Sequence(ThreadBound):
         if len(tokens) + len(more) > self.n_ctx:
             raise ContextFullError(
                 f"the session's {len(tokens)} tokens and {len(more)} more make "
-                f"{len(tokens) + len(more)}, and n_ctx is {self.n_ctx}; "
-                "truncate or remove some, or raise n_ctx as far as the model allows"
+                f"{len(tokens) + len(more)}, and n_ctx is {self.n_ctx}",
+                ["truncate or remove some"],
+                ["n_ctx"],
             )
         if more:
             self._set_tokens(tokens + more, abort)
@@ -129,8 +130,8 @@ class Sequence(ThreadBound):
     def restore(self, state: State, abort: Abort | None = None) -> None:
         if isinstance(state, State) and len(state.tokens) > self.n_ctx:
             raise ContextFullError(
-                f"the state has {len(state.tokens)} tokens, and n_ctx is {self.n_ctx}; "
-                "restore it into a larger session"
+                f"the state has {len(state.tokens)} tokens, and n_ctx is {self.n_ctx}",
+                ["restore it into a larger session"],
             )
         memory = self._context.memory
         memory.restore(state, 0)

@@ -22,7 +22,7 @@ from pyllama.errors import AbortedError, BusyError, ClosedError
 from pyllama.generation.completion import Completion
 from pyllama.generation.generation import Generation
 from pyllama.generation.request import Messages, Request, ResponseFormat, ToolChoice, Tools
-from pyllama.generation.speculation import Speculate, Speculator
+from pyllama.generation.speculation.drafters import Speculate, Speculator
 from pyllama.generation.stream import Producer, Stream
 from pyllama.ownership import Mutex, Unique
 from pyllama.session.encoder_decoder import EncoderDecoderSequence

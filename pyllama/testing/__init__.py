@@ -9,10 +9,10 @@ from pyllama.testing.exploration.report import Exploration, ExplorationFailure
 from pyllama.testing.interleaving import Actor, Pause, pause_in_decode
 from pyllama.testing.interrupts import explore_interrupts
 from pyllama.testing.leaks import assert_no_leaks
-from pyllama.testing.stress_test.report import StressFailure, StressReport
-from pyllama.testing.stress_test.runner import stress
-from pyllama.testing.stress_test.workload import operation
-from pyllama.testing.tiny_model import write_tiny_model
+from pyllama.testing.models.llama import write_tiny_model
+from pyllama.testing.stress.report import StressFailure, StressReport
+from pyllama.testing.stress.runner import stress
+from pyllama.testing.stress.workload import operation
 
 __all__ = [
     "Actor",

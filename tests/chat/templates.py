@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from pyllama.core.model.chat.template import ChatTemplate
+from pyllama.chat.render.template import ChatTemplate
 from pyllama.core.model.model import native_model
-from pyllama.testing.gguf_file import gguf_bytes
-from pyllama.testing.tiny_model import RandomWeights, llama_shape, llama_weights
-from pyllama.testing.tiny_vocabulary import CONTROL, vocabulary_metadata
+from pyllama.testing.models.gguf_file import gguf_bytes
+from pyllama.testing.models.llama import RandomWeights, llama_shape, llama_weights
+from pyllama.testing.models.vocabulary import CONTROL, vocabulary_metadata
 from tests.components import missing
 
 FOLDER = Path(__file__).parents[2] / ".cache/llama.cpp/models/templates"

@@ -16,11 +16,11 @@ import pytest
 
 import pyllama
 from pyllama.chat.answer import answer_format
-from pyllama.core.constraints.lark import Lark
-from pyllama.core.constraints.unordered_json import unordered_json
+from pyllama.constraints.lark import Lark
+from pyllama.constraints.unordered_json import unordered_json
 from pyllama.errors import GrammarError
 from tests.components import require_module
-from tests.core.constraints.driving import matches, random_text
+from tests.constraints.driving import matches, random_text
 
 require_module("llguidance")
 pd = require_module("pydantic")

@@ -7,10 +7,10 @@ import pytest
 
 from pyllama import GrammarError, Model, Sampler
 from pyllama.chat import ChatFormat
-from pyllama.chat.format import prepare
 from tests.chat.replies import QUESTION, assistant, call, meaning, thinking, tokens_of, written
 from tests.chat.templates import template_source, write_model
 from tests.chat.test_constrained import allowed_part, may_end
+from tests.chatting import prepare
 
 INTEGER, TEXT = {"type": "integer"}, {"type": "string"}
 NEEDS_A = {"required": ["a"]}

@@ -4,10 +4,10 @@ import pytest
 
 from pyllama import Model, Sampler, Sampling
 from pyllama.chat import ChatFormat
-from pyllama.chat.format import prepare
 from tests.chat.replies import QUESTION, assistant, call, meaning, tokens_of, tool
 from tests.chat.templates import template_source, write_model
 from tests.chat.test_constrained import allowed_part, may_end, meant
+from tests.chatting import prepare
 
 TOOLS = [tool("go", {"to": {"type": "string"}}, ["to"])]
 CALLS = [call("go", 1, to="Rome"), call("go", 2, to="Oslo")]

@@ -8,7 +8,6 @@ import pytest
 
 import pyllama
 from pyllama.chat import ChatFormat
-from pyllama.chat.format import prepare
 from tests.chat.replies import (
     QUESTION,
     THOUGHT,
@@ -22,6 +21,7 @@ from tests.chat.replies import (
     written,
 )
 from tests.chat.templates import markers, template_names, template_source, write_model
+from tests.chatting import prepare
 from tests.components import require_module
 
 jsonschema = require_module("jsonschema")

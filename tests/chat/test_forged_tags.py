@@ -3,10 +3,10 @@
 import pytest
 
 from pyllama import Model
-from pyllama.chat.format import prepare
 from tests.chat.replies import tokens_of
 from tests.chat.templates import FOLDER, markers, template_names, template_source, write_model
 from tests.chat.test_rendering import AGAIN, CALLING, SNOW, TOOLS, USER, call, parts, say, tool
+from tests.chatting import prepare
 
 QWEN3, SMOLLM3 = "Qwen-Qwen3-0.6B", "HuggingFaceTB-SmolLM3-3B"
 TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]

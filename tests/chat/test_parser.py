@@ -8,7 +8,6 @@ import pytest
 
 import pyllama
 from pyllama.chat import ChatFormat
-from pyllama.chat.format import prepare
 from tests.chat.replies import (
     QUESTION,
     THOUGHT,
@@ -23,6 +22,7 @@ from tests.chat.replies import (
     written,
 )
 from tests.chat.templates import markers, template_source, write_model
+from tests.chatting import prepare
 
 FAMILIES = [
     "Qwen-Qwen3-0.6B",

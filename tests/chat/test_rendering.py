@@ -7,7 +7,7 @@ import re
 import pytest
 
 from pyllama import Model
-from pyllama.core.model.chat.messages import normalize_messages, normalize_tools
+from pyllama.chat.render.messages import normalize_messages, normalize_tools
 from tests.chat.templates import (
     chat_template,
     markers,

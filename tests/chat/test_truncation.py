@@ -2,11 +2,10 @@ import random
 
 import pytest
 
-from pyllama.chat.format import prepare
-from pyllama.chat.truncation import first_kept, prepare_latest
-from pyllama.core.model.chat.pictures import Pictures
+from pyllama.chat.render.pictures import Pictures
+from pyllama.chat.render.truncation import first_kept, prepare_latest
 from pyllama.core.model.model import native_model
-from tests.chatting import TOOLS, user
+from tests.chatting import TOOLS, prepare, user
 
 
 @pytest.fixture(scope="module")

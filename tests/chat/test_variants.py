@@ -4,10 +4,10 @@ import pytest
 
 import pyllama
 from pyllama.chat import ChatFormat
-from pyllama.chat.format import prepare
 from tests.chat.replies import QUESTION, meaning, tokens_of, tool
 from tests.chat.templates import markers, template_source, write_model
 from tests.chat.test_constrained import allowed_part, may_end
+from tests.chatting import prepare
 
 LLAMA, QWEN, CODER = "meta-llama-Llama-3.2-3B-Instruct", "Qwen-Qwen2.5-7B-Instruct", "Qwen3-Coder"
 GEMMA, HARMONY = "google-gemma-4-31B-it", "openai-gpt-oss-120b"

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from pyllama.cli.program import program
 from pyllama.core.model.footprint import Place
-from pyllama.testing.tiny_vocabulary import control_token
+from pyllama.testing.models.vocabulary import control_token
 
 
 def single_valued(command, path=()):

@@ -6,7 +6,7 @@ import pytest
 
 from pyllama import Engine, Session
 from pyllama.generation.completion import TextStream
-from pyllama.testing.tiny_vocabulary import control_token
+from pyllama.testing.models.vocabulary import control_token
 from tests.chatting import CALL, REASONING_TEMPLATE, TOOLS, user
 from tests.generating import saying
 

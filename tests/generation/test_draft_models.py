@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from pyllama import Context, Engine, Model, Sampling, Session
-from pyllama.generation.drafting import drafter
-from pyllama.generation.drafting.context import CHUNK
-from pyllama.generation.drafting.costs import StepCosts, gains
+from pyllama.generation.speculation import drafter
+from pyllama.generation.speculation.context import CHUNK
+from pyllama.generation.speculation.costs import StepCosts, gains
 from pyllama.testing import assert_no_leaks
-from pyllama.testing.tiny_vocabulary import vocabulary_metadata
+from pyllama.testing.models.vocabulary import vocabulary_metadata
 from tests.generating import PATIENCE, alone, assert_greedy, random_tokens
 from tests.models import read_gguf, write_gguf
 

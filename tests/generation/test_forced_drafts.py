@@ -4,7 +4,7 @@ import json
 import pytest
 
 from pyllama import Context, Engine, Feed, Model, Sampler, Sampling, Session
-from pyllama.core.constraints.lark import Lark
+from pyllama.constraints.lark import Lark
 from pyllama.core.sampling.sampler import forced_draft
 from pyllama.generation.generation import Generation
 from pyllama.generation.request import Request

@@ -27,7 +27,7 @@ from pyllama import (
 from pyllama.core.model.projector import Projector
 from pyllama.raw import lib
 from pyllama.stores import MemoryStore
-from pyllama.testing.tiny_projector import VISION_KINDS, write_tiny_projector
+from pyllama.testing.models.projector import VISION_KINDS, write_tiny_projector
 from tests.core.support import TOLERANCE, assert_close, feed, gap, noise
 from tests.generating import PATIENCE
 from tests.pictures import Oracle, data_url, picture

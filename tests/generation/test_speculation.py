@@ -3,7 +3,7 @@ import random
 import pytest
 
 from pyllama import Context, Engine, Model, Sampling, Session
-from pyllama.generation.speculation import Guesses, Lookup
+from pyllama.generation.speculation.drafters import Guesses, Lookup
 from tests.generating import alone, assert_greedy
 
 PROMPT = [1, 2, 3]

@@ -32,7 +32,7 @@ MODULES = [
     "pyllama.stores",
     "pyllama.testing",
     "pyllama.testing.fixtures",
-    "pyllama.testing.tiny_model",
+    "pyllama.testing.models.llama",
 ]
 # Users are given these, and never construct them.
 _HANDED_OUT = {"Completion", "Memory", "Parcel", "State"}

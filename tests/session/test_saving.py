@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pyllama import Adapter, ContextFullError, Model, Session, State, StateError
-from pyllama.testing.tiny_model import write_tiny_model
+from pyllama.testing.models.llama import write_tiny_model
 from tests.components import missing
 from tests.generating import TOLERANCE, alone, fresh_logits, random_tokens
 from tests.models import write_lora, write_model

@@ -7,8 +7,8 @@ from pyllama import Model, Mutex
 from pyllama.ownership import bound, handle, owner, record
 from pyllama.ownership.ticket import Ticket
 from pyllama.testing import operation
-from pyllama.testing.workloads.core import Core
-from pyllama.testing.workloads.process import Process
+from pyllama.testing.stress.workloads.core import Core
+from pyllama.testing.stress.workloads.process import Process
 
 
 class NoAffinity(Core):

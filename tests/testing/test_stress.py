@@ -14,9 +14,9 @@ from click.testing import CliRunner
 from pyllama import testing
 from pyllama.cli.stress import stress as command
 from pyllama.testing import Actor, StressFailure, operation, stress
-from pyllama.testing.stress_test.operation_log import OperationLog
-from pyllama.testing.stress_test.report import failure
-from pyllama.testing.workloads import oracle
+from pyllama.testing.stress.operation_log import OperationLog
+from pyllama.testing.stress.report import failure
+from pyllama.testing.stress.workloads import oracle
 from tests.testing import sabotage, workloads
 
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from pyllama.testing.tiny_model import write_tiny_model
-from pyllama.testing.tiny_projector import VISION_KINDS
+from pyllama.testing.models.llama import write_tiny_model
+from pyllama.testing.models.projector import VISION_KINDS
 from tests.components import require_module
 from tests.pictures import Oracle, picture
 
@@ -30,7 +30,7 @@ def test_the_tiny_model_needs_no_extra(tmp_path):
     script = """
 import sys
 sys.modules["gguf"] = None
-from pyllama.testing.tiny_model import write_tiny_model
+from pyllama.testing.models.llama import write_tiny_model
 write_tiny_model(sys.argv[1])
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "tiny.gguf"], check=True)

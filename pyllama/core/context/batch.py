@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pyllama._support.checks import MAX_TOKENS, Tokens, choice, integer, token_array
-from pyllama.core.model.media import MediaChunk, chunks_in
+from pyllama.core.media.chunks import MediaChunk, chunks_in
 from pyllama.core.params import MAX_SEQUENCES
 
 

@@ -11,7 +11,7 @@ from pyllama._support.checks import INT32_MAX, Logits, flag, instance, integer
 from pyllama.core.context.native import NativeContext
 from pyllama.core.context.state import State
 from pyllama.core.loans import lend
-from pyllama.core.model.media import MediaChunk, with_media
+from pyllama.core.media.chunks import MediaChunk, with_media
 from pyllama.errors import NativeError, OwnershipError, StateError
 from pyllama.ownership import Handle, Part, borrows
 from pyllama.raw import ffi, lib

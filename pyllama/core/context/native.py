@@ -8,8 +8,8 @@ import numpy as np
 
 from pyllama._support.checks import Logits, integer
 from pyllama.core.context.footprint import check_logits_fit
+from pyllama.core.media.chunks import MediaChunk
 from pyllama.core.model.adapter import weights_hash
-from pyllama.core.model.media import MediaChunk
 from pyllama.core.model.native import NativeModel
 from pyllama.core.sampling.native import LogitsSource, NativeSampler
 from pyllama.raw import ffi, lib

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
-from pyllama.core.model.media import MediaChunk, with_media
+from pyllama.core.media.chunks import MediaChunk, with_media
 from pyllama.errors import StateError
 
 _MAGIC = b"PYLLAMA\x00"

@@ -13,7 +13,7 @@ from pyllama._support.no_effect import warn_no_effect
 from pyllama.core.context.abort import Abort, flag_of
 from pyllama.core.context.batch import Batch
 from pyllama.core.context.native import NativeContext
-from pyllama.core.model.media import MediaChunk, chunks_in
+from pyllama.core.media.chunks import MediaChunk, chunks_in
 from pyllama.core.sampling.native import NativeSampler, runs_in_python
 from pyllama.core.sampling.sampler import Sampler
 from pyllama.ownership import borrow_all

@@ -10,9 +10,9 @@ from typing import Any, Self, Unpack
 from pyllama._support.block import block
 from pyllama._support.checks import Prompt, Tokens, flag, integer
 from pyllama._support.no_effect import warn_no_effect
+from pyllama.chat.render.pictures import Pictures
 from pyllama.core import params as parameters
 from pyllama.core.loans import lend
-from pyllama.core.model.chat.pictures import Pictures
 from pyllama.core.model.footprint import check_weights_fit
 from pyllama.core.model.gguf_file import PathLike, open_gguf
 from pyllama.core.model.native import NativeModel, check_gpu_is_usable, read_string
@@ -296,7 +296,7 @@ class Model(SharedHandle[NativeModel]):
         Nothing in the messages or tools becomes a control token. `variables` go to the template.
         It warns of whatever the template has no place for.
         """
-        from pyllama.core.model.chat.template import ChatTemplate, encode  # Jinja is slow to import
+        from pyllama.chat.render.template import ChatTemplate, encode  # Jinja is slow to import
 
         pictures = Pictures(native)
         parts = ChatTemplate.of(native, template, bool(tools)).render(

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from pyllama._support.system.machine import lockable_memory
+from pyllama.core.media.chunks import MediaChunk
 from pyllama.core.model.fingerprint import Fingerprint
 from pyllama.core.model.gguf_file import GgufFile
-from pyllama.core.model.media import MediaChunk
 from pyllama.core.model.overrides import Overrides, applied
 from pyllama.core.model.projector import Projector
 from pyllama.core.model.tokenizer import Tokenizer

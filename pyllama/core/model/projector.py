@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import xxhash
 
 from pyllama._support.system.machine import usable_cpus
+from pyllama.core.media.chunks import MediaChunk, Shape
+from pyllama.core.media.image import Image
 from pyllama.core.model.fingerprint import Fingerprint
 from pyllama.core.model.footprint import check_file_fits
 from pyllama.core.model.gguf_file import PathLike, open_gguf
-from pyllama.core.model.image import Image
-from pyllama.core.model.media import MediaChunk, Shape
 from pyllama.core.params import MAX_THREADS
 from pyllama.errors import ModelLoadError, NativeError
 from pyllama.raw import build, ffi, lib

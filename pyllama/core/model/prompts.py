@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pyllama._support.checks import Prompt
-from pyllama.core.model.image import Image
-from pyllama.core.model.media import MediaToken, chunks_in, refuse_parts
+from pyllama.core.media.chunks import MediaToken, chunks_in, refuse_parts
+from pyllama.core.media.image import Image
 from pyllama.core.model.native import NativeModel
 
 _IDS = {int, bool}

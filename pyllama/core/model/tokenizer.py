@@ -127,7 +127,7 @@ class Tokenizer:
 
     def _no_room(self, size: str, room: int) -> ContextFullError:
         # At the trained length a larger context gives no more room, or room that is of no use.
-        advice = "shorten it" if room == self._n_ctx_train else "shorten it, or raise n_ctx"
+        arguments = [] if room == self._n_ctx_train else ["n_ctx"]
         return ContextFullError(
-            f"the prompt has {size}, and there is room for {room} tokens; {advice}"
+            f"the prompt has {size}, and there is room for {room} tokens", ["shorten it"], arguments
         )

@@ -12,9 +12,9 @@ import numpy.typing as npt
 from pyllama._support.block import block
 from pyllama._support.checks import Tokens, instance, integer, token_array
 from pyllama._support.no_effect import warn_no_effect
-from pyllama.core.constraints.lark import Lark, json_value, llguidance_library
+from pyllama.constraints.lark import Lark, json_value, llguidance_library
 from pyllama.core.loans import lend
-from pyllama.core.model.media import chunks_in
+from pyllama.core.media.chunks import chunks_in
 from pyllama.core.model.model import Model, free_native, native_model
 from pyllama.core.model.vocabulary import Vocabulary
 from pyllama.core.sampling.logprobs import Token
@@ -55,7 +55,7 @@ def _native_settings(
 
 @functools.lru_cache(maxsize=8)  # a server's requests tend to share their grammars
 def _program(grammar: str, vocabulary: Vocabulary) -> "array[int]":
-    from pyllama.core.constraints.gbnf import compile_grammar
+    from pyllama.constraints.gbnf import compile_grammar
 
     return compile_grammar(grammar, vocabulary.find, vocabulary.size)
 

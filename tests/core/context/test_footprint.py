@@ -11,7 +11,7 @@ import pyllama
 from pyllama import Adapter, Model, ModelLoadError, NativeError
 from pyllama.core.model.model import native_model
 from pyllama.raw import lib
-from pyllama.testing.tiny_model import HEAD_SIZE, LAYERS, WIDTH, RandomWeights
+from pyllama.testing.models.llama import HEAD_SIZE, LAYERS, WIDTH, RandomWeights
 from tests.core.support import assert_continues, context, feed, noise
 from tests.models import read_gguf, write_gguf, write_lora
 

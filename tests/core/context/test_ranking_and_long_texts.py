@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from pyllama import Context, ContextFullError, Model
-from pyllama.testing.tiny_model import WIDTH, RandomWeights
+from pyllama.testing.models.llama import WIDTH, RandomWeights
 from tests.core.support import BOS, END, EOS, START, noise
 from tests.models import ENCODER_LENGTH, read_gguf, write_gguf, write_model
 

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from pyllama.testing.tiny_projector import VISION_KINDS
+from pyllama.testing.models.projector import VISION_KINDS
 from tests.core.support import run_python
 from tests.models import write_lora, write_model, write_split
 

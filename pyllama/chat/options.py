@@ -1,0 +1,51 @@
+"""A chat and its options, as one value. Importing this module does not import Jinja."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias, TypedDict
+
+from pyllama._support.checks import flag
+
+Messages: TypeAlias = Sequence[Any]
+"""Dicts in OpenAI's shapes, or the openai package's objects."""
+Tools: TypeAlias = Sequence[Any]
+ToolChoice: TypeAlias = str | Mapping[str, Any]
+ResponseFormat: TypeAlias = Mapping[str, Any] | type
+
+
+@dataclass(frozen=True)
+class Chat:
+    """The messages of a chat, and the options that shape its prompt and its reply."""
+
+    messages: Messages
+    _: KW_ONLY
+    tools: Tools | None = None
+    """The functions that the model may call."""
+    tool_choice: ToolChoice = "auto"
+    """`"auto"`, `"none"`, `"required"`, or one function by name."""
+    parallel_tool_calls: bool = True
+    """Whether one reply may make several calls."""
+    response_format: ResponseFormat | None = None
+    """A JSON schema or a Pydantic class that the answer must fit."""
+    continue_final_message: bool = False
+    """Go on with the last message, and do not start a new one."""
+    template_variables: Mapping[str, Any] | None = None
+    """More variables for the chat template, such as `enable_thinking`."""
+    drop_oldest: bool = False
+    """Leave out the oldest turns of a chat that is too long, and do not refuse it."""
+
+    def __post_init__(self) -> None:
+        for name in ("parallel_tool_calls", "continue_final_message", "drop_oldest"):
+            flag(name, getattr(self, name))
+
+
+class ChatOptions(TypedDict, total=False):
+    """The options of `Chat`, so that a type checker can check `chat(messages, **options)`."""
+
+    tools: Tools | None
+    tool_choice: ToolChoice
+    parallel_tool_calls: bool
+    response_format: ResponseFormat | None
+    continue_final_message: bool
+    template_variables: Mapping[str, Any] | None
+    drop_oldest: bool

@@ -1,0 +1,1 @@
+"""Tokens back to a message: its reasoning, its content and its tool calls."""

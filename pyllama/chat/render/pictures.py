@@ -1,0 +1,86 @@
+"""The pictures of a chat, which go through its template as marks in the text."""
+
+import base64
+import binascii
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pyllama.chat.render.escaping import new_mark
+from pyllama.core.media.image import Image
+from pyllama.core.media.limits import check_file_size
+from pyllama.core.model.native import NativeModel
+
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+
+
+class Pictures:
+    """Those of one request. Each is decoded only if it gets into the prompt."""
+
+    def __init__(self, model: NativeModel) -> None:
+        self._model, self._mark = model, new_mark()
+        self._sources: list[tuple[int, str | Image]] = []  # each with its message's index
+        self._tokens: dict[int, list[int]] = {}
+
+    def take_out(self, messages: Any) -> Any:
+        """The messages with a mark for each picture. All else is left for others to check."""
+        if not self._model.projector or not isinstance(messages, Sequence):
+            return messages
+        if isinstance(messages, str):
+            return messages
+        return [self._message(each, index) for index, each in enumerate(messages)]
+
+    def split(self, text: str) -> list[str | int]:
+        """Text, and the numbers of the pictures that are marked in it."""
+        if not self._sources:
+            return [text]
+        pieces = re.split(self._mark + r"(\d{7})", text)
+        return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces) if piece]
+
+    def tokens(self, number: int) -> list[int]:
+        if number not in self._tokens:
+            index, source = self._sources[number]
+            try:
+                image = source if isinstance(source, Image) else Image(_file_in(source))
+                self._tokens[number] = self._model.require_projector().tokens(image)
+            except ValueError as error:
+                raise ValueError(f"in message {index}: {error}") from error
+        return self._tokens[number]
+
+    def _message(self, message: Any, index: int) -> Any:
+        fields = _fields(message)
+        if not isinstance(content := fields.get("content"), list | tuple):
+            return message
+        return {**fields, "content": [self._part(part, index) for part in content]}
+
+    def _part(self, part: Any, index: int) -> Any:
+        fields = _fields(part)
+        if isinstance(part, Image):
+            source = part
+        elif fields.get("type") == "image" and isinstance(fields.get("image"), Image):
+            source = fields["image"]
+        elif fields.get("type") == "image_url":
+            source = _fields(fields.get("image_url")).get("url", fields.get("image_url"))
+            if not isinstance(source, str) or not _DATA_URL.match(source):
+                raise ValueError(
+                    f"message {index} has the picture {source!r:.60}; pyllama opens no URL or path "
+                    'for a message, so give {"url": "data:image/png;base64,..."}'
+                )
+        else:
+            return part
+        self._sources.append((index, source))
+        return {"type": "text", "text": f"{self._mark}{len(self._sources) - 1:07}"}
+
+
+def _fields(value: Any) -> Mapping[str, Any]:
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        value = value.model_dump()
+    return value if isinstance(value, Mapping) else {}
+
+
+def _file_in(url: str) -> bytes:
+    check_file_size(len(url) * 3 // 4)
+    try:
+        return base64.b64decode("".join(url.partition(",")[2].split()), validate=True)
+    except (binascii.Error, ValueError) as error:
+        raise ValueError(f"the picture's data: URL is not base64: {error}") from None

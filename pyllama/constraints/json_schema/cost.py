@@ -1,0 +1,170 @@
+"""Refuses the JSON schemas that would take llguidance long, since it cannot be interrupted.
+
+Its own limits count the parts that it reads, but not the copies that it makes to combine them,
+nor the pairs that it compares. The weights here are measured: a unit is about 10 microseconds.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pyllama.constraints.json_schema.parts import (
+    COMBINE_SCHEMAS,
+    ENFORCED,
+    Schema,
+    as_dict,
+    as_list,
+    children,
+    refusal,
+)
+
+MAX_SIZE = 100_000
+MAX_PATTERN_PROPERTIES = 100
+MAX_JOINT_PATTERNS = 16  # the time doubles with each
+
+_CHARACTERS_PER_UNIT = 20
+_COMPARISONS_PER_UNIT = 500
+_REGEX_SIZE = 20
+_FOLDED_CLASS_SIZE = 1000  # ignoring case goes through every character of a class
+_IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]*i")
+_WIDE_CLASS = re.compile(r"\\[pP]|\\[WSD](?=[^\[\]]{0,99}\])|-(?:\\[xuU]|[^\0-\x7f])")
+_OWN_KEYWORDS = set(ENFORCED) - {*COMBINE_SCHEMAS, "$ref"}
+
+
+class _Cost(NamedTuple):
+    """Of a part, once llguidance has multiplied it out."""
+
+    size: int = 1
+    alternatives: int = 1
+    members: int = 0  # properties and items that it names one by one
+    rest_size: int = 0  # of the schema for other members, which is copied into those named later
+    pattern_properties: int = 0
+    joint_patterns: int = 0  # the most that may apply to one string
+
+
+def check_cost(parts: dict[str, Schema]) -> None:
+    costs: dict[str, _Cost] = {}
+    targets = {"#", *(part["$ref"] for part in parts.values() if "$ref" in part)}
+    for path in _inner_first(parts):
+        costs[path] = _checked(path, _cost(path, parts, costs))
+    _checked("#", _Cost(sum(costs[path].size for path in targets if not _is_link(parts, path))))
+
+
+def _checked(path: str, cost: _Cost) -> _Cost:
+    if cost.pattern_properties > MAX_PATTERN_PROPERTIES:
+        problem = f"an object has more than the limit of {MAX_PATTERN_PROPERTIES} patternProperties"
+        raise refusal(path, f"{problem}; join those that have the same schema, as in ^(a|b)")
+    if cost.joint_patterns > MAX_JOINT_PATTERNS:
+        problem = f"it combines more than the limit of {MAX_JOINT_PATTERNS} schemas with a pattern"
+        raise refusal(path, f"{problem}; merge them into one")
+    if cost.size > MAX_SIZE:
+        problem = f"multiplied out, it is past the size limit of {MAX_SIZE:,}"
+        way_out = "use fewer values and patterns, anyOf for oneOf, and no keywords beside "
+        raise refusal(path, f"{problem}; {way_out}anyOf or $ref")
+    return cost
+
+
+def _inner_first(parts: dict[str, Schema]) -> Iterator[str]:
+    seen = set()
+    todo = [("#", False)]
+    while todo:
+        path, ready = todo.pop()
+        if ready:
+            yield path
+        elif path in parts and path not in seen:
+            seen.add(path)
+            todo.append((path, True))
+            todo += ((f"{path}/{step}", False) for step, _ in children(parts[path]))
+            todo.append((parts[path].get("$ref", "#"), False))
+
+
+def _is_link(parts: dict[str, Schema], path: str) -> bool:
+    """Whether the part is `true`, `false` or a bare $ref, which is not copied unless combined."""
+    return path not in parts or parts[path].keys() & ENFORCED == {"$ref"}
+
+
+def _cost(path: str, parts: dict[str, Schema], costs: dict[str, _Cost]) -> _Cost:
+    part = parts[path]
+    inner: dict[str, list[_Cost]] = {}
+    is_combined = len(part.keys() & ENFORCED) > 1
+    for step, _ in children(part):
+        keyword, child = step.partition("/")[0], f"{path}/{step}"
+        cost = costs.get(child, _Cost())
+        copied = keyword in ("allOf", "oneOf") or (keyword == "anyOf" and is_combined)
+        if _is_link(parts, child) and not copied:
+            cost = _Cost(joint_patterns=cost.joint_patterns)
+        inner.setdefault(keyword, []).append(cost)
+
+    factors = inner.pop("allOf", [])
+    for keyword in ("anyOf", "oneOf"):
+        if keyword in inner:
+            factors.append(_either(inner.pop(keyword), exclusive=keyword == "oneOf"))
+    if "$ref" in part:
+        factors.append(costs.get(part["$ref"], _Cost()))
+    if not factors or not _OWN_KEYWORDS.isdisjoint(part):
+        factors.append(_own(part, inner))
+    cost = factors.pop()
+    for factor in factors:
+        cost = _checked(path, _both(cost, factor))
+    return cost
+
+
+def _own(part: Schema, inner: dict[str, list[_Cost]]) -> _Cost:
+    properties, patterns = as_dict(part.get("properties")), as_dict(part.get("patternProperties"))
+    names = {*properties, *map(str, as_list(part.get("required")))}
+    held = [cost for costs in inner.values() for cost in costs]
+
+    def largest(*keywords: str) -> int:
+        return max((cost.size for key in keywords for cost in inner.get(key, ())), default=0)
+
+    size = 1 + sum(cost.size for cost in held) + sum(map(len, names)) // _CHARACTERS_PER_UNIT
+    size += (len(names) - len(properties)) * largest("additionalProperties")
+    size += len(names) * largest("patternProperties")
+    size += len(patterns) * (len(patterns) + len(names)) // 4
+    regexes = [str(part[keyword]) for keyword in ("pattern", "format") if keyword in part]
+    size += sum(map(_regex_size, [*regexes, *patterns]))
+    alternatives = max(len(as_list(part.get("enum"))), 1)
+    size *= alternatives
+    if values := [part[keyword] for keyword in ("enum", "const") if keyword in part]:
+        text = json.dumps(values)
+        size = max(size, text.count(", "), len(text) // _CHARACTERS_PER_UNIT)
+    return _Cost(
+        size,
+        alternatives,
+        len(names) + len(inner.get("prefixItems", ())) + len(as_list(part.get("items"))),
+        largest("additionalProperties", "patternProperties", "items", "additionalItems"),
+        len(patterns),
+        max([int("pattern" in part), *(cost.joint_patterns for cost in held)]),
+    )
+
+
+def _regex_size(regex: str) -> int:
+    size = _REGEX_SIZE + len(regex) // 2
+    if _IGNORES_CASE.search(regex):
+        size += _FOLDED_CLASS_SIZE * len(_WIDE_CLASS.findall(regex))
+    return size
+
+
+def _either(options: list[_Cost], exclusive: bool) -> _Cost:
+    size = sum(option.size for option in options)
+    alternatives = sum(option.alternatives for option in options)
+    if exclusive:
+        others = alternatives - max(option.alternatives for option in options)
+        size += size * others // _COMPARISONS_PER_UNIT
+    largest = _Cost(*map(max, zip(*options, strict=True)))
+    return largest._replace(size=size, alternatives=alternatives)
+
+
+def _both(one: _Cost, other: _Cost) -> _Cost:
+    def copies(of: _Cost, into: _Cost) -> int:
+        return into.alternatives * (of.size + of.rest_size * into.members)
+
+    return _Cost(
+        copies(one, other) + copies(other, one) - one.alternatives * other.alternatives,
+        one.alternatives * other.alternatives,
+        one.members + other.members,
+        one.rest_size + other.rest_size,
+        one.pattern_properties + other.pattern_properties,
+        one.joint_patterns + other.joint_patterns,
+    )

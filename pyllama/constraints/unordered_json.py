@@ -1,0 +1,216 @@
+"""A grammar for a JSON schema in which an object's keys need not come in the schema's order.
+
+llguidance's own JSON grammar fixes the order. So objects, and the lists and unions that hold them,
+are written here as Lark rules, and only the values inside them are left to llguidance. For
+{"days": integer, "start": integer} that is, in short:
+
+    value_0: "{" (days | start, in any order) "}"
+    days: "\\"days\\"" ":" value_1
+    value_1: %json {"type": "integer"}
+"""
+
+import json
+
+from pyllama.constraints.any_order import Member, Spelling, any_order
+from pyllama.constraints.json_schema.arguments import standing_alone
+from pyllama.constraints.json_schema.checks import enforceable
+from pyllama.constraints.json_schema.closing import member_names
+from pyllama.constraints.json_schema.parts import (
+    ENFORCED,
+    Schema,
+    as_dict,
+    as_list,
+    children,
+    quoted,
+    reachable,
+    refusal,
+)
+from pyllama.constraints.json_schema.values import Resolver
+from pyllama.constraints.lark import JSON_SPACE, json_term, literal
+from pyllama.errors import GrammarError
+
+_KEYWORDS = {
+    "object": {"properties", "required", "additionalProperties", "minProperties"},
+    "array": {"items", "additionalItems", "minItems", "maxItems"},
+}
+# A part with one of these goes to llguidance whole.
+_NOT_KNOWN_HERE = {"patternProperties", "maxProperties", "prefixItems", "enum", "const"}
+_UNIONS = ("anyOf", "oneOf")  # that no two branches of a oneOf fit is checked at the end
+_COMBINING = {"$ref", "allOf", *_UNIONS}
+_KINDS: dict[str, type] = {
+    **dict.fromkeys(["minProperties", "minItems", "maxItems"], int),
+    **dict.fromkeys(["required", "allOf", *_UNIONS], list),
+    "properties": dict,
+}
+_ANY_KEY = r"/\x22([^\x22\\\x00-\x1f\x7f]|\\[\x22\\bfnrt]|\\u00[01][0-9a-fA-F])*\x22/"
+_MAX_RULES = 3000  # a grammar holds 65,000 symbols, and unions beside unions multiply
+_MAX_COUNT = 100_000  # a larger maxItems is left to the check at the end
+_CHARACTERS_PER_STEP = 20
+
+
+def unordered_json(schema_json: str, *, required_in_order: bool = False) -> str:
+    """The term for a schema's values. The caller must give the finished value to `check_fits`.
+
+    With `required_in_order`, required keys keep the schema's order, and only an optional key that
+    the model has passed over may come later.
+    """
+    root = enforceable(schema_json, checked_later=True)
+    if required_in_order and not any(map(_has_optional_keys, reachable(root).values())):
+        return json_term(root)
+    try:
+        return _Grammar(root, required_in_order).term()
+    except GrammarError:  # too large, malformed or contradictory, which llguidance handles better
+        return json_term(root)
+
+
+def _has_optional_keys(part: Schema) -> bool:
+    required = set(map(str, as_list(part.get("required"))))
+    return not required.issuperset(as_dict(part.get("properties")))
+
+
+def _is_well_formed(part: Schema) -> bool:
+    """Whether the keywords that are read here hold what the standard says."""
+    return (
+        all(type(part.get(keyword, kind())) is kind for keyword, kind in _KINDS.items())
+        and all(isinstance(name, str) for name in part.get("required", ()))
+        and all(part.get(keyword, 0) >= 0 for keyword, kind in _KINDS.items() if kind is int)
+        and all(isinstance(child, dict | bool) for _, child in children(part))
+    )
+
+
+class _Grammar:
+    """Has a rule for each list of schemas that one value must fit all at once."""
+
+    def __init__(self, root: Schema, required_in_order: bool) -> None:
+        self._root, self._resolver = root, Resolver(root)
+        self._required_in_order = required_in_order
+        self._rules: list[str] = []
+        self._names: dict[object, str] = {}
+        self._todo: list[tuple[str, list[Schema]]] = []
+        # For each schema's id: the schema, kept so that its id stays its own, and `_own_parts`.
+        self._split: dict[int, tuple[Schema, list[Schema]]] = {}
+
+    def term(self) -> str:
+        start = self._value([self._root])
+        while self._todo:  # not by recursion, since references may nest a thousand deep
+            name, parts = self._todo.pop()
+            self._rules.append(f"{name}: {self._body(name, parts)}")
+            if len(self._rules) > _MAX_RULES:
+                raise refusal("#", "it needs too many rules")
+        # With the same white space as `%json` has, llguidance reads both with one lexer.
+        head = ['%llguidance {"ignore_once": true}', f"%ignore /{JSON_SPACE}/", f"start: {start}"]
+        return "\n".join(["%lark {", *head, *self._rules, "}"])
+
+    def _value(self, schemas: list[object]) -> str:
+        """The name of the rule for the values that fit all of these."""
+        types = self._types(schemas)
+        if not types:
+            raise refusal("#", "no value fits it")
+        parts = self._flattened(schemas)
+        if types.isdisjoint(("object", "array")):
+            return self._left_to_llguidance(parts)
+        if (key := tuple(map(id, parts))) not in self._names:
+            self._names[key] = f"value_{len(self._names)}"
+            self._todo.append((self._names[key], parts))
+        return self._names[key]
+
+    def _body(self, name: str, parts: list[Schema]) -> str:
+        if union := next((part for part in parts if "anyOf" in part), None):
+            others = [part for part in parts if part is not union]
+            branches = ([*others, branch] for branch in union["anyOf"])
+            possible = [each for each in branches if self._types(each)]
+            if not possible:
+                raise refusal("#", "no value fits it")
+            return " | ".join(map(self._value, possible))
+        types, keywords = self._types([*parts]), {key for part in parts for key in part}
+        own: dict[str, str | None] = {}
+        if keywords.isdisjoint(_NOT_KNOWN_HERE):
+            if "object" in types and keywords & _KEYWORDS["object"]:
+                own["object"] = self._object(name, parts)
+            if "array" in types and "items" in keywords:
+                own["array"] = self._array(parts)
+        written = {kind: term for kind, term in own.items() if term}
+        if not written:
+            return self._left_to_llguidance(parts)
+        options = list(written.values())
+        if other_types := sorted(types - written.keys()):
+            done = {key for kind in written for key in _KEYWORDS[kind]}
+            rest = [{k: v for k, v in part.items() if k not in done} for part in parts]
+            options.append(self._left_to_llguidance([*rest, {"type": other_types}]))
+        return " | ".join(options)
+
+    def _object(self, name: str, parts: list[Schema]) -> str | None:
+        required = {key for part in parts for key in as_list(part.get("required"))}
+        least = max(part.get("minProperties", 0) for part in parts)
+        others = [part.get("additionalProperties", True) for part in parts]
+        keys, members = member_names(parts), []
+        for key in keys:
+            pairs = zip(parts, others, strict=True)
+            schemas = [as_dict(part.get("properties")).get(key, other) for part, other in pairs]
+            if key in required or self._types(schemas):
+                members.append(self._member(literal(quoted(key)), schemas, key in required))
+        if self._types(others):
+            listed = " | ".join(literal(quoted(key)) for key in keys)
+            self._rules.append(f"{name.upper()}_KEY: {_ANY_KEY}" + f" & ~({listed})" * bool(keys))
+            members.append(self._member(f"{name.upper()}_KEY", others)._replace(repeats=True))
+        if not members or least > max(len(required), 1):
+            return None
+        term, rules = any_order(
+            f"{name}_members", members, required_in_order=self._required_in_order
+        )
+        self._rules += rules
+        return f'"{{" {term}' + ' | "{" "}"' * (not required and not least)
+
+    def _member(self, key: str, schemas: list[object], required: bool = False) -> Member:
+        return Member([Spelling(f'{key} ":" {self._value(schemas)}', '","', '"}"')], required)
+
+    def _array(self, parts: list[Schema]) -> str | None:
+        items = [part["items"] for part in parts if "items" in part]
+        is_tuple = any(isinstance(each, list) for each in items)
+        if is_tuple or self._types(items).isdisjoint(("object", "array")):
+            return None
+        least = max(part.get("minItems", 0) for part in parts)
+        most = min((part["maxItems"] for part in parts if "maxItems" in part), default=None)
+        if least > _MAX_COUNT or (most is not None and most < max(least, 1)):
+            return None
+        item = self._value(items)
+        at_most = "" if most is None or most > _MAX_COUNT else most - 1
+        further = f'("," {item}){{{max(least - 1, 0)},{at_most}}}' if most != 1 else ""
+        return f'"[" {item} {further} "]"' + ' | "[" "]"' * (not least)
+
+    def _left_to_llguidance(self, parts: list[Schema]) -> str:
+        schema = standing_alone(self._root, parts[0] if len(parts) == 1 else {"allOf": parts})
+        text = json.dumps(schema) if parts else "{}"
+        if text not in self._names:
+            self._resolver.spend(len(text) // _CHARACTERS_PER_STEP)
+            self._names[text] = f"value_{len(self._names)}"
+            self._rules.append(f"{self._names[text]}: {json_term(json.loads(text))}")
+        return self._names[text]
+
+    def _types(self, schemas: list[object]) -> frozenset[str]:
+        both = {"allOf": schemas}
+        has_no_value = self._resolver.listed_values(both) == {}
+        return frozenset() if has_no_value else self._resolver.types_of(both)
+
+    def _flattened(self, schemas: list[object]) -> list[Schema]:
+        """The same demands as parts with no `$ref` or `allOf`, and each union as an `anyOf`."""
+        parts: list[Schema] = []
+        todo, seen = schemas[::-1], set()
+        while todo:
+            if isinstance(schema := todo.pop(), dict) and id(schema) not in seen:
+                seen.add(id(schema))
+                parts += self._own_parts(schema)
+                todo += self._resolver.joined(schema)[::-1]
+        return list({id(part): part for part in parts}.values())
+
+    def _own_parts(self, schema: Schema) -> list[Schema]:
+        """Made once for each schema, since a rule is found by the identity of its parts."""
+        if id(schema) not in self._split:
+            if not _is_well_formed(schema):
+                raise refusal("#", "a keyword has a value of the wrong type")
+            own = {k: v for k, v in schema.items() if k in ENFORCED and k not in _COMBINING}
+            unions = [{"anyOf": schema[key]} for key in _UNIONS if key in schema]
+            parts = [own, *unions] if own else unions
+            self._split[id(schema)] = schema, parts
+            self._split |= {id(part): (part, [part]) for part in parts}
+        return self._split[id(schema)][1]

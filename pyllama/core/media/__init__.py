@@ -1,0 +1,1 @@
+"""Pictures, and how they stand among the tokens of a sequence."""

@@ -1,0 +1,1 @@
+"""Tiny models with random weights, for tests that need no download."""

@@ -1,0 +1,72 @@
+"""An engine with too little room, so that requests wait, share prefixes and are parked."""
+
+from random import Random
+
+from pyllama import ClosedError, ContextFullError, Engine, OverloadedError
+from pyllama.stores import MemoryStore
+from pyllama.testing import operation
+from pyllama.testing.stress.workloads.base import SPECULATION, refused, some_chat, some_tokens
+from pyllama.testing.stress.workloads.completions import Completions, Pending
+from pyllama.testing.stress.workloads.oracle import expect
+
+_OPENINGS = [b"", b"abcabcabcabc", b"abcabcabcddd"]
+
+
+class Serving(Completions):
+    def __init__(self) -> None:
+        super().__init__()
+        self._store = MemoryStore(2**20)
+        self._engine = self._new_engine(Random(0))
+
+    def _new_engine(self, random: Random) -> Engine:
+        n_ctx, n_seq_max = random.choice([24, 48, 200]), random.randint(1, 4)
+        speculate = random.choice(SPECULATION)
+        return self._with_model(
+            lambda model: Engine(
+                model, n_ctx, n_seq_max, self._store, 6, 1, speculate=speculate(model)
+            )
+        )
+
+    @operation(weight=3)
+    def submit(self, random: Random) -> None:
+        engine = self._engine
+        for _ in range(random.choice([1, 1, 5])):
+            prompt, most = (
+                [*random.choice(_OPENINGS), *some_tokens(random, 6)],
+                random.randrange(10),
+            )
+            try:
+                completion = engine.submit(
+                    prompt, most, conversation=random.choice([None, "a", "b"])
+                )
+            except ClosedError:
+                expect(engine.closed, True, "after a ClosedError, engine.closed")
+            except OverloadedError:
+                pass
+            else:
+                self._pending.append(Pending(completion, engine, most, lambda _, p=prompt: p))  # type: ignore[misc]
+        expect(engine.stats().failed, 0, "the number of failed requests")
+
+    @operation(weight=1)
+    def chat(self, random: Random) -> None:
+        engine, messages, most = self._engine, some_chat(random), random.randrange(10)
+        prompt = self._with_model(lambda model: model.chat_prompt(messages))
+        try:
+            completion = engine.chat(messages, max_tokens=most, drop_oldest=random.random() < 0.5)
+        except ClosedError:
+            expect(engine.closed, True, "after a ClosedError, engine.closed")
+        except ContextFullError:
+            expect(len(prompt) >= engine.n_ctx, True, "that a refused chat is too long")
+        except OverloadedError:
+            pass
+        else:
+            self._pending.append(Pending(completion, engine, most, lambda _: prompt, is_chat=True))
+
+    @operation(weight=0.2)
+    def close_engine(self, random: Random) -> None:
+        old, self._engine = self._engine, self._new_engine(random)
+        if random.random() < 0.7:  # or it is dropped, perhaps with requests running
+            old.close()
+            refused(lambda: old.submit([1]), "a closed engine", ClosedError)
+            stats = old.stats()
+            expect(stats.running + stats.queued + stats.parked, 0, "what a closed engine holds")

@@ -1,0 +1,147 @@
+import json
+
+import pytest
+
+from pyllama import Sampler
+from pyllama.constraints.json_schema.arguments import (
+    arguments_of,
+    bare_string,
+    closed,
+    of_types,
+)
+from pyllama.constraints.json_schema.leftovers import check_fits
+from pyllama.constraints.lark import Lark, json_value
+from pyllama.constraints.unordered_json import unordered_json
+from pyllama.errors import GrammarError
+from tests.components import require_module
+from tests.constraints.driving import matches
+
+require_module("llguidance")
+pytestmark = pytest.mark.filterwarnings("error")
+
+INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+A = {"type": "object", "properties": {"a": INTEGER}, "required": ["a"]}
+B = {"type": "object", "properties": {"b": INTEGER}, "required": ["b"]}
+
+
+def constrained(model, schema_json):
+    return Sampler(model, _lark=Lark(f"start: {unordered_json(schema_json)}"))
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({}, "{}", '{"a":1}'),
+        (None, "{}", "1"),
+        ({"type": "object", "properties": {}}, "{}", '{"a":1}'),
+        (A, '{"a":1}', '{"a":1,"b":1}'),
+        (A | {"additionalProperties": INTEGER}, '{"a":1,"b":1}', "{}"),
+        (A | {"required": ["z"]}, '{"z":[]}', '{"z":1,"y":1}'),
+        ({"properties": {"x": A}}, '{"x":{"a":1}}', '{"x":{"a":1,"b":1}}'),
+        ({"properties": {"x": {"type": "object"}}}, '{"x":{"any":1}}', '{"y":1}'),
+        ({"allOf": [A, B]}, '{"a":1,"b":1}', '{"a":1,"b":1,"c":1}'),
+        ({"anyOf": [A, B]}, '{"b":1}', '{"a":1,"b":1}'),
+        ({"$ref": "#/$defs/a", "$defs": {"a": A}, **B}, '{"a":1,"b":1}', '{"a":1,"b":1,"c":1}'),
+        (
+            {"allOf": [{"properties": {"x": A}}, {"properties": {"x": B}}]},
+            '{"x":{"a":1,"b":1}}',
+            '{"y":1}',
+        ),
+    ],
+)
+def test_closed_parameters_have_only_the_keys_that_are_listed(tiny, schema, valid, invalid):
+    sampler = constrained(tiny, closed(json.dumps(schema)))
+    assert matches(sampler, valid)
+    assert not matches(sampler, invalid)
+
+
+def test_each_argument_stands_alone(tiny):
+    properties = {
+        "unit": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},
+        "same": {"$ref": "#/properties/unit"},
+        "inner": {"anyOf": [{"$ref": "#"}, STRING]},
+        "free": {"title": "string"},
+        "never": {"not": {}},
+        "size": {"type": "number"},
+    }
+    schema = {"type": "object", "properties": properties, "required": ["same"]}
+    found = arguments_of(closed(json.dumps(schema | {"$defs": {"unit": {"enum": ["C", 1]}}})))
+    unit, same, inner, free, size = found
+    assert [argument.name for argument in found if argument.required] == ["same"]
+    assert unit.types == same.types == {"string", "integer", "null"}
+    assert (len(free.types), size.types) == (7, {"number", "integer"})
+    assert matches(constrained(tiny, same.schema), '"C"')
+    assert matches(constrained(tiny, free.schema), "[]")
+    objects = constrained(tiny, of_types(inner.schema, inner.types - {"string"}))
+    assert matches(objects, '{"same":1,"inner":"x"}')
+    assert not any(matches(objects, text) for text in ['"x"', '{"same":2}'])
+
+
+def test_arguments_are_found_behind_references_and_key_lists():
+    schema = {"$ref": "#/$defs/both", "$defs": {"both": {"allOf": [A, B]}}}
+    assert [argument[:3] for argument in arguments_of(closed(json.dumps(schema)))] == [
+        ("a", True, {"integer"}),
+        ("b", True, {"integer"}),
+    ]
+    record = {"propertyNames": {"enum": ["k"]}, "additionalProperties": STRING}
+    assert arguments_of(json.dumps(record)) == [("k", False, {"string"}, json.dumps(STRING))]
+
+
+def test_parameters_that_are_not_one_object_are_refused():
+    with pytest.raises(GrammarError, match="must be an object"):
+        closed(json.dumps(STRING))
+    with pytest.raises(GrammarError, match="into one property"):
+        arguments_of(json.dumps({"anyOf": [A, B]}))
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"enum": ['a"\\\n', "", 1]}, ['a"\\\n', ""], ["1", "a"]),
+        ({"pattern": r"^\d+/[/\w]$"}, ["1/a", "12//"], ["٣/a", "x1/a", "1/ab"]),
+        ({"pattern": "^a|b$|[$^|]c"}, ["ax", "x\nb", "x|cx"], ["xa", "bx", "c"]),
+        ({"pattern": "(?i)^(a|b)$"}, ["A", "b"], ["ab"]),
+        ({"pattern": "^$|^x$"}, ["", "x"], ["xx"]),
+        ({"format": "date"}, ["2024-02-29"], ["2023-02-29"]),
+        ({"format": "uri", "maxLength": 12}, ["http://a.b/c"], ["http://a.b/cd", "a"]),
+        ({"minLength": 2, "maxLength": 3, "pattern": "é"}, ["é\n", "aéé"], ["é", "ab", "éééé"]),
+        ({"anyOf": [{"const": "x"}, INTEGER, STRING | {"minLength": 3}]}, ["x", "abc"], ["1"]),
+    ],
+)
+def test_a_bare_string_matches_the_text_itself(tiny, schema, valid, invalid):
+    grammar = Lark(f'start: TEXT\nTEXT: {bare_string(json.dumps(schema))} "!"')
+    sampler = Sampler(tiny, _lark=grammar)
+    assert [text for text in valid + invalid if matches(sampler, text + "!")] == valid
+
+
+@pytest.mark.parametrize(
+    "schema", [{}, STRING, {"anyOf": [STRING, {"const": "x"}]}, STRING | {"format": "path"}]
+)
+def test_a_bare_string_without_rules_is_none(schema):
+    assert bare_string(json.dumps(schema)) is None
+
+
+SET = {"type": "array", "uniqueItems": True}
+NAMES = {"type": "object", "propertyNames": {"pattern": "^a", "maxLength": 2}}
+EITHER = {"anyOf": [SET, {"type": "array", "items": STRING | {"pattern": "^a"}}]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid", "message"),
+    [
+        (SET, [1, True, "1"], [1, 1.0], "# breaks 'uniqueItems'"),
+        (SET, [[1, 2], [2, 1]], [{"a": 1, "b": 2}, {"b": 2, "a": 1}], "uniqueItems"),
+        ({"properties": {"x": {"items": SET}}}, {"x": [[1], [1]]}, {"x": [[1, 1]]}, "#/x/0"),
+        (EITHER, ["a", "a"], ["b", "b"], "uniqueItems"),
+        (NAMES, {"ab": 1}, {"abc": 1}, "the key 'abc' of # breaks 'maxLength'"),
+        ({"type": "object", "minProperties": 2}, {"a": 1, "b": 1}, {"a": 1}, "minProperties"),
+    ],
+)
+def test_what_is_not_enforced_is_checked_at_the_end(tiny, schema, valid, invalid, message):
+    text = json.dumps(schema)
+    assert matches(constrained(tiny, text), json.dumps(valid))
+    check_fits(text, valid)
+    with pytest.raises(ValueError, match=message):
+        check_fits(text, invalid)
+    with pytest.raises(GrammarError, match="as response_format"):
+        json_value(text)
