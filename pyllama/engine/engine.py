@@ -4,20 +4,19 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 from pyllama._support.block import holding
 from pyllama._support.checks import Prompt, instance, integer, number
 from pyllama._support.failures import copy_error
 from pyllama._support.no_effect import warn_no_effect
 from pyllama._support.threads import Workers
+from pyllama.chat.options import Chat, ChatOptions, Messages
 from pyllama.core.context.native import check_micro_batch
 from pyllama.core.context.shared_cache import SharedCache, SharedContext
 from pyllama.core.context.trained_length import trained_length
-from pyllama.core.media.chunks import chunk_around
 from pyllama.core.model.adapter import Adapters, AdapterSet
 from pyllama.core.model.model import Model, native_model
 from pyllama.core.params import ComputeParams, with_checkpoints
@@ -33,7 +32,7 @@ from pyllama.engine.store_io import StoreIO, store_key
 from pyllama.errors import ClosedError, ContextFullError, OverloadedError
 from pyllama.generation.completion import Completion
 from pyllama.generation.generation import Generation
-from pyllama.generation.request import Messages, Request, ResponseFormat, ToolChoice, Tools
+from pyllama.generation.request import PreparedRequest, Request, prepare
 from pyllama.generation.speculation.drafters import Speculate, Speculator
 from pyllama.generation.stream import Stream
 from pyllama.ownership import Unique
@@ -154,87 +153,57 @@ class Engine(Unique):
         Of a prompt longer than `max_input_tokens`, the end and any BOS are kept. `adapters`
         take the place of the engine's own, for this request.
         """
-        now = time.monotonic()
-        self._check_has_room()
-        try:
-            tokens = self._prompt_tokens(prompt, max_input_tokens)
-            return self._start(
-                Request.of(tokens, max_tokens, sampling, stop, conversation), adapters, now
-            )
-        except ClosedError:
-            self._check_open()  # to name the engine, and not its handle on the model
-            raise
-        except ContextFullError as error:
-            raise self._too_long(error, "shorten it, pass max_input_tokens") from None
+        request = Request(
+            prompt, max_tokens, sampling, stop, conversation, max_input_tokens, adapters
+        )
+        return self._start(request)
 
     def chat(
         self,
         messages: Messages,
         *,
-        tools: Tools | None = None,
-        tool_choice: ToolChoice = "auto",
-        parallel_tool_calls: bool = True,
-        response_format: ResponseFormat | None = None,
         max_tokens: int | None = None,
         sampling: Sampling | None = None,
         stop: str | Iterable[str] | None = (),
         conversation: str | None = None,
-        continue_final_message: bool = False,
-        template_variables: Mapping[str, Any] | None = None,
-        drop_oldest: bool = False,
         adapters: Adapters | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Completion:
-        """Queue a request for the assistant's next message (docs/chat.md).
+        """Queue a request for the assistant's next message.
 
-        With `drop_oldest`, a chat that is too long loses its oldest turns, and is not refused.
+        `options` are those of docs/chat.md, such as `tools`, `response_format` and `drop_oldest`.
         """
-        now = time.monotonic()
+        chat = Chat(messages, **options)
+        return self._start(Request(chat, max_tokens, sampling, stop, conversation, None, adapters))
+
+    def _start(self, request: Request) -> Completion:
+        submitted = time.monotonic()
         self._check_has_room()
         try:
-            request = Request.of((), max_tokens, sampling, stop, conversation).for_chat(
-                self._model,
-                self._max_length,
-                messages,
-                drop_oldest,
-                tools=tools,
-                tool_choice=tool_choice,
-                parallel_tool_calls=parallel_tool_calls,
-                response_format=response_format,
-                continue_final_message=continue_final_message,
-                template_variables=template_variables,
-            )
-            return self._start(request, adapters, now)
+            return self._enqueue(prepare(request, self._model, self._max_length), submitted)
         except ClosedError:
-            self._check_open()
+            self._check_open()  # so that the error names the engine, not its handle on the model
             raise
         except ContextFullError as error:
-            cure = "shorten it" if drop_oldest else "shorten it, pass drop_oldest=True"
-            raise self._too_long(error, cure) from None
+            if self._max_length == self._n_ctx:
+                raise
+            raise _past_trained_length(error) from None
 
-    def _too_long(self, error: ContextFullError, cure: str) -> ContextFullError:
-        """Where the model sets the limit, the usual advice to raise `n_ctx` would not help."""
-        if self._max_length == self._n_ctx:
-            return error
-        cause = str(error).partition("; ")[0]
-        return ContextFullError(
-            f"{cause}, which is the length that the model was trained on; {cure}, or use a model "
-            "with a longer context"
-        )
-
-    def _start(self, request: Request, adapters: Adapters | None, submitted: float) -> Completion:
-        runner, key = self._runner, None
+    def _enqueue(self, prepared: PreparedRequest, submitted: float) -> Completion:
+        runner, request, key = self._runner, prepared.request, None
+        adapters = request.adapters
         applied = self._adapters if adapters is None else AdapterSet(self._model, adapters)
-        request = replace(request, adapters=applied)
         if request.conversation is not None and self._store_io:
             key = store_key(applied.fingerprint, request.conversation)
         elif request.conversation is not None:
             warn_no_effect("conversation", "on an Engine with no store")
         stream = Stream(runner.producer)
         speculation = partial(self._speculator.for_completion, runner.abort)
-        generation = Generation(self._model, request, stream, self._max_length, speculation)
+        generation = Generation(self._model, prepared, stream, self._max_length, speculation)
         check_micro_batch(generation.media, self._n_ubatch)
         job = Job(generation, generation.tokens, generation.max_length, submitted, key, key is None)
         job.weights, job.unscored = applied.fingerprint, generation.unscored
+        job.adapters = applied
         job.sampled_weights = applied.sampled_fingerprint
         completion = Completion(stream, self)
         try:
@@ -303,23 +272,6 @@ class Engine(Unique):
         runner.stop()
         return True
 
-    def _prompt_tokens(self, prompt: Prompt, max_input_tokens: int | None) -> list[int]:
-        if max_input_tokens is None:
-            tokens = self._model.prompt_tokens(prompt, limit=self._max_length)
-        else:
-            most = integer("max_input_tokens", max_input_tokens, 1)
-            tokens, bos = self._model.prompt_tokens(prompt), self._model.prompt_tokens("")
-            start = len(bos) if tokens[:1] == bos else 0
-            del tokens[start : chunk_around(tokens, max(len(tokens) - most + start, 0))[1]]
-        if not tokens:
-            raise ValueError("the prompt is empty, so there is nothing to continue")
-        if len(tokens) >= self._max_length:
-            raise ContextFullError(
-                f"the prompt has {len(tokens)} tokens, and it and its answer must fit in "
-                f"{self._max_length}; shorten it, or pass a smaller max_input_tokens"
-            )
-        return tokens
-
     def _check_open(self) -> None:
         self._runner.producer.check_process("Engine")
         if self._runner.stopping:
@@ -332,3 +284,17 @@ class Engine(Unique):
                 f"the engine has {self._max_open} requests running or queued; "
                 "try again later, or raise max_queued"
             )
+
+
+def start_request(engine: Engine, request: Request) -> Completion:
+    """What `submit` and `chat` do, for the protocols, which make their own `Request`."""
+    return engine._start(request)  # noqa: SLF001
+
+
+def _past_trained_length(error: ContextFullError) -> ContextFullError:
+    """The same error for a limit that the model sets, where a larger `n_ctx` would not help."""
+    return ContextFullError(
+        f"{error.problem}, which is the length that the model was trained on",
+        [*error.remedies, "use a model with a longer context"],
+        [name for name in error.arguments if name != "n_ctx"],
+    )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pyllama.core.context.state import State
 from pyllama.core.media.chunks import chunk_around
+from pyllama.core.model.adapter import AdapterSet
 from pyllama.generation.generation import Generation
 
 
@@ -28,6 +29,7 @@ class Job:
     """Its conversation's name in the store."""
     ready: bool = True
     """False while it waits for the store."""
+    adapters: AdapterSet | None = None
     weights: bytes = b""
     """The fingerprint of the model under its adapters. Only equal ones share a batch or a cache."""
     sampled_weights: bytes = b""

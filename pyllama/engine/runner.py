@@ -189,7 +189,7 @@ class Runner:
 
     def _run(self, batch: list[Scheduled], started: float) -> None:
         first = batch[0].job
-        if first.weights != self._weights and (adapters := first.generation.request.adapters):
+        if first.weights != self._weights and (adapters := first.adapters):
             self._weights = b""  # unknown, should this fail
             self._context.switch_adapters(adapters)
             self._weights = first.weights

@@ -13,7 +13,7 @@ from pyllama.core.model.model import Model
 from pyllama.core.sampling.logprobs import Token
 from pyllama.core.sampling.sampler import Sampler, forced_draft, latest_logprobs
 from pyllama.errors import MovedError
-from pyllama.generation.request import Request
+from pyllama.generation.request import PreparedRequest
 from pyllama.generation.result import FinishReason, Result
 from pyllama.generation.scoring import extend, scored
 from pyllama.generation.speculation.drafters import SpeculationFactory
@@ -31,18 +31,19 @@ class Generation:
     def __init__(
         self,
         model: Model,
-        request: Request,
+        prepared: PreparedRequest,
         stream: Stream,
         room: int,
         speculate: SpeculationFactory,
     ) -> None:
-        self.request, self.stream = request, stream
-        self.tokens = list(request.prompt)
+        request, lark = prepared.request, prepared.chat.lark if prepared.chat else None
+        self.prepared, self.request, self.stream = prepared, request, stream
+        self.tokens = list(prepared.prompt)
         """The prompt, and then what is generated."""
-        self.prompt_length = len(request.prompt)
+        self.prompt_length = len(prepared.prompt)
         self.cached = 0
-        self.media = chunks_in(request.prompt)
-        if request.sampling.prompt_logprobs is not None and (self.media or request.encoder_input):
+        self.media = chunks_in(prepared.prompt)
+        if request.sampling.prompt_logprobs is not None and (self.media or prepared.encoder_input):
             raise ValueError(
                 "prompt_logprobs needs a prompt that the model could have written, unlike a "
                 "picture or an encoder's input; use Session.score for the text that follows"
@@ -57,13 +58,13 @@ class Generation:
         self.error: BaseException | None = None  # test it by identity: an error can be falsy
 
         self._detokenizer = Detokenizer(
-            model, request.stop, starts_text=bool(request.encoder_input)
+            model, request.stop, starts_text=bool(prepared.encoder_input)
         )
         self._reply: Reply | None = None
-        if request.chat:
+        if prepared.chat:
             from pyllama.generation import reply  # with Jinja, which is slow to import
 
-            self._reply = reply.Reply(model, request.chat.parser(), request.stop)
+            self._reply = reply.Reply(model, prepared.chat.parser(), request.stop)
             stream.deltas = []
         self._stops = (self._reply or self._detokenizer).filter
         self._endings = model.special_tokens.endings
@@ -71,12 +72,10 @@ class Generation:
         if request.sampling.logprobs is not None:
             stream.logprobs = []
         sampling = request.sampling
-        constrained = any((request.lark, sampling.grammar, sampling.json_schema))
+        constrained = any((lark, sampling.grammar, sampling.json_schema))
         # A recurrent model cannot take a wrong guess back.
         self._drafts_forced = constrained and sampling.custom is None and not model.is_recurrent
-        self.sampler = Sampler(
-            model, sampling, request.prompt, _lark=request.lark, _in_completion=True
-        )
+        self.sampler = Sampler(model, sampling, prepared.prompt, _lark=lark, _in_completion=True)
         self._parcel = self.sampler.send()
 
     @property
@@ -187,26 +186,27 @@ class Generation:
 
     def _result(self) -> Result:
         stream, request, reply = self.stream, self.request, self._reply
+        prepared = self.prepared
         self._publish(*reply.finish() if reply else (self._detokenizer.finish(), []))
         if self.ending == "eos" and self._stops.stopped:  # in text that was held back until now
             self.ending = "stop"
         text, message, reason = "".join(stream.text), None, self.ending or "cancelled"
-        if reply and request.chat:
+        if reply and prepared.chat:
             message = reply.message()
             text = message["content"] or ""
             if message.get("tool_calls") and reason in ("eos", "stop"):
                 reason = "tool_calls"
             if reason == "eos":
-                stream.unparsed = request.chat.answer
+                stream.unparsed = prepared.chat.answer
         return Result(
             text,
             stream.tokens.copy(),
             reason,
-            len(request.encoder_input) or self.prompt_length,
+            len(prepared.encoder_input) or self.prompt_length,
             self.cached,
             None if stream.logprobs is None else stream.logprobs.copy(),
             message,
-            dropped_messages=request.dropped_messages,
+            dropped_messages=prepared.chat.dropped_messages if prepared.chat else 0,
             prompt_logprobs=None if request.sampling.prompt_logprobs is None else self._scores,
             end_token=self._end_token,
         )

@@ -1,76 +1,117 @@
-"""What a caller asks for, checked once, on the caller's thread."""
+"""What a caller asks for, as one value, and the step that turns it into tokens.
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+`Engine.submit`, `Engine.chat`, `Session.chat`, an HTTP body and a line of a batch file all make a
+`Request`. `prepare` then tokenizes its prompt, or renders its chat, on the caller's thread, so
+that a bad request raises there.
+"""
 
-from pyllama._support.checks import instance, integer
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from pyllama._support.checks import Prompt, instance, integer
 from pyllama.chat.options import Chat
-from pyllama.constraints.lark import Lark
-from pyllama.core.model.adapter import AdapterSet
+from pyllama.core.media.chunks import chunk_around
+from pyllama.core.model.adapter import Adapters
 from pyllama.core.model.model import Model
 from pyllama.core.sampling.sampler import GREEDY
 from pyllama.core.sampling.sampling import Sampling
+from pyllama.errors import ContextFullError
 
 if TYPE_CHECKING:
     from pyllama.chat.format import PreparedChat
-
-Messages: TypeAlias = Sequence[Any]
-"""Dicts in OpenAI's shapes, or the openai package's objects."""
-Tools: TypeAlias = Sequence[Any]
-ToolChoice: TypeAlias = str | Mapping[str, Any]
-ResponseFormat: TypeAlias = Mapping[str, Any] | type
 
 MAX_STOPS = 1024
 MAX_STOP_LENGTH = 4096
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False)
 class Request:
-    prompt: tuple[int, ...]
+    """One completion to generate. Making it checks all that can be checked with no model."""
+
+    input: Prompt | Chat
     max_tokens: int | None
     sampling: Sampling
     stop: tuple[str, ...]
     conversation: str | None
-    lark: Lark | None = None
-    """A constraint of pyllama's own making, in place of the sampling's."""
-    chat: "PreparedChat | None" = None
-    dropped_messages: int = 0
-    encoder_input: tuple[int, ...] = ()
-    """Of an encoder-decoder model, whose `prompt` is then the decoder's first token."""
-    adapters: AdapterSet | None = None
-    """Of a request to an engine."""
+    """The name of its entry in an engine's store."""
+    max_input_tokens: int | None
+    """A longer prompt loses its start, but keeps its BOS token."""
+    adapters: Adapters | None
+    """What an engine applies in place of its own adapters."""
 
-    @classmethod
-    def of(
-        cls,
-        prompt: Iterable[int],
+    def __init__(
+        self,
+        input: Prompt | Chat,
         max_tokens: int | None = None,
         sampling: Sampling | None = None,
         stop: str | Iterable[str] | None = (),
         conversation: str | None = None,
-    ) -> Self:
-        return cls(
-            tuple(prompt),
-            None if max_tokens is None else integer("max_tokens", max_tokens, 0, 2**63),
-            GREEDY if sampling is None else instance("sampling", sampling, Sampling),
-            _stop_strings(stop),
-            None if conversation is None else instance("conversation", conversation, str),
-        )
+        max_input_tokens: int | None = None,
+        adapters: Adapters | None = None,
+    ) -> None:
+        if max_tokens is not None:
+            max_tokens = integer("max_tokens", max_tokens, 0, 2**63)
+        if conversation is not None:
+            instance("conversation", conversation, str)
+        if max_input_tokens is not None:
+            max_input_tokens = integer("max_input_tokens", max_input_tokens, 1)
+            if isinstance(input, Chat):
+                raise ValueError("max_input_tokens would cut into a message; use drop_oldest")
+        sampling = GREEDY if sampling is None else instance("sampling", sampling, Sampling)
+        stop = _stop_strings(stop)
+        values = input, max_tokens, sampling, stop, conversation, max_input_tokens, adapters
+        for name, value in zip(self.__slots__, values, strict=True):
+            object.__setattr__(self, name, value)
 
-    def for_chat(
-        self, model: Model, n_ctx: int, messages: Messages, drop_oldest: bool, **options: Any
-    ) -> Self:
-        """This request with a chat for its prompt. The options are those of `prepare`."""
-        from pyllama.chat.format import prepare  # Jinja is slow to import
 
-        chat = prepare(
-            model, Chat(messages, drop_oldest=drop_oldest, **options), n_ctx, self.max_tokens
+@dataclass(frozen=True, slots=True)
+class PreparedRequest:
+    """A request with the tokens that the model is to continue."""
+
+    request: Request
+    prompt: tuple[int, ...]
+    chat: "PreparedChat | None" = None
+    """For a chat: the grammar of its reply, and how to read the reply."""
+    encoder_input: tuple[int, ...] = ()
+    """For a model such as T5: the encoder's input. `prompt` is then the decoder's first token."""
+
+
+def prepare(request: Request, model: Model, max_length: int) -> PreparedRequest:
+    """Tokenize the request. Its prompt must leave room for an answer in `max_length` tokens."""
+    if isinstance(request.input, Chat):
+        from pyllama.chat.format import prepare as prepare_chat  # Jinja is slow to import
+
+        chat = prepare_chat(model, request.input, max_length, request.max_tokens)
+        return PreparedRequest(request, tuple(chat.prompt), chat)
+
+    if request.max_input_tokens is None:
+        try:
+            tokens = model.prompt_tokens(request.input, limit=max_length)
+        except ContextFullError as error:
+            raise _prompt_too_long(error.problem) from None
+    else:
+        tokens = _last_tokens(model, request.input, request.max_input_tokens)
+    if not tokens:
+        raise ValueError("the prompt is empty, so there is nothing to continue")
+    if len(tokens) >= max_length:
+        raise _prompt_too_long(
+            f"the prompt has {len(tokens)} tokens, and it and its answer must fit in {max_length}"
         )
-        prompt = tuple(chat.prompt)
-        return replace(
-            self, prompt=prompt, lark=chat.lark, chat=chat, dropped_messages=chat.dropped_messages
-        )
+    return PreparedRequest(request, tuple(tokens))
+
+
+def _prompt_too_long(problem: str) -> ContextFullError:
+    return ContextFullError(problem, ["shorten it"], ["max_input_tokens", "n_ctx"])
+
+
+def _last_tokens(model: Model, prompt: Prompt, count: int) -> list[int]:
+    """At most `count` tokens: the prompt's BOS, if any, and its end. No picture is cut in two."""
+    tokens, bos = model.prompt_tokens(prompt), model.prompt_tokens("")
+    start = len(bos) if tokens[:1] == bos else 0
+    _, stop = chunk_around(tokens, max(len(tokens) - count + start, 0))
+    del tokens[start:stop]
+    return tokens
 
 
 def _stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:

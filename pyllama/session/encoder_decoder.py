@@ -11,7 +11,7 @@ from pyllama.core.context.state import State, state_of_tokens
 from pyllama.core.sampling.logprobs import log_softmax
 from pyllama.errors import ContextFullError
 from pyllama.generation.generation import Generation
-from pyllama.generation.request import Request
+from pyllama.generation.request import PreparedRequest
 from pyllama.raw import lib
 from pyllama.session.sequence import Current, Sequence
 
@@ -62,14 +62,14 @@ class EncoderDecoderSequence(Sequence):
         checked = self._continuations(continuations, self.n_ctx, first=True)
         return self._score_each(self._start, log_softmax(self.logits(abort)), checked, abort)
 
-    def request(self, request: Request) -> Request:
+    def request(self, request: PreparedRequest) -> PreparedRequest:
         if request.chat:
             raise ValueError("an encoder-decoder model does not chat; advance() and complete()")
         source = tuple(self._input(list(request.prompt)))
         return replace(request, prompt=tuple(self._start), encoder_input=source)
 
     def generate(self, generation: Generation, abort: Abort) -> None:
-        source = list(generation.request.encoder_input)
+        source = list(generation.prepared.encoder_input)
         generation.cached = len(source) if source == self._encoded else 0
         self._encode(source, abort)
         self._generate_on(generation, abort)

@@ -21,7 +21,7 @@ from pyllama.core.params import with_checkpoints
 from pyllama.core.sampling.logprobs import log_softmax
 from pyllama.errors import ContextFullError
 from pyllama.generation.generation import Generation
-from pyllama.generation.request import Request
+from pyllama.generation.request import PreparedRequest
 from pyllama.generation.scoring import scored
 from pyllama.generation.speculation.drafters import MAX_DRAFT, Speculator
 from pyllama.ownership import ThreadBound
@@ -174,7 +174,7 @@ class Sequence(ThreadBound):
             scores.append(math.fsum(logprobs))
         return scores
 
-    def request(self, request: Request) -> Request:
+    def request(self, request: PreparedRequest) -> PreparedRequest:
         """The request as the model's decoder is to see it."""
         return request
 

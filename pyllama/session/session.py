@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from pyllama._support.checks import Prompt, flag, instance
 from pyllama._support.threads import Workers
+from pyllama.chat.options import Chat, ChatOptions, Messages
 from pyllama.core.context.abort import Abort
 from pyllama.core.context.state import State
 from pyllama.core.model.adapter import Adapters
@@ -21,7 +22,7 @@ from pyllama.core.system import release_threads
 from pyllama.errors import AbortedError, BusyError, ClosedError
 from pyllama.generation.completion import Completion
 from pyllama.generation.generation import Generation
-from pyllama.generation.request import Messages, Request, ResponseFormat, ToolChoice, Tools
+from pyllama.generation.request import PreparedRequest, Request, prepare
 from pyllama.generation.speculation.drafters import Speculate, Speculator
 from pyllama.generation.stream import Producer, Stream
 from pyllama.ownership import Mutex, Unique
@@ -162,12 +163,13 @@ class Session(Unique):
         """Start continuing the tokens in the background. `sampling=None` is greedy."""
 
         def start(sequence: Sequence) -> Completion:
-            request = Request.of(sequence.tokens(), max_tokens, sampling, stop)
-            if not request.prompt:
+            tokens = sequence.tokens()
+            request = Request(tokens, max_tokens, sampling, stop)
+            if not tokens:
                 raise ValueError(
                     "the session is empty, so there is nothing to complete; advance() it"
                 )
-            return self._start(sequence, request)
+            return self._start(sequence, PreparedRequest(request, tuple(tokens)))
 
         return self._call(start)
 
@@ -175,41 +177,24 @@ class Session(Unique):
         self,
         messages: Messages,
         *,
-        tools: Tools | None = None,
-        tool_choice: ToolChoice = "auto",
-        parallel_tool_calls: bool = True,
-        response_format: ResponseFormat | None = None,
         max_tokens: int | None = None,
         sampling: Sampling | None = None,
         stop: str | Iterable[str] | None = (),
-        continue_final_message: bool = False,
-        template_variables: Mapping[str, Any] | None = None,
-        drop_oldest: bool = False,
+        **options: Unpack[ChatOptions],
     ) -> Completion:
-        """Start on the assistant's next message, in the background (docs/chat.md).
+        """Start on the assistant's next message, in the background.
 
-        The chat's prompt replaces the tokens, and only what differs is decoded. With `drop_oldest`,
-        a chat that is too long loses its oldest turns, and is not refused.
+        The chat's prompt replaces the tokens, and only what differs is decoded. `options` are
+        those of docs/chat.md, such as `tools`, `response_format` and `drop_oldest`.
         """
+        request = Request(Chat(messages, **options), max_tokens, sampling, stop)
 
         def start(sequence: Sequence) -> Completion:
-            request = Request.of((), max_tokens, sampling, stop).for_chat(
-                sequence.model,
-                self._n_ctx,
-                messages,
-                drop_oldest,
-                tools=tools,
-                tool_choice=tool_choice,
-                parallel_tool_calls=parallel_tool_calls,
-                response_format=response_format,
-                continue_final_message=continue_final_message,
-                template_variables=template_variables,
-            )
-            return self._start(sequence, request)
+            return self._start(sequence, prepare(request, sequence.model, self._n_ctx))
 
         return self._call(start)
 
-    def _start(self, sequence: Sequence, request: Request) -> Completion:
+    def _start(self, sequence: Sequence, request: PreparedRequest) -> Completion:
         request = sequence.request(request)
         stream, abort = Stream(self._producer), Abort()
         speculation = partial(self._speculator.for_completion, abort)

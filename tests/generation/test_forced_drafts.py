@@ -7,7 +7,6 @@ from pyllama import Context, Engine, Feed, Model, Sampler, Sampling, Session
 from pyllama.constraints.lark import Lark
 from pyllama.core.sampling.sampler import forced_draft
 from pyllama.generation.generation import Generation
-from pyllama.generation.request import Request
 from tests.components import require_module
 
 require_module("llguidance")
@@ -113,11 +112,3 @@ def test_a_step_draws_through_a_draft_with_a_schema_and_logprobs(tiny):
         [drawn] = ctx.generate([Feed([1], 0, sampler, 4, list(b"123"))])
     assert drawn.tokens == list(b"1234")
     assert sampler.logprobs.id == ord("4")
-
-
-def test_a_request_carries_its_constraint_to_the_sampler(tiny, monkeypatch):
-    of = Request.of
-    grammar = Lark('start: "0123456789"')
-    monkeypatch.setattr(Request, "of", lambda *given: dataclasses.replace(of(*given), lark=grammar))
-    with Engine(tiny, n_ctx=64, n_threads=1) as engine:
-        assert engine.submit([1, 2, 3], 20).result().text == "0123456789"

@@ -7,7 +7,7 @@ import pytest
 from pyllama import Batch, Context, Result, Sampler, Sampling, Session
 from pyllama.generation import scoring
 from pyllama.generation.generation import Generation
-from pyllama.generation.request import Request
+from pyllama.generation.request import PreparedRequest, Request
 from pyllama.generation.stream import Producer, Stream
 from tests.core.support import context, noise
 
@@ -60,7 +60,13 @@ def test_the_shortest_and_the_longest_prompt(tiny):
 
 def test_scoring_goes_on_after_the_cache_is_lost(tiny):
     tokens, stream, ctx = noise(30), Stream(Producer()), context(tiny)
-    generation = Generation(tiny, Request.of(tokens, 0, SCORING), stream, 256, lambda _: None)
+    generation = Generation(
+        tiny,
+        PreparedRequest(Request(tokens, 0, SCORING), tuple(tokens)),
+        stream,
+        256,
+        lambda _: None,
+    )
     generation.score(ctx, 0, 0, 12, None)
     assert (generation.reusable, generation.unscored, generation.ended) == (12, 17, False)
     ctx.memory.remove(0, 3)

@@ -134,7 +134,7 @@ def test_a_step_pauses_at_a_control_tokens_spelling(tiny):
 )
 def test_bad_stops_are_refused(stop, error):
     with pytest.raises(error, match="stop"):
-        Request.of([1], stop=stop)
+        Request([1], stop=stop)
 
 
 @settings(derandomize=True, database=None)
