@@ -29,24 +29,25 @@ def batch(file: str, file_format: str | None, **options: Any) -> None:
     """
     from pyllama import Engine, Sampler
     from pyllama.cli.batch_file import count_entries, read_entries
-    from pyllama.cli.batch_run import WINDOW, results_in_order
-    from pyllama.server.json_api import json_line
+    from pyllama.cli.batch_run import MAX_QUEUED, results_in_order
+    from pyllama.protocols.exchange import Service
+    from pyllama.protocols.json_text import json_line
 
     shared.check_sampling(options)
-    defaults = shared.sampling_fields(options)
-    defaults |= {name: options[name] for name in ("max_tokens", "stop", "template_variables")}
+    defaults = {name: options[name] for name in ("max_tokens", "stop", "template_variables")}
     if "" in options["stop"]:
         raise click.BadParameter("it cannot be empty", param_hint="--stop")
     on_terminal, failures, total = sys.stderr.isatty(), 0, 0
     with (
         open_text(file) as source,
         shared.load_model(options) as model,
-        Engine(model, max_queued=WINDOW, **shared.context_params(options)) as engine,
+        Engine(model, max_queued=MAX_QUEUED, **shared.context_params(options)) as engine,
     ):
         sampling = shared.sampling(options, model)
         Sampler(model, sampling).close()  # a bad grammar is one error, not one for each line
         length = count_entries(source, file_format) if on_terminal else None
-        records = results_in_order(engine, model, read_entries(source, file_format), defaults)
+        service = Service(engine, sampling=shared.sampling_fields(options), **defaults)
+        records = results_in_order(service, read_entries(source, file_format))
         with click.progressbar(
             records, length, "Prompts", hidden=not on_terminal, show_pos=True, file=sys.stderr
         ) as progress:

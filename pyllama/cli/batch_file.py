@@ -1,34 +1,36 @@
-"""Reading the requests of a batch, one at a time."""
+"""Reading the requests of a batch file, one at a time."""
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 from pyllama.cli.text import BOM, checked
-from pyllama.server import json_api
+from pyllama.protocols.json_text import Json, read_json
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-# A prompt may start with a bracket too, as "[INST]" does.
+# A bracket alone does not show JSON, since a prompt may start with one, as "[INST]" does.
 _STARTS_JSON = re.compile(r"\s*(\{|\[\s*(\{|$))")
 _SPANS_LINES = re.compile(r"\s*(\[|\{\s*$)")
-_SPACE = re.compile(r"\s*")
-_DECODER = json.JSONDecoder(parse_int=str)  # it only finds where a value ends
+_NOT_SPACE = re.compile(r"\S")
+_LINE_ADVICE = "Put one whole object on each line, or pass --format text for plain prompts"
 
 
 @dataclass
 class Entry:
-    label: dict[str, Any]
-    """Where it is in the file, and its id, with which its result starts."""
-    request: dict[str, Any] = field(default_factory=dict)
+    """A request of the file, or the reason why it cannot be run."""
+
+    label: dict[str, int]
+    """Its "line" in the file, and its "item" if the file is not one request on each line."""
+    fields: Json = field(default_factory=dict)
     error: str | None = None
 
     @property
     def place(self) -> str:
-        names = [name for name in ("line", "item") if name in self.label]
-        return ", ".join(f"{name} {self.label[name]}" for name in names)
+        return ", ".join(f"{name} {number}" for name, number in self.label.items())
 
 
 def count_entries(source: TextIO, file_format: str | None) -> int | None:
@@ -45,13 +47,13 @@ def read_entries(source: TextIO, file_format: str | None) -> Iterator[Entry]:
     numbered = enumerate((line.removeprefix(BOM) for line in source), 1)
     number, first = next(((n, line) for n, line in numbered if line.strip()), (0, ""))
     lines = itertools.chain([(number, first)], numbered)
-    # Decided once, so that damaged JSON is an error and never a prompt.
+    # The first line decides for the whole file, so that damaged JSON is never taken for a prompt.
     is_json = file_format == "jsonl" or (
         file_format is None
         and (source.name.lower().endswith(_JSON_SUFFIXES) or bool(_STARTS_JSON.match(first)))
     )
     if is_json and _SPANS_LINES.match(first):
-        return _values("".join(line for _, line in lines), number)
+        return _items("".join(line for _, line in lines), number)
     return _lines(lines, is_json)
 
 
@@ -59,70 +61,67 @@ def _lines(lines: Iterable[tuple[int, str]], is_json: bool) -> Iterator[Entry]:
     for number, line in lines:
         if not line.strip():
             continue
+        entry = Entry({"line": number})
         try:
             text = checked(line.removesuffix("\n"), "the line")
-            yield _entry({"line": number}, _object(text) if is_json else {"prompt": text})
         except ValueError as error:
-            yield Entry({"line": number}, error=str(error))
-
-
-def _object(line: str) -> dict[str, Any]:
-    try:
-        return json_api.parse(line)
-    except (ValueError, TypeError) as error:
-        raise ValueError(
-            f"{error}. Put one whole object on each line, or pass --format text for plain prompts"
-        ) from None
-
-
-def _values(text: str, first_line: int) -> Iterator[Entry]:
-    """The items of arrays, and objects that are written over several lines."""
-    line, counted = first_line, 0
-    try:
-        for item, (start, stop) in enumerate(_spans(text), 1):
-            line, counted = line + text.count("\n", counted, start), start
-            label = {"line": line, "item": item}
+            entry.error = str(error)
+        else:
             try:
-                value = checked(text[start:stop], "the item")
-                is_prompt = value.startswith('"')
-                request = {"prompt": json.loads(value)} if is_prompt else json_api.parse(value)
-                yield _entry(label, request)
-            except (ValueError, TypeError) as error:
-                yield Entry(label, error=str(error))
+                entry.fields = _request(text) if is_json else {"prompt": text}
+            except ValueError as error:
+                entry.error = f"{error}. {_LINE_ADVICE}"
+        yield entry
+
+
+def _items(text: str, first_line: int) -> Iterator[Entry]:
+    """The items of an array, or objects that are each written over several lines, as jq does."""
+    decoder, numbers = json.JSONDecoder(object_pairs_hook=_object), itertools.count(1)
+    line, start, end = first_line, 0, 0
+    try:
+        text = checked(text, "the file")
+        while found := _NOT_SPACE.search(text, end):
+            line, start = line + text.count("\n", start, found.start()), found.start()
+            value, end = decoder.raw_decode(text, start)
+            for item in value if isinstance(value, list) else [value]:
+                yield _item({"line": line, "item": next(numbers)}, item)
+        return
     except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
         reason = f"not valid JSON: {error.msg.removesuffix(' at')} at character {error.colno}"
-        label = {"line": first_line + error.lineno - 1}
-        yield Entry(label, error=f"{reason}, so the rest of the file was not read")
+    except RecursionError:
+        reason = "the JSON is nested too deeply"
+    except ValueError as error:
+        reason = str(error)
+    skipped = "This array or object, and the rest of the file, were not run"
+    yield Entry({"line": line}, error=f"{reason}. {skipped}")
 
 
-def _spans(text: str) -> Iterator[tuple[int, int]]:
-    def skip_space(at: int) -> int:
-        space = _SPACE.match(text, at)
-        return space.end() if space else at
-
-    def end_of_value(at: int) -> int:
-        try:
-            return _DECODER.raw_decode(text, at)[1]
-        except RecursionError:
-            raise json.JSONDecodeError("Nested too deeply", text, at) from None
-
-    at = 0
-    while (at := skip_space(at)) < len(text):
-        if text[at] != "[":
-            yield at, (at := end_of_value(at))
-            continue
-        at = skip_space(at + 1)
-        while not text.startswith("]", at):
-            yield at, (at := end_of_value(at))
-            at = skip_space(at)
-            if text.startswith(",", at):
-                at = skip_space(at + 1)
-            elif not text.startswith("]", at):
-                raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-        at += 1
+def _item(label: dict[str, int], item: object) -> Entry:
+    if isinstance(item, str):
+        return Entry(label, {"prompt": item})
+    try:
+        return Entry(label, _request(json.dumps(item)))  # so that it is checked as a line is
+    except ValueError as error:
+        return Entry(label, error=str(error))
 
 
-def _entry(label: dict[str, Any], request: dict[str, Any]) -> Entry:
-    if "id" in request:
-        label["id"] = request.pop("id")
-    return Entry(label, request)
+def _request(text: str) -> Json:
+    value = read_json(text, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_object)
+    if not isinstance(value, dict):
+        raise ValueError(f'expected one object such as {{"prompt": "Hello"}}, not {value!r:.60}')
+    return value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Json:
+    fields = dict(pairs)
+    for name, value in pairs:
+        if value is not fields[name] and value != fields[name]:
+            raise ValueError(f"the key {name!r:.60} has two different values; keep one")
+    return fields
+
+
+def _finite(spelling: str) -> float:
+    if not math.isfinite(value := float(spelling)):
+        raise ValueError(f"{spelling:.60} is not a finite number; write null for no value")
+    return value

@@ -1,59 +1,59 @@
 """Any number of requests through an engine, in bounded memory."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from pyllama import Completion, Engine, Error, Model
+from pyllama import Completion, Error
 from pyllama.cli.batch_file import Entry
 from pyllama.cli.messages import explain
-from pyllama.server import json_api, openai_batch
+from pyllama.protocols.batch import batch_line
+from pyllama.protocols.errors import JSON_ADVICE, ApiError
+from pyllama.protocols.exchange import MAX_REQUESTS, Service, start_all
+from pyllama.protocols.json_text import Json
 
 WINDOW = 512
-"""The most requests held at once: enough to keep the engine busy behind one long answer."""
+"""No more is read while this many completions are held. It keeps the engine busy while the output
+waits for one long answer."""
+MAX_QUEUED = WINDOW + MAX_REQUESTS
+"""The last line that is read may ask for many choices."""
 
 
-def results_in_order(
-    engine: Engine, model: Model, entries: Iterable[Entry], defaults: Mapping[str, Any]
-) -> Iterator[tuple[Entry, dict[str, Any]]]:
+def results_in_order(service: Service, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Json]]:
     """Each entry, with its `error` set if it failed, and its line of output."""
-    pending: deque[tuple[Entry, Completion | None]] = deque()
+    pending, held = deque[_Pending](), 0
     for entry in entries:
-        pending.append((entry, None if entry.error else _start(engine, model, entry, defaults)))
-        while pending and (len(pending) >= WINDOW or _is_over(pending[0][1])):
-            yield _finish(model, *pending.popleft())
+        pending.append(_Pending(entry, service))
+        held += pending[-1].size
+        while pending and (held >= WINDOW or pending[0].is_done()):
+            held -= pending[0].size
+            yield pending.popleft().finish()
     while pending:
-        yield _finish(model, *pending.popleft())
+        yield pending.popleft().finish()
 
 
-def _start(
-    engine: Engine, model: Model, entry: Entry, defaults: Mapping[str, Any]
-) -> Completion | None:
-    request = entry.request
-    try:
-        if is_openai := openai_batch.is_batch_line(request):
-            request = openai_batch.batch_request(request, model, engine.max_length)
-        return json_api.submit(engine, model, request, defaults, strict=is_openai)
-    except (*json_api.REFUSALS, Error, ImportError) as error:
-        entry.error = explain(error)
-        return None
+class _Pending:
+    """An entry and its completions, of which it has none if it was refused."""
 
+    def __init__(self, entry: Entry, service: Service) -> None:
+        self._entry, self._line = entry, batch_line(entry.fields, entry.label)
+        self._completions: list[Completion] = []
+        if entry.error is None:
+            try:
+                self._completions = start_all(service.engine, self._line.translate(service))
+            except (ValueError, TypeError, ImportError, Error, ApiError) as error:
+                entry.error = explain(error, **JSON_ADVICE)
+        self.size = max(len(self._completions), 1)
 
-def _is_over(completion: Completion | None) -> bool:
-    return completion is None or completion.done
+    def is_done(self) -> bool:
+        return all(each.done for each in self._completions)
 
-
-def _finish(
-    model: Model, entry: Entry, completion: Completion | None
-) -> tuple[Entry, dict[str, Any]]:
-    is_openai = openai_batch.is_batch_line(entry.request)
-    try:
-        if completion is not None and is_openai:
-            return entry, openai_batch.batch_result(entry.request, model, completion.result())
-        if completion is not None:
-            return entry, entry.label | json_api.result_fields(completion)
-    except (Error, ValueError) as error:
-        entry.error = explain(error)
-    if is_openai:
-        return entry, openai_batch.batch_result(entry.request, model, str(entry.error))
-    return entry, entry.label | {"error": entry.error}
+    def finish(self) -> tuple[Entry, Json]:
+        entry = self._entry
+        if entry.error is None:
+            try:
+                return entry, self._line.result(self._completions)
+            except (Error, ValueError) as error:
+                entry.error = explain(error)
+                for completion in self._completions:  # its other choices may still be running
+                    completion.cancel()
+        return entry, self._line.error(entry.error)

@@ -2,7 +2,7 @@
 
 import click
 
-from pyllama.errors import ContextFullError, NativeError
+from pyllama.errors import ContextFullError
 
 
 def note(message: str) -> None:
@@ -14,13 +14,15 @@ def show_warning(message: Warning | str, *source: object, **more: object) -> Non
     click.echo(f"Warning: {message}", err=True)
 
 
-def explain(error: BaseException) -> str:
-    """An error's message, in the terms of the command line."""
+def explain(error: BaseException, **more_advice: str) -> str:
+    """An error's message, in the terms of the command line.
+
+    `more_advice` says how to set other arguments that a `ContextFullError` may name.
+    """
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     if isinstance(error, MemoryError):
         return "out of memory; use a smaller model or --context-size"
-    if isinstance(error, ContextFullError | NativeError):
-        text = str(error).replace("raise n_ctx", "raise --context-size")
-        return text.replace("pass drop_oldest=True", 'add "drop_oldest": true')
+    if isinstance(error, ContextFullError):
+        return error.explain({"n_ctx": "raise --context-size", **more_advice})
     return str(error)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from pyllama.server.app import create_app
 else:
 
-    def __getattr__(name):  # on first use, since `pyllama batch` needs this package but no FastAPI
+    def __getattr__(name):  # on first use, so that a missing extra gives a helpful error
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with needs_extra("server", "pyllama.server"):

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import time
 from collections.abc import Awaitable, Sequence
 from importlib import metadata
 from typing import Any, TypeVar
@@ -14,23 +13,19 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from pyllama import Context, Engine, Sampling
-from pyllama.server import errors
-from pyllama.server.answering import EventStream, whole_response
-from pyllama.server.bodies import (
-    Body,
-    ChatBody,
-    CompletionBody,
-    EmbeddingBody,
-    GenerationBody,
-    RerankBody,
-)
-from pyllama.server.errors import ApiError, json_response
+from pyllama import Completion, Context, Engine, Sampling
+from pyllama.protocols import errors
+from pyllama.protocols.bodies import Body, GenerationBody
+from pyllama.protocols.endpoints import ENDPOINTS
+from pyllama.protocols.errors import ApiError
+from pyllama.protocols.exchange import Exchange, Service, start_all
+from pyllama.protocols.openai_common import list_object, model_object
+from pyllama.protocols.retrieval import EmbeddingBody, RerankBody
 from pyllama.server.health import Health
 from pyllama.server.metrics import EngineCollector, TimeRequests, request_durations
-from pyllama.server.middleware import MAX_BODY_BYTES, RefuseWebPages, RequireKey, Supervise
+from pyllama.server.middleware import MAX_BODY_BYTES, LimitRequests, RefuseWebPages, RequireKey
+from pyllama.server.responses import EventStream, error_response, json_response, whole_response
 from pyllama.server.retrieval import Embedder, Reranker
-from pyllama.server.starting import Started, Starter
 from pyllama.server.web_pages import WebPageGuard
 
 Value = TypeVar("Value")
@@ -41,7 +36,7 @@ _ERRORS: dict[int | str, dict[str, Any]] = {
     for kind in ("4XX", "5XX")
 }
 _EVENTS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
-_BODIES: list[type[Body]] = [ChatBody, CompletionBody, EmbeddingBody, RerankBody]
+_BODIES: list[type[Body]] = [*ENDPOINTS.values(), EmbeddingBody, RerankBody]
 _SCHEMA_PLACE = "#/components/schemas/{model}"
 
 
@@ -90,30 +85,31 @@ def create_app(
         title="pyllama", version=version, docs_url=None, redoc_url=None, responses=_ERRORS
     )
     registry, names = CollectorRegistry(), []
-    starter = embedding = ranking = None
+    service = embedding = ranking = None
     if engine:
-        names.append(name or engine.model.path.stem)
-        starter = Starter(engine, names[0], sampling or Sampling.from_model(engine.model))
+        service = Service(engine, name, vars(sampling) if sampling else None)
+        names.append(service.name)
         registry.register(EngineCollector(engine))
     if embedder:
         names.append((embedding := Embedder(embedder)).name)
     if reranker:
         names.append((ranking := Reranker(reranker)).name)
-    _add_work(app, starter, embedding, ranking)
-    # A Ray replica uses these two as well.
+    for path, body in ENDPOINTS.items():
+        _add_generation_route(app, path, body, service)
+    _add_retrieval_routes(app, embedding, ranking)
+    # A Ray replica's health check uses this too.
     app.state.health = Health(engine, [each for each in (embedding, ranking) if each])
-    app.state.web_page_guard = WebPageGuard(cors_origins, allowed_hosts)
-    _add_information(app, app.state.health, names, registry)
+    _add_information_routes(app, app.state.health, names, registry)
     _add_body_schemas(app)
     for error in (ApiError, HTTPException, Exception):
         app.add_exception_handler(error, _error_response)
 
-    # The last one that is added sees a request first.
-    app.add_middleware(Supervise, max_requests=max_requests, max_body_bytes=max_body_bytes)
+    # The middleware that is added last sees a request first.
+    app.add_middleware(LimitRequests, max_requests=max_requests, max_body_bytes=max_body_bytes)
     if api_key:
         app.add_middleware(RequireKey, key=api_key)
     else:
-        app.add_middleware(RefuseWebPages, guard=app.state.web_page_guard)
+        app.add_middleware(RefuseWebPages, guard=WebPageGuard(cors_origins, allowed_hosts))
     if cors_origins:
         allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=cors_origins, **allowed)
@@ -121,20 +117,32 @@ def create_app(
     return app
 
 
-def _add_work(
-    app: FastAPI, starter: Starter | None, embedder: Embedder | None, reranker: Reranker | None
+def _add_generation_route(
+    app: FastAPI, path: str, kind: type[GenerationBody], service: Service | None
 ) -> None:
-    @app.post("/v1/chat/completions", responses=_EVENTS, openapi_extra=_takes(ChatBody))
-    async def chat_completions(request: Request) -> Response:
-        body = await _read(request, ChatBody)
-        return await _generate(body, asyncio.to_thread(_served(starter, "chat model").chat, body))
+    def start(body: GenerationBody) -> tuple[Exchange, list[Completion]]:
+        served = _served(service, "model that writes text")
+        exchange = body.translate(served)
+        return exchange, start_all(served.engine, exchange.requests)
 
-    @app.post("/v1/completions", responses=_EVENTS, openapi_extra=_takes(CompletionBody))
-    async def completions(request: Request) -> Response:
-        body = await _read(request, CompletionBody)
-        start = _served(starter, "model that writes text").complete
-        return await _generate(body, asyncio.to_thread(start, body))
+    name = path.removeprefix("/v1/").replace("/", "_")
 
+    @app.post(path, name=name, responses=_EVENTS, openapi_extra=_takes(kind))
+    async def generate(request: Request) -> Response:
+        body = await _read(request, kind)
+        # Rendering a chat or compiling a schema would hold up every stream on the event loop.
+        exchange, completions = await _or_refusal(asyncio.to_thread(start, body))
+        if body.stream:
+            return EventStream(exchange, completions)
+        try:
+            return await whole_response(exchange, completions)
+        except Exception as error:
+            raise errors.failure(error) from None
+
+
+def _add_retrieval_routes(
+    app: FastAPI, embedder: Embedder | None, reranker: Reranker | None
+) -> None:
     @app.post("/v1/embeddings", openapi_extra=_takes(EmbeddingBody))
     async def embeddings(request: Request) -> Response:
         body = await _read(request, EmbeddingBody)
@@ -147,10 +155,11 @@ def _add_work(
 
 
 async def _read(request: Request, kind: type[SomeBody]) -> SomeBody:
-    """FastAPI would read the body on the event loop, and before 0.132 with no content type too."""
+    """Parse the body on another thread. FastAPI would parse it on the event loop."""
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if not re.fullmatch(r"application/(.+\+)?json", media_type):
-        # A browser asks the server first only if a page of another site sends this type.
+        # A page of another site can make a browser post plain text unasked. Before it posts JSON,
+        # the browser asks the server whether that site may.
         raise ApiError(400, 'the body must be JSON, with "Content-Type: application/json"')
     return await _or_refusal(asyncio.to_thread(kind.read, await request.body()))
 
@@ -176,15 +185,14 @@ def _add_body_schemas(app: FastAPI) -> None:
     app.openapi = with_schemas  # type: ignore[method-assign]
 
 
-def _add_information(
+def _add_information_routes(
     app: FastAPI, health: Health, names: list[str], registry: CollectorRegistry
 ) -> None:
-    common = {"object": "model", "created": int(time.time()), "owned_by": "pyllama"}
-    listed = {name: {"id": name, **common} for name in names}
+    listed = {name: model_object(name) for name in names}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(listed.values())})
+        return json_response(list_object(list(listed.values())))
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
@@ -215,17 +223,7 @@ async def _or_refusal(work: Awaitable[Value]) -> Value:
         raise errors.refusal(error) from None
 
 
-async def _generate(body: GenerationBody, starting: Awaitable[Started]) -> Response:
-    started = await _or_refusal(starting)
-    if body.stream:
-        return EventStream(started, bool(body.stream_options.include_usage))
-    try:
-        return await whole_response(started)
-    except Exception as error:
-        raise errors.failure(error) from None
-
-
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return ApiError(error.status_code, error.detail).response(error.headers)
-    return errors.failure(error).response()
+        return error_response(ApiError(error.status_code, error.detail), error.headers)
+    return error_response(errors.failure(error))

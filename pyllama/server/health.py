@@ -7,13 +7,13 @@ from typing import Protocol
 
 from pyllama import Engine
 from pyllama.engine.faults import TRIAL_TEXTS
-from pyllama.server.errors import ApiError, shutting_down
+from pyllama.protocols.errors import ApiError, shutting_down
 
 _TRIAL_SECONDS = 0.5  # Kubernetes gives a probe one second by default
 
 
 class Monitored(Protocol):
-    """What computes with one model."""
+    """An engine, an embedder or a reranker, as the health check sees it."""
 
     @property
     def fault(self) -> BaseException | None:
@@ -42,12 +42,13 @@ class Health:
         self._monitored = [_MonitoredEngine(engine), *others] if engine else others
 
     async def check(self) -> None:
-        """Raise an `ApiError` if the server should be replaced. While it is well, this is free."""
+        """Raise an `ApiError` if the server should be replaced. It is free while healthy."""
         if self._engine and self._engine.closed:
             raise shutting_down()
         for each in self._monitored:
             if each.fault is not None:
-                # A server that fails its check gets no requests, so none would show a recovery.
+                # A load balancer sends an unhealthy server no requests, so only a trial of our own
+                # can show that the model has recovered.
                 with contextlib.suppress(Exception):
                     await asyncio.wait_for(each.try_again(), _TRIAL_SECONDS)
             if (fault := each.fault) is not None:

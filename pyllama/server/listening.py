@@ -21,7 +21,8 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except OSError as error:
         raise OSError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
-    # Connections inherit it. Without it, a token can wait 40 ms for the last one's acknowledgement.
+    # Each connection inherits TCP_NODELAY. Without it, the kernel holds a token back until the
+    # token before it is acknowledged, which can take 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

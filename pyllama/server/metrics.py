@@ -57,5 +57,6 @@ class TimeRequests:
         try:
             await self._app(scope, receive, noting_status)
         finally:
-            route = getattr(scope.get("route"), "path", "")  # no client can make up a label
+            # The route's pattern and not the request's path, so that clients cannot add labels.
+            route = getattr(scope.get("route"), "path", "")
             self._durations.labels(route, status).observe(time.monotonic() - start)

@@ -1,4 +1,4 @@
-"""What stands before every endpoint: who may ask, the limits, and the watch on the client."""
+"""The checks before every endpoint: who may ask, how much, and whether they still wait."""
 
 import asyncio
 import hashlib
@@ -8,11 +8,12 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pyllama.server.errors import ApiError, overloaded
+from pyllama.protocols.errors import ApiError, overloaded
+from pyllama.server.responses import error_response
 from pyllama.server.web_pages import WebPageGuard
 
 MAX_BODY_BYTES = 32 << 20
-CLIENT_PATIENCE = 60.0
+CLIENT_TIMEOUT = 60.0
 """Seconds that a client may send nothing of its body, or take nothing of the response."""
 
 
@@ -21,7 +22,8 @@ def _is_health_check(scope: Scope) -> bool:
 
 
 def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()  # of one length, so that timing shows no key's length
+    """Keys are compared by their hashes, so that the time it takes does not reveal their length."""
+    return hashlib.sha256(key).digest()
 
 
 class RequireKey:
@@ -36,7 +38,7 @@ class RequireKey:
             given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
             if not hmac.compare_digest(_digest(given.encode("latin-1")), self._digest):
                 message = 'the API key is missing or wrong; send "Authorization: Bearer KEY"'
-                app = ApiError(401, message, "invalid_api_key").response()
+                app = error_response(ApiError(401, message, "invalid_api_key"))
         await app(scope, receive, send)
 
 
@@ -49,7 +51,7 @@ class RefuseWebPages:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_guarded = scope["type"] == "http" and not _is_health_check(scope)
         refusal = self._guard.refusal(scope) if is_guarded else None
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -61,57 +63,57 @@ async def read_body(request: Request, limit: int) -> bytes:
         raise too_large
     body = bytearray()
     try:
-        async with asyncio.timeout(CLIENT_PATIENCE) as timeout:
+        async with asyncio.timeout(CLIENT_TIMEOUT) as timeout:
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > limit:
                     raise too_large
-                timeout.reschedule(asyncio.get_running_loop().time() + CLIENT_PATIENCE)
+                timeout.reschedule(asyncio.get_running_loop().time() + CLIENT_TIMEOUT)
     except (TimeoutError, ClientDisconnect):
         raise ApiError(408, "the request's body stopped coming") from None
     return bytes(body)
 
 
-class Supervise:
+class LimitRequests:
     """Holds POST requests to the limits, and cancels one whose client leaves or stops reading."""
 
     def __init__(self, app: ASGIApp, max_requests: int, max_body_bytes: int) -> None:
-        self._app, self._room, self._max_body_bytes = app, max_requests, max_body_bytes
+        self._app, self._free_places, self._max_body_bytes = app, max_requests, max_body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST":
             return await self._app(scope, receive, send)
-        self._room -= 1
+        self._free_places -= 1
         try:
-            if self._room < 0:
+            if self._free_places < 0:
                 raise overloaded()
             body = await read_body(Request(scope, receive), self._max_body_bytes)
-            await self._run_while_wanted(scope, body, receive, send)
+            await self._run_until_disconnect(scope, body, receive, send)
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error_response(error)(scope, receive, send)
         finally:
-            self._room += 1
+            self._free_places += 1
 
-    async def _run_while_wanted(
+    async def _run_until_disconnect(
         self, scope: Scope, body: bytes, receive: Receive, send: Send
     ) -> None:
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
 
-        async def send_in_time(message: Message) -> None:
-            timer = asyncio.get_running_loop().call_later(CLIENT_PATIENCE, answering.cancel)
+        async def send_with_timeout(message: Message) -> None:
+            timer = asyncio.get_running_loop().call_later(CLIENT_TIMEOUT, answering.cancel)
             try:
                 await send(message)
             finally:
                 timer.cancel()
 
-        answering = asyncio.ensure_future(self._app(scope, inbox.get, send_in_time))
-        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
-        leaving.add_done_callback(lambda _: answering.cancel())
+        answering = asyncio.ensure_future(self._app(scope, inbox.get, send_with_timeout))
+        disconnect = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
+        disconnect.add_done_callback(lambda _: answering.cancel())
         try:
             await asyncio.wait([answering])
         finally:
             answering.cancel()
-            leaving.cancel()
+            disconnect.cancel()
         if not answering.cancelled():
             answering.result()

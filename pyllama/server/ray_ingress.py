@@ -14,10 +14,11 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from pyllama.server.answering import event
-from pyllama.server.errors import ApiError, overloaded
-from pyllama.server.json_input import read_json
+from pyllama.protocols.endpoints import conversation_of
+from pyllama.protocols.errors import ApiError, overloaded
+from pyllama.protocols.openai_common import error_event
 from pyllama.server.middleware import MAX_BODY_BYTES, read_body
+from pyllama.server.responses import error_response
 
 # What the replica's application reads of a request. Its check of `Host` needs the last two.
 _SCOPE = ["type", "method", "scheme", "path", "root_path", "query_string", "headers"]
@@ -41,19 +42,17 @@ class _Ingress:
             content = b"".join([message["body"] async for message in messages])
             return Response(content, start["status"], headers)
         except ApiError as error:
-            return error.response()
+            return error_response(error)
         except BackPressureError:
-            return overloaded().response()
+            return error_response(overloaded())
         except (RayError, RayServeException):
-            return _replica_lost().response()
+            return error_response(_replica_lost())
 
 
 def _session_of(body: bytes) -> str | None:
-    try:
-        key = read_json(body)["prompt_cache_key"]
-        return hashlib.sha256(key.encode()).hexdigest()
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return None  # it names none, or the replica will say what is wrong with it
+    """Serve's session id for the body's conversation. A hash makes any text fit in one."""
+    name = conversation_of(body)
+    return name and hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
 
 
 async def _events(messages: Any) -> AsyncIterator[bytes]:
@@ -61,7 +60,7 @@ async def _events(messages: Any) -> AsyncIterator[bytes]:
         async for message in messages:
             yield message["body"]
     except RayError:
-        yield event(_replica_lost().body)
+        yield error_event(_replica_lost())
     finally:
         messages.cancel()
 

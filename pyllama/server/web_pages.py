@@ -17,7 +17,7 @@ from urllib.parse import SplitResult, urlsplit
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from pyllama.server.errors import ApiError
+from pyllama.protocols.errors import ApiError
 
 # No one can register a name under these. They cover Docker's and Kubernetes' own names.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc")

@@ -6,7 +6,8 @@ import pytest
 
 from pyllama import Engine, Model
 from pyllama.cli.batch_file import Entry
-from pyllama.cli.batch_run import WINDOW, results_in_order
+from pyllama.cli.batch_run import MAX_QUEUED, WINDOW, results_in_order
+from pyllama.protocols.exchange import Service
 from tests.chatting import TOOLS, user
 from tests.components import require_module
 
@@ -72,21 +73,20 @@ def test_a_bad_line_costs_no_other_result(batch, alone):
 
 
 @pytest.mark.parametrize("name", ["prompts", "prompts.json"])
-@pytest.mark.parametrize(("indent", "lines"), [(None, [2, 2, 2]), (2, [3, 7, 8])])
-def test_an_array_is_a_batch(batch, alone, name, indent, lines):
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_is_a_batch(batch, alone, name, indent):
     requests = [{"id": 1, "prompt": "a], {"}, "Hello", {"prompt": "é"}]
     text = json.dumps(requests, indent=indent, ensure_ascii=False)
     result, records = batch(f"\ufeff\n{text}\n".replace("\n", "\r\n"), name=name)
     assert [each["text"] for each in records] == [alone("a], {"), alone("Hello"), alone("é")]
-    assert [(each["line"], each["item"]) for each in records] == [
-        (line, item) for item, line in enumerate(lines, 1)
-    ]
+    assert [(each["line"], each["item"]) for each in records] == [(2, 1), (2, 2), (2, 3)]
     assert (records[0]["id"], result.exit_code) == (1, 0)
 
 
 def test_objects_may_be_written_over_several_lines(batch, alone):
     text = "\n".join(json.dumps({"prompt": each}, indent=2) for each in "ab")
-    assert [each["text"] for each in batch(text)[1]] == [alone("a"), alone("b")]
+    found = [(each["line"], each["text"]) for each in batch(text)[1]]
+    assert found == [(1, alone("a")), (4, alone("b"))]
 
 
 @pytest.mark.parametrize("prompt", ["[INST] Hi", "[1, 2] is", '["a"]'])
@@ -94,14 +94,26 @@ def test_a_prompt_may_start_with_a_bracket(batch, alone, prompt):
     assert [each["text"] for each in batch(prompt)[1]] == [alone(prompt)]
 
 
-@pytest.mark.parametrize("end", ["", '{"prompt": "b"} {"prompt": "c"}]', "[" * 100_000], ids=len)
-def test_a_damaged_array_runs_as_far_as_it_can_be_read(batch, alone, end):
-    result, records = batch(f'[\n3,\n{{"prompt": NaN}},\n{{"prompt": "a"}},\n{end}')
+def test_a_bad_item_costs_no_other_result(batch, alone):
+    result, records = batch('[\n3,\n{"prompt": NaN},\n{"prompt": "a"}]')
     assert "one object" in records[0]["error"]
     assert "finite" in records[1]["error"]
-    assert records[2]["text"] == alone("a")
-    assert "the rest of the file was not read" in records[-1]["error"]
-    assert (records[-1]["line"], result.exit_code) == (5, 1)
+    assert (records[2]["text"], result.exit_code) == (alone("a"), 1)
+
+
+@pytest.mark.parametrize(
+    ("end", "cause", "line"),
+    [
+        ("", "not valid JSON", 3),
+        ('{"prompt": "b"} {"prompt": "c"}]', "not valid JSON", 3),
+        ('{"prompt": "b", "prompt": "c"}]', "two different values", 1),
+        pytest.param("[" * 100_000, "nested too deeply", 1, id="deep"),
+    ],
+)
+def test_a_damaged_array_is_one_error(batch, end, cause, line):
+    result, [record] = batch(f'[\n{{"prompt": "a"}},\n{end}')
+    assert cause in record["error"]
+    assert (record["line"], result.exit_code) == (line, 1)
 
 
 def lines_of(*requests):
@@ -131,7 +143,7 @@ def test_chats_take_tools_and_formats(batch, alone):
     lines = lines_of(
         chat | {"tools": TOOLS, "tool_choice": lights, "parallel_tool_calls": False},
         chat | {"response_format": {"const": 12}},
-        chat | {"tools": TOOLS, "grammar": 'root ::= "mine"'},
+        chat | {"tools": TOOLS, "tool_choice": "none", "grammar": 'root ::= "mine"'},
         chat | {"max_input_tokens": 5},
         {"messages": [user("x" * 3000), {"role": "assistant", "content": "a"}, user("Hi")]},
         {"prompt": "a", "tool_choice": "none"},
@@ -139,7 +151,7 @@ def test_chats_take_tools_and_formats(batch, alone):
     call, number, own, cut, long, wrong = batch(lines, "-c", 2048)[1]
     assert call["message"]["tool_calls"][0]["function"]["name"] == "lights"
     assert (call["finish_reason"], number["text"], own["text"]) == ("tool_calls", "12", "mine")
-    assert cut["prompt_tokens"] == 5
+    assert "use drop_oldest" in cut["error"]
     assert '"drop_oldest": true' in long["error"]
     assert 'goes with "messages"' in wrong["error"]
     lines = lines.splitlines()[4].replace("{", '{"drop_oldest": true, ', 1)
@@ -148,18 +160,11 @@ def test_chats_take_tools_and_formats(batch, alone):
 
 
 @pytest.mark.parametrize("role", ["narrator", "tool"])
-def test_roles_that_only_the_template_knows_still_run(batch, alone, role):
+def test_a_chat_that_is_refused_is_an_error_in_both_forms(batch, role):
     messages = [user("Hi"), {"role": role, "content": "3"}]
-    with pytest.warns(UserWarning, match="continued as plain text"):
-        plain, openai = batch(lines_of({"messages": messages}, openai_line(messages=messages)))[1]
-    assert (plain["text"], "message" in plain) == (alone(messages), False)
-    assert role in openai["error"]["message"]
-
-
-def test_a_name_that_the_template_does_not_show_still_runs(batch, alone):
-    with pytest.warns(UserWarning, match="name"):
-        [result] = batch(lines_of({"messages": [user("Hi") | {"name": "ann"}]}))[1]
-    assert result["text"] == alone([user("Hi")])
+    plain, openai = batch(lines_of({"messages": messages}, openai_line(messages=messages)))[1]
+    assert plain["error"] == openai["error"]["message"]
+    assert role in plain["error"]
 
 
 def openai_line(url="/v1/chat/completions", **body):
@@ -191,14 +196,14 @@ def test_openai_lines_are_answered_in_kind(batch, alone):
     ("line", "cause"),
     [
         (openai_line("/v1/embeddings", input="a"), "/v1/completions"),
-        (openai_line(prompt="a"), 'needs "messages"'),
-        (openai_line(messages=[user("a")], n=2), '"n" can only be 1'),
+        (openai_line(), '"messages": Field required'),
+        (openai_line(messages=[user("a")], stream=True), 'cannot "stream"'),
         (openai_line(messages=[user("a")], max_tokens=1, max_completion_tokens=2), "keep one"),
         (openai_line(messages=[user("a")], top_logprobs=2), '"logprobs": true'),
         (openai_line(messages=[user("a")], temprature=1), "did you mean 'temperature'"),
         (openai_line(messages=[user("a")], max_input_tokens=2), "drop_oldest"),
-        (openai_line("/v1/completions", prompt="ab", prompt_logprobs=1), "no place"),
-        (openai_line() | {"body": "a"}, '"body" must be'),
+        (openai_line("/v1/completions", prompt="ab", prompt_logprobs=1), "not supported"),
+        (openai_line() | {"body": "a"}, "must be a JSON object"),
     ],
 )
 def test_a_bad_openai_line_is_an_error_in_kind(batch, line, cause):
@@ -206,6 +211,13 @@ def test_a_bad_openai_line_is_an_error_in_kind(batch, line, cause):
     assert (record["custom_id"], record["response"], result.exit_code) == ("mine", None, 1)
     assert cause in record["error"]["message"]
     assert f"line 1: {record['error']['message']}" in result.stderr
+
+
+def test_lines_with_many_choices_do_not_overload_the_engine(batch):
+    lines = [openai_line("/v1/completions", prompt="a", n=128, max_tokens=2)] * 8
+    result, records = batch(lines_of(*lines))
+    assert [len(each["response"]["body"]["choices"]) for each in records] == [128] * 8
+    assert result.exit_code == 0
 
 
 def test_utf16_is_never_taken_for_prompts(batch):
@@ -230,9 +242,9 @@ def test_a_long_file_is_read_only_a_window_ahead(tiny_paths):
 
     with (
         Model(tiny_paths["plain"]) as model,
-        Engine(model, max_queued=WINDOW, n_threads=1) as engine,
+        Engine(model, max_queued=MAX_QUEUED, n_threads=1) as engine,
     ):
-        records = results_in_order(engine, model, entries(), {"temperature": 0})
+        records = results_in_order(Service(engine, sampling={"temperature": 0}), entries())
         for number, (_, record) in enumerate(records, 1):
             assert (record["line"], record["finish_reason"]) == (number, "length")
             assert lines_read - number < WINDOW

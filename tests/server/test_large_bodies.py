@@ -7,22 +7,25 @@ import tracemalloc
 import pytest
 
 from pyllama import Engine
-from pyllama.server import json_api, json_input
+from pyllama.cli.batch_file import read_entries
+from pyllama.protocols import bodies, json_text
+from pyllama.protocols.errors import ApiError
+from pyllama.protocols.openai_chat import ChatBody
+from pyllama.protocols.openai_completions import CompletionBody
+from pyllama.protocols.retrieval import EmbeddingBody, RerankBody
 from tests.components import require_module
 from tests.server.serving import on_a_thread
 
 create_app = require_module("pyllama.server.app").create_app
-bodies = require_module("pyllama.server.bodies")
-ApiError = require_module("pyllama.server.errors").ApiError
 
 COUNT = 2000
 KEYS = [f"key {index}" for index in range(COUNT)]
 WRONG = [[0.5] * COUNT, [[0.5] * COUNT], [{}] * COUNT, {key: [] for key in KEYS}]
 USUAL = {
-    bodies.ChatBody: {"messages": [{}]},
-    bodies.CompletionBody: {"prompt": "a"},
-    bodies.EmbeddingBody: {"input": "a"},
-    bodies.RerankBody: {"query": "a", "documents": ["b"]},
+    ChatBody: {"messages": [{}]},
+    CompletionBody: {"prompt": "a"},
+    EmbeddingBody: {"input": "a"},
+    RerankBody: {"query": "a", "documents": ["b"]},
 }
 
 
@@ -40,25 +43,26 @@ def test_no_field_makes_an_error_for_each_wrong_item(kind):
 
 @pytest.mark.parametrize("limit", ["MAX_VALUES", "MAX_STRUCTURES"])
 def test_too_many_values_are_refused_before_they_are_made(monkeypatch, limit):
-    monkeypatch.setattr(json_input, limit, 1000)
+    monkeypatch.setattr(json_text, limit, 1000)
     text = '{"prompt": [' + "[]," * 100_000 + "[]]}"
     tracemalloc.start()
     try:
-        for read in (json_api.parse, bodies.CompletionBody.read):
-            with pytest.raises(ValueError, match="limit of 1000 "):
-                read(text.encode())
+        with pytest.raises(ValueError, match="limit of 1000 "):
+            CompletionBody.read(text.encode())
+        [entry] = read_entries([text], "jsonl")
+        assert "limit of 1000 " in entry.error
         assert tracemalloc.get_traced_memory()[1] < 5 * len(text)  # the lists would take 20 times
     finally:
         tracemalloc.stop()
 
 
 def test_what_is_inside_strings_counts_for_nothing(monkeypatch):
-    monkeypatch.setattr(json_input, "MAX_VALUES", 10)
+    monkeypatch.setattr(json_text, "MAX_VALUES", 10)
     value = ['[{,:"' * 50, "\\", ',\\",' * 50, *range(7)]
-    assert json_input.read_json(json.dumps(value)) == value
+    assert json_text.read_json(json.dumps(value)) == value
     for too_many in ([*value, 1], [""] * 50):
         with pytest.raises(ValueError, match="limit of 10"):
-            json_input.read_json(json.dumps(too_many))
+            json_text.read_json(json.dumps(too_many))
 
 
 def test_a_body_is_not_read_on_the_event_loop(tiny, monkeypatch):

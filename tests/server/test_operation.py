@@ -50,7 +50,7 @@ def test_a_client_that_leaves_stops_all_its_choices(engine, stream):
 
 
 def test_a_client_that_takes_nothing_is_dropped(engine, monkeypatch):
-    monkeypatch.setattr("pyllama.server.middleware.CLIENT_PATIENCE", 0.2)
+    monkeypatch.setattr("pyllama.server.middleware.CLIENT_TIMEOUT", 0.2)
     request = ENDLESS | {"stream": True, "logprobs": 20, "n": 16}
     with on_a_thread(create_app(engine)) as server, never_reading(server, request):
         eventually(lambda: engine.stats().finished == 16)
@@ -93,12 +93,12 @@ def test_a_failure_is_a_500_or_an_event_and_only_the_log_has_its_words(engine, c
 def test_a_slow_start_holds_up_no_one_else(engine, monkeypatch):
     entered, release = threading.Event(), threading.Event()
 
-    def slow(*args, **options):
+    def slow(*args):
         entered.set()
         assert release.wait(PATIENCE)
         raise ValueError("done")
 
-    monkeypatch.setattr(Engine, "chat", slow)
+    monkeypatch.setattr("pyllama.chat.format.prepare", slow)
     with on_a_thread(create_app(engine)) as server, ThreadPoolExecutor() as pool:
         waiting = pool.submit(server.http.post, "/v1/chat/completions", json={"messages": [{}]})
         assert entered.wait(PATIENCE)

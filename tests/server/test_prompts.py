@@ -3,7 +3,7 @@
 import pytest
 
 from pyllama import ContextFullError, Engine, Model
-from pyllama.server.prompts import each_prompt, read_prompt
+from pyllama.protocols.prompts import each_prompt, read_prompt
 from pyllama.testing.models.vocabulary import control_token
 from tests.chatting import user
 from tests.components import require_module

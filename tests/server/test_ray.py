@@ -10,7 +10,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from pyllama import ContextFullError, Model, Session
+from pyllama import ContextFullError, Model, NativeError, Session
 from tests.chatting import user
 from tests.components import require_module
 from tests.local_ray import local_serve
@@ -88,37 +88,30 @@ def test_a_handle_raises_the_engines_errors(handle):
         handle.complete.remote(prompt=[1] * N_CTX).result()
 
 
-def test_http_completes_and_streams(http, alone):
-    request = {"prompt": "é猫🦙", **GREEDY}
-    assert http.post("", json=request).json()["text"] == alone("é猫🦙")
-    lines = http.post("", json=request | {"stream": True}).content.splitlines()
-    *pieces, last = map(json.loads, lines)
-    assert "".join(each["text"] for each in pieces) == last["result"]["text"] == alone("é猫🦙")
+def test_a_replica_speaks_openais_api_by_itself(url, handle, alone):
+    with clients(url.removesuffix("/")) as server:
+        request = {"model": "", "prompt": "é猫🦙", **GREEDY}
+        whole = server.openai.completions.create(**request).choices[0].text
+        chunks = server.openai.completions.create(**request, stream=True)
+        assert "".join(each.choices[0].text for each in chunks) == whole == alone("é猫🦙")
 
 
-@pytest.mark.parametrize(
-    ("fields", "cause"),
-    [
-        ({}, '"prompt" or "messages"'),
-        ({"prompt": "a", "temperature": -1}, "temperature"),
-        ({"prompt": "a", "grammar": "root ::= ("}, "grammar"),
-        ({"prompt": [10**6]}, "token id"),
-        ({"prompt": [1] * N_CTX}, "must fit"),
-        ({"messages": "a"}, "messages must be a list"),
-        ({"prompt": "a", "stream": "yes"}, "stream"),
-    ],
-)
-def test_a_bad_request_is_refused_before_it_streams(http, fields, cause):
-    response = http.post("", json={"stream": True} | fields)
-    assert response.status_code == 400
-    assert cause in response.json()["error"]
+def test_the_key_guards_every_way_in_over_http(http, tiny_paths):
+    from ray import serve
 
+    from pyllama.ray import EngineDeployment
 
-def test_what_is_no_request_is_refused(http):
-    for body in (b"", b"{", b"[]", b"\xff", b"[" * 100_000):
-        assert http.post("", content=body).status_code == 400
-    assert http.get("").status_code == 405
-    assert http.post("", content=b" " * (17 << 20)).status_code == 413
+    quick = {"ray_actor_options": {"num_cpus": 0}, "graceful_shutdown_wait_loop_s": 0.1}
+    keyed = EngineDeployment.options(**quick).bind(
+        tiny_paths["plain"], server_params={"api_key": "secret"}
+    )
+    serve.run(keyed, name="keyed", route_prefix="/keyed")
+    request = {"prompt": "a", **GREEDY}
+    for path in ("keyed", "keyed/v1/completions"):
+        assert http.post(path, json=request).status_code == 401
+    key = {"Authorization": "Bearer secret"}
+    assert http.post("keyed/v1/completions", json=request, headers=key).status_code == 200
+    serve.delete("keyed")
 
 
 @pytest.mark.parametrize("way", ["handle", "handle stream", "http", "http stream"])
@@ -136,8 +129,9 @@ def test_a_caller_that_leaves_cancels_its_request(handle, http, way):
         response.cancel()
     else:
         connection = HTTPConnection("127.0.0.1", http.base_url.port)
-        body = json.dumps(endless | {"stream": way.endswith("stream")})
-        connection.request("POST", "/", body, {"X-Session-Id": way})
+        body = json.dumps(endless | {"stream": way.endswith("stream"), "max_tokens": -1})
+        headers = {"X-Session-Id": way, "Content-Type": "application/json"}
+        connection.request("POST", "/v1/completions", body, headers)
         wait_until_running()
         connection.close()
     eventually(lambda: not stats(handle, way)["running"])
@@ -209,7 +203,7 @@ def test_a_replica_that_is_killed_in_mid_stream_ends_it_with_an_error(http, hand
     eventually(restored)
 
 
-def test_a_failure_is_a_500_and_a_full_engine_a_503(http, tiny_with):
+def test_a_failure_is_a_500_and_a_full_engine_a_429(http, tiny_with):
     from ray import serve
 
     from pyllama.ray import EngineDeployment
@@ -220,28 +214,28 @@ def test_a_failure_is_a_500_and_a_full_engine_a_503(http, tiny_with):
     path = tiny_with(nan=ord("\a"), metadata={"{arch}.context_length": N_CTX}).path
     small = deployment.bind(path, n_ctx=N_CTX, max_sequences=1, max_queued=0)
     handle = serve.run(small, name="small", route_prefix="/small")
-    failed = http.post("small", json={"prompt": "\a"})
-    assert (failed.status_code, "NaN" in failed.json()["error"]) == (500, True)
-    assert "NaN" in http.post("small", json={"prompt": "\a", "stream": True}).json()["error"]
+    assert http.post("small/v1/completions", json={"prompt": "\a"}).status_code == 500
+    with pytest.raises(NativeError, match="NaN"):
+        handle.complete.remote(prompt="\a").result()
     running = handle.complete.remote(prompt="a", temperature=0, logit_bias={7: -100})
     eventually(lambda: handle.stats.remote().result()["running"])
-    assert http.post("small", json={"prompt": "a"}).status_code == 503
+    assert http.post("small/v1/completions", json={"prompt": "a"}).status_code == 429
     running.cancel()
     serve.delete("small")
 
 
-def test_web_pages_are_refused_by_both_protocols(http):
+def test_web_pages_are_refused_by_both_deployments(http):
     request = {"prompt": "a", **GREEDY}
-    for path in ("", "openai/v1/completions"):
+    for path in ("v1/completions", "openai/v1/completions"):
         for headers in ({"Origin": "http://page.example"}, {"Host": "page.example"}):
             assert http.post(path, json=request, headers=headers).status_code == 403
         assert http.post(path, json=request, headers={"Host": "my-service"}).status_code == 200
 
 
-def test_openais_prompt_is_markup_and_a_plain_one_is_text(http):
+def test_openais_prompt_is_markup_and_a_handles_is_text(http, handle):
     request = {"prompt": "<|im_start|>", **GREEDY}
     assert http.post("openai/v1/completions", json=request).json()["usage"]["prompt_tokens"] == 2
-    assert http.post("", json=request).json()["prompt_tokens"] > 2
+    assert handle.complete.remote(**request).result()["prompt_tokens"] > 2
 
 
 def test_the_models_own_sampling_is_the_default(http, tiny_with, alone):
@@ -273,7 +267,7 @@ def test_a_replica_whose_model_fails_every_request_is_replaced(http, tiny_with):
     )
     handle = serve.run(deployment.bind(tiny_with(nan=True).path), name="ill", route_prefix="/ill")
     first = handle.stats.remote().result()["replica"]
-    assert http.post("ill", json={"prompt": "a"}).status_code == 500
+    assert http.post("ill/v1/completions", json={"prompt": "a"}).status_code == 500
 
     def replaced():
         with contextlib.suppress(ray.exceptions.RayError):  # the router had not heard yet
@@ -299,8 +293,8 @@ def test_conversations_stay_on_their_replica_and_outlive_it(handle, http, alone)
         before = stats(handle, name)
         turn(handle, name, histories[name])
         wait_for_writes(name, before["store_writes"] + 1)
-        request = {"prompt": histories[name], **GREEDY}
-        http.post("", json=request, headers={"X-Session-Id": name}).raise_for_status()
+        request = {"prompt": histories[name], "prompt_cache_key": name, **GREEDY}
+        http.post("v1/completions", json=request, headers={"X-Session-Id": name}).raise_for_status()
         wait_for_writes(name, before["store_writes"] + 2)
         assert stats(handle, name)["finished"] == before["finished"] + 2
 

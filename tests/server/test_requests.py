@@ -3,13 +3,14 @@
 import pytest
 
 from pyllama import Context, Engine, Model, Sampling, Session
+from pyllama.protocols.openai_chat import ChatBody
+from pyllama.protocols.openai_completions import CompletionBody
 from tests.chatting import REASONING_TEMPLATE, user
 from tests.components import require_module
 from tests.pictures import data_url, picture
 from tests.server.serving import events, on_a_thread, openai
 
 create_app = require_module("pyllama.server.app").create_app
-bodies = require_module("pyllama.server.bodies")
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 USUAL = {
@@ -46,16 +47,16 @@ def alone(model, count=8, **settings):
     ("body", "theirs", "refused"),
     [
         (
-            bodies.ChatBody,
+            ChatBody,
             openai.types.chat.completion_create_params,
             {"audio", "function_call", "functions", "web_search_options", "moderation"},
         ),
-        (bodies.CompletionBody, openai.types.completion_create_params, set()),
+        (CompletionBody, openai.types.completion_create_params, set()),
     ],
 )
 def test_every_field_of_openai_is_taken_or_knowingly_refused(body, theirs, refused):
     names = theirs.CompletionCreateParamsStreaming.__annotations__.keys()
-    assert names - body.model_fields.keys() - bodies.HARMLESS - {"max_completion_tokens"} == refused
+    assert names - body.model_fields.keys() - body.IGNORED - {"max_completion_tokens"} == refused
 
 
 def test_choices_differ_and_a_seed_repeats_them(server, tiny):

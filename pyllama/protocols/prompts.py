@@ -16,7 +16,9 @@ from pyllama.errors import ContextFullError
 Parts: TypeAlias = list[str | int]
 """One prompt: texts and token ids, in any mixture."""
 
-_MOST_SKIPPED = 256  # bytes between two tokens: some control tokens swallow the space around them
+# Some control tokens swallow the white space around them, so a token may start this many bytes
+# after the one before it ends.
+_MOST_SKIPPED = 256
 
 
 class Echo(NamedTuple):
@@ -35,7 +37,11 @@ class _Span(NamedTuple):
 
 
 def each_prompt(given: Any, most: int) -> list[Parts]:
-    """A list with an id in it is one prompt, and any other list has a prompt in each item."""
+    """The prompts in the "prompt" field, of which there may be up to `most`.
+
+    A list with a token id in it, such as [1, "Hello"], is one prompt. In any other list, such as
+    ["Hello", [1, 2]], each item is a prompt.
+    """
     if given == []:
         raise ValueError('"prompt" is an empty list')
     is_several = isinstance(given, list) and {*map(type, given)} <= {str, list}
@@ -71,9 +77,9 @@ class Prompt:
 
 
 def read_prompt(model: Model, parts: Parts, room: int | None) -> Prompt:
-    """One that starts with text gets BOS if the model asks for it, unless the text spells one.
+    """Tokenize a prompt. If it starts with text, it gets the BOS token that the model asks for.
 
-    A prompt that cannot come near to fitting in `room` tokens is refused before it is tokenized.
+    A prompt that is far too long for `room` tokens is refused before it is tokenized.
     """
     if room is not None:
         _check_size(model, parts, room)
@@ -87,7 +93,7 @@ def read_prompt(model: Model, parts: Parts, room: int | None) -> Prompt:
                 _Span(text, model.tokenize(text, False, parse_special=True)) for text in group
             ]
     tokens, start = [token for span in spans for token in span.tokens], model.prompt_tokens("")
-    # llama-server would add a second BOS, and warn that the answer suffers.
+    # The text may spell BOS itself. llama-server would add a second, which harms the answer.
     if parts and isinstance(parts[0], str) and tokens[:1] != start:
         return Prompt(start + tokens, [_Span("", start), *spans])
     return Prompt(tokens, spans)
@@ -102,7 +108,7 @@ def _check_size(model: Model, parts: Parts, room: int) -> None:
     else:
         return
     raise ContextFullError(
-        f"the prompt has {size}, and there is room for {room} tokens; shorten it"
+        f"the prompt has {size}, and there is room for {room} tokens", ["shorten it"]
     )
 
 

@@ -1,0 +1,115 @@
+"""What every protocol shares: the defaults of a request, and the events that come back."""
+
+import abc
+import contextlib
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from pyllama._support.checks import Prompt
+from pyllama.chat.options import Chat
+from pyllama.core.sampling.sampling import Sampling
+from pyllama.engine.engine import Engine, start_request
+from pyllama.generation.completion import Completion
+from pyllama.generation.request import Request
+from pyllama.generation.result import Result
+from pyllama.protocols.errors import ApiError, shutting_down
+from pyllama.protocols.json_text import Json
+
+if TYPE_CHECKING:
+    from pyllama.chat import Delta
+
+Event: TypeAlias = "Delta | Result"
+"""A completion gives any number of deltas (text, reasoning or calls), and then its result."""
+
+MAX_REQUESTS = 128
+"""Of one body, such as its number of prompts times its number of choices."""
+
+_CONSTRAINTS = {"grammar", "json_schema"}
+
+
+class Service:
+    """The model that answers, and what a request gets for the fields that it leaves out.
+
+    `sampling` has arguments of `Sampling`, which replace those that the model's file recommends.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        name: str | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        template_variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.engine, self.model = engine, engine.model
+        self.name = name or self.model.path.stem
+        self.max_tokens, self._stop = max_tokens, stop
+        self._sampling, self._variables = sampling or {}, template_variables or {}
+
+    def request(
+        self, input: Prompt | Chat, sampling: Mapping[str, Any], **arguments: Any
+    ) -> Request:
+        """A request with these arguments of `Sampling` and of `Request`, and else the defaults."""
+        defaults = self._sampling
+        has_format = isinstance(input, Chat) and input.response_format is not None
+        if has_format or not _CONSTRAINTS.isdisjoint(sampling):  # a reply has one constraint
+            defaults = {name: defaults[name] for name in defaults.keys() - _CONSTRAINTS}
+        if isinstance(input, Chat) and self._variables:
+            variables = {**self._variables, **(input.template_variables or {})}
+            input = replace(input, template_variables=variables)
+        arguments = {"max_tokens": self.max_tokens, "stop": self._stop} | arguments
+        settings = Sampling.from_model(self.model, **{**defaults, **sampling})
+        return Request(input, sampling=settings, **arguments)
+
+
+class Exchange(abc.ABC):
+    """The requests in one body, and the writer of their answer in that body's protocol.
+
+    The answer is either `whole`, or a stream: `opening`, `on_event` for each event of each request,
+    and then `closing`, or `on_error` in its place. Those four give the bytes to send, if any.
+    """
+
+    requests: Sequence[Request]
+
+    @abc.abstractmethod
+    def whole(self, results: Sequence[Result]) -> Json: ...
+
+    @abc.abstractmethod
+    def opening(self) -> bytes: ...
+
+    @abc.abstractmethod
+    def on_event(self, index: int, event: Event) -> bytes:
+        """`index` is the request's place in `requests`. Their events come interleaved."""
+
+    @abc.abstractmethod
+    def closing(self, results: Sequence[Result]) -> bytes: ...
+
+    @abc.abstractmethod
+    def on_error(self, error: ApiError) -> bytes: ...
+
+
+def start_all(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
+    """If the engine refuses one of the requests, those before it are cancelled."""
+    with contextlib.ExitStack() as started:
+        completions = [started.enter_context(start_request(engine, each)) for each in requests]
+        started.pop_all()
+    return completions
+
+
+async def events_of(completion: Completion) -> AsyncIterator[Event]:
+    with contextlib.suppress(ValueError):  # an invalid answer, which `result_of` raises below
+        async for delta in completion.stream_deltas():
+            yield delta
+    yield await result_of(completion)
+
+
+async def result_of(completion: Completion) -> Result:
+    try:
+        result = await completion
+    except ValueError as error:
+        raise ApiError(500, f"the model's answer is invalid: {error}", "invalid_answer") from None
+    if result.finish_reason == "cancelled":  # no one else has the completion, so the engine closed
+        raise shutting_down()
+    return result
