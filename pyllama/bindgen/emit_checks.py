@@ -1,4 +1,4 @@
-"""Derives each function's ownership checks, as arguments for `pyllama.ownership.checks.Checks`."""
+"""Derives each function's ownership checks, as arguments for `pyllama.checked.checks.Checks`."""
 
 import json
 import re
@@ -13,10 +13,10 @@ _CTYPES_CHECKS = """
 
 import json as _json
 
-from pyllama.ownership.checks import Checks as _Checks
-from pyllama.ownership.ctypes_pointers import CtypesPointers as _CtypesPointers
-from pyllama.ownership.pointee import reclaim as reclaim
-from pyllama.ownership.pointee import send as send
+from pyllama.checked import reclaim as reclaim
+from pyllama.checked import send as send
+from pyllama.checked.checks import Checks as _Checks
+from pyllama.checked.ctypes_pointers import CtypesPointers as _CtypesPointers
 
 _types, _rules = _json.loads('''{rules}''')
 _checks = _Checks(_CtypesPointers(), _types, dict(globals()).__getitem__)

@@ -7,18 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pyllama import raw
-from pyllama.ownership.checks import Checks
-from pyllama.ownership.pointee import CPointer
-from pyllama.ownership.registry import pointees, register
+from pyllama.checked.checks import Checks
+from pyllama.checked.pointee import CPointer, pointees, register
 from pyllama.raw.load import built
 
-try:
-    _TYPES, _RULES = json.loads(Path(built.__file__).with_name("rules.json").read_bytes())
-except FileNotFoundError:
-    raise ImportError(
-        "pyllama's native module was built before it had the checked API. Build it again: "
-        "run `pip install --force-reinstall .` in pyllama's source folder."
-    ) from None
+_TYPES, _RULES = json.loads(Path(built.__file__).with_name("rules.json").read_bytes())
 
 _ffi: Any = raw.ffi
 

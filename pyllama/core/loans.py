@@ -3,8 +3,8 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from pyllama.ownership.loan import loan
-from pyllama.ownership.pointee import CPointer
+from pyllama.checked.loan import loan
+from pyllama.checked.pointee import CPointer
 from pyllama.raw import ffi
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import weakref
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any, Generic, Self, TypeVar
 
@@ -10,7 +11,6 @@ from pyllama.errors import MovedError
 from pyllama.ownership.guarded import guarded_like, is_guarded
 from pyllama.ownership.owner import Owner, Unique, fork_error, this_thread
 from pyllama.ownership.record import Ownership, reclaim_lock
-from pyllama.ownership.registry import pointees
 
 Content = TypeVar("Content")
 
@@ -168,17 +168,27 @@ class Parcel(Unique, Generic[Content]):
         return content
 
 
+# Some objects cannot derive from `ThreadBound`, such as those of another library. To let them be
+# sent, adopted or put into a mutex, add a function here that returns the `ThreadBound` which moves
+# in such an object's place, or None for an object that the function does not know.
+resolvers: list[Callable[[object], ThreadBound | None]] = []
+
+
 def bound_of(candidate: object) -> ThreadBound:
-    """The object itself, or the one that stands behind a checked C pointer."""
-    pointee = pointees.get(id(candidate))
-    bound = pointee.bound if pointee else candidate
-    if not isinstance(bound, ThreadBound):
-        name = pointee.kind if pointee else type(candidate).__name__
-        raise TypeError(
-            f"expected a ThreadBound object, not a {name}; "
-            "what all threads may share needs no owner, and a part moves with its holder"
-        )
-    return bound
+    """Return `candidate` if it is a `ThreadBound`, or else the one that `resolvers` find for it."""
+    if isinstance(candidate, ThreadBound):
+        return candidate
+    for resolve in resolvers:
+        if (bound := resolve(candidate)) is not None:
+            return bound
+    raise not_thread_bound_error(type(candidate).__name__)
+
+
+def not_thread_bound_error(name: str) -> TypeError:
+    return TypeError(
+        f"expected a ThreadBound object, not a {name}; "
+        "what all threads may share needs no owner, and a part moves with its holder"
+    )
 
 
 def ownership_of(candidate: object) -> Ownership:

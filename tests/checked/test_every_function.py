@@ -15,8 +15,7 @@ from pyllama.bindgen import model as c
 from pyllama.bindgen import read_headers
 from pyllama.bindgen.emit_checks import emit_rules, unchecked_types
 from pyllama.bindgen.handles import CLEARS, HANDLE_TYPES, MOVES
-from pyllama.ownership.pointee import Owned
-from pyllama.ownership.registry import register
+from pyllama.checked.pointee import Owned, register
 from pyllama.raw import build
 from tests.core.sampling.llama_chain import IS_PINNED
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from click.testing import CliRunner
 
 from pyllama.cli.bindgen import bindgen
@@ -17,13 +18,25 @@ print(*sorted(tops & {"numpy", "cffi", "_cffi_backend", "_pyllama_native"}), *so
 """
 
 
-def test_the_module_needs_only_the_ownership_package(tmp_path):
+def test_the_module_needs_neither_the_native_module_nor_numpy(tmp_path):
     result = CliRunner().invoke(bindgen, ["--checked", "-o", tmp_path / "llama.py"])
     assert "not checked: ggml" in result.stderr
     done = subprocess.run(
         [sys.executable, "-c", ALONE], cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.stdout.split() == ["_support", "errors", "ownership"], done.stderr
+    assert done.stdout.split() == ["_support", "checked", "errors", "ownership"], done.stderr
+
+
+@pytest.mark.parametrize("name", ["ffi", "lib", "bare"])
+def test_only_the_cffi_names_need_the_native_module(name):
+    code = (
+        "import sys; sys.modules['_pyllama_native'] = None\n"
+        "from pyllama.checked import reclaim, send; print('imported')\n"
+        f"from pyllama.checked import {name}"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "imported\n"
+    assert "ImportError: This part of pyllama needs its native module" in done.stderr
 
 
 def test_only_ctypes_is_generated_checked():

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from pyllama.ownership.pointee import CPointer
+from pyllama.checked.pointee import CPointer
 
 
 class CtypesPointers:

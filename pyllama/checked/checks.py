@@ -8,10 +8,19 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from pyllama.checked.loan import loan_at
+from pyllama.checked.pointee import (
+    CPointer,
+    Owned,
+    Pointee,
+    Task,
+    Whole,
+    pointees,
+    pointers_to,
+    register,
+    shared_view,
+)
 from pyllama.errors import MovedError, OwnershipError
-from pyllama.ownership.loan import loan_at
-from pyllama.ownership.pointee import CPointer, Owned, Pointee, Task, Whole, shared_view
-from pyllama.ownership.registry import pointees, pointers_to, register
 
 
 class Pointers(Protocol):

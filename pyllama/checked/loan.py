@@ -5,10 +5,9 @@ from collections.abc import Generator
 from typing import Any
 
 from pyllama._support.block import block
+from pyllama.checked.pointee import CPointer, Dependencies, Lifetime, Whole, register, shared_view
 from pyllama.ownership.handle import Handle, Part
 from pyllama.ownership.owner import this_thread
-from pyllama.ownership.pointee import CPointer, Dependencies, Lifetime, Whole, shared_view
-from pyllama.ownership.registry import register
 from pyllama.ownership.shared import SharedHandle
 
 Lender = Handle[Any] | Part | SharedHandle[Any]

@@ -1,12 +1,19 @@
 """The C object behind a plain pointer, held in one of this package's handles."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
 from pyllama.errors import ClosedError, MovedError
-from pyllama.ownership.bound import Parcel, ThreadBound, bound_of
+from pyllama.ownership.bound import (
+    Parcel,
+    ThreadBound,
+    bound_of,
+    not_thread_bound_error,
+    resolvers,
+)
 from pyllama.ownership.handle import Handle, borrows
 from pyllama.ownership.resource import Reference, Resource
 from pyllama.ownership.shared import SharedHandle, reads
@@ -93,11 +100,6 @@ class Pointee:
             return True
         handle = self.handle
         return bool(handle.closed if self.is_shared else handle.__ownership__.owner is None)
-
-    @property
-    def bound(self) -> ThreadBound | None:
-        """What `send` and `Mutex` move in its place."""
-        return None
 
     def open_handle(self) -> object | None:
         """What a dependent borrows a thread-bound object by, or None if its handle is gone.
@@ -188,10 +190,6 @@ class Owned(Whole):
         self.is_adopted = False
         self.freed_along: list[Owned] = []
 
-    @property
-    def bound(self) -> ThreadBound | None:
-        return None if self.is_shared else self.handle
-
     def free(self) -> None:
         """At once, or else when the last call or dependent is gone."""
         if self.is_shared:
@@ -214,6 +212,43 @@ class Owned(Whole):
             finally:
                 self.dependencies.release()
                 self.freed_along = []
+
+
+# The pointee of each pointer object, by the object's `id`. The C address would not do as the key,
+# since C gives a freed address out again. A pointer from `bare` has None, and is never checked.
+pointees: dict[int, Pointee | None] = {}
+_pointer_refs: dict[int, weakref.ref[Any]] = {}
+
+
+def register(pointer: object, pointee: Pointee | None) -> None:
+    """Make `pointer` stand for `pointee`, for as long as that Python object lives."""
+    # `forget` has its own references to the tables, as it can run at exit when globals are gone.
+    key, tables = id(pointer), (pointees, _pointer_refs)
+
+    def forget(_: object) -> None:  # Python calls this before it gives the id to another object.
+        for table in tables:
+            table.pop(key, None)
+
+    _pointer_refs[key] = weakref.ref(pointer, forget)
+    pointees[key] = pointee
+
+
+def pointers_to(pointee: Pointee) -> list[Any]:
+    """The pointer objects that stand for `pointee`."""
+    refs = [ref for key, ref in _pointer_refs.copy().items() if pointees.get(key) is pointee]
+    return [pointer for ref in refs if (pointer := ref()) is not None]
+
+
+def _handle_to_move(pointer: object) -> ThreadBound | None:
+    """Find the handle that a parcel, a mutex or `adopt` moves when it is given a C pointer."""
+    if not (pointee := pointees.get(id(pointer))):
+        return None
+    if not isinstance(pointee, Owned) or pointee.is_shared:
+        raise not_thread_bound_error(pointee.kind)
+    return pointee.handle  # type: ignore[no-any-return]
+
+
+resolvers.append(_handle_to_move)
 
 
 def send(handle: CPointer) -> Parcel[CPointer]:
