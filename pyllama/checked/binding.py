@@ -1,4 +1,4 @@
-"""CFFI's `ffi` and `lib` behind the rules that the build derived from the headers."""
+"""CFFI's `ffi` and `lib`, behind the rules that the build derived from the headers."""
 
 import functools
 import json
@@ -17,6 +17,8 @@ _ffi: Any = raw.ffi
 
 
 class _CffiPointers:
+    """The `Pointers` of CFFI."""
+
     def address(self, pointer: Any) -> int | None:
         is_pointer = isinstance(pointer, _ffi.CData) and _ffi.typeof(pointer).kind != "struct"
         return int(_ffi.cast("uintptr_t", pointer)) if is_pointer else None
@@ -47,6 +49,8 @@ class _Lib:
 
 
 class _FFI:
+    """CFFI's `ffi`, with the two methods changed that have to know about the checked API."""
+
     def __getattr__(self, name: str) -> Any:
         return vars(self).setdefault(name, getattr(_ffi, name))
 
@@ -57,6 +61,7 @@ class _FFI:
         return _ffi.addressof(raw.lib if target is lib else target, *path)
 
     def gc(self, pointer: Any, destructor: Any, size: int = 0) -> Any:
+        """CFFI returns a new pointer object, which must stand for the same pointee as the old."""
         copy = _ffi.gc(pointer, destructor, size)
         if copy is not None and id(pointer) in pointees:
             register(copy, pointees[id(pointer)])

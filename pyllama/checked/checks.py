@@ -1,4 +1,17 @@
-"""Puts C functions under the ownership rules, given which of their arguments are handles.
+"""Wraps C functions in the ownership checks, by the rules of `bindgen/emit_checks.py`.
+
+For example, the rule for `llama_init_from_model` is:
+
+    {"names": ["model", "params"], "handles": [[0, "llama_model", false]],
+     "result": "llama_context", "action": "makes"}
+
+So its wrapper
+
+1. finds the `Pointee` of argument 0, and raises if that pointer is null or stale;
+2. borrows the pointee's handle, which raises if it is closed or belongs to another thread;
+3. calls the C function;
+4. registers the result as a new `Owned`, before it gives the handle back. The `keeps` of the type
+   `llama_context` names `llama_model`, so the new context keeps argument 0 alive.
 
 Generated modules call this, so the arguments of `Checks` and `wrap` may grow but must not change.
 """
@@ -27,14 +40,18 @@ class Pointers(Protocol):
     """What differs between CFFI and ctypes."""
 
     def address(self, pointer: Any) -> int | None:
-        """0 for a null pointer, and None for what is no pointer."""
+        """The pointer's address: 0 for a null pointer, and None for what is not a pointer."""
 
-    def copy(self, pointer: CPointer) -> CPointer: ...
+    def copy(self, pointer: CPointer) -> CPointer:
+        """A new pointer object with the same type and address."""
 
-    def items(self, array: Any, count: int) -> Sequence[Any]: ...
+    def items(self, array: Any, count: int) -> Sequence[Any]:
+        """The first `count` items of an array argument, or none if it is null."""
 
 
 class _Type(NamedTuple):
+    """The facts about one handle type. `HandleType` in `bindgen/handles.py` explains each."""
+
     shared: bool
     freed_by: str | None
     keeps: Sequence[str]
@@ -43,23 +60,40 @@ class _Type(NamedTuple):
 
 
 class _Rule(NamedTuple):
-    """Numbers are the positions of arguments."""
+    """What one C function does with handles. A *position* is the index of an argument."""
 
     name: str
     names: Sequence[str]
+    """The names of the parameters."""
     handles: Sequence[tuple[int, str, bool]] = ()
-    """Each with its type, and whether it may be null."""
+    """For each argument that is a handle: its position, its type, and whether it may be null."""
     arrays: Sequence[tuple[int, str, int]] = ()
-    """Each with its items' type, and the position of its length."""
+    """For each array of handles: its position, its items' type, and the position of its length."""
     outputs: Sequence[tuple[int | None, str | None, str]] = ()
-    """Where new handles are left: an argument or the result, its field, and the type."""
+    """For each new handle that C writes through a pointer or returns inside a struct: the position
+    (None for the result), the struct's field if there is one, and the handle's type."""
     callbacks: Sequence[int] = ()
+    """The positions of function pointers."""
     clears: Sequence[int] = ()
+    """The positions of the handles whose parts the call frees."""
     result: str | None = None
+    """The type of the result, if that is a handle."""
     action: str | None = None
+    """What the call does to ownership:
+
+    - `makes`: the result is a new object, which the program has to free.
+    - `shows`: the result is an object that exists already, usually a part of the first handle.
+    - `frees`: the first handle is freed.
+    - `adopts`: the first handle takes the second over, and will free it.
+    - `releases`: the first handle gives up an object that it had adopted, as the result.
+    - `keeps`: the first handle points to the other handles from now on.
+    - `replaces`: as `keeps`, but it lets go of those from this function's previous call.
+    """
 
 
 class Checks:
+    """The checks for one binding. `function_named` gives that binding's unchecked functions."""
+
     def __init__(
         self,
         pointers: Pointers,
@@ -68,10 +102,13 @@ class Checks:
     ) -> None:
         self._pointers, self._function_named = pointers, function_named
         self._types = {name: _Type(**facts) for name, facts in handle_types.items()}
-        # A freed one stays until its address is given out again, to catch copies of its pointer.
+        # A copy of a pointer, such as one read from an array, is not in `pointees` and is found
+        # here. A freed object keeps its entry until a new one gets the address, so that a copy of
+        # a freed pointer is refused too.
         self._by_address: dict[tuple[str, int | None], Owned] = {}
 
     def wrap(self, name: str, /, **fields: Any) -> Callable[..., Any]:
+        """The checked form of the C function `name`. `fields` are those of its `_Rule`."""
         function, rule = self._function_named(name), _Rule(name, **fields)
         call = functools.partial(self._call, function, rule)
         positions, n_needed = [position for position, _, _ in rule.handles], len(rule.names)
@@ -83,12 +120,13 @@ class Checks:
             rule.clears,
             rule.action and not is_part,
         )
-        is_quick = bool(positions) and not any(special)
+        has_fast_path = bool(positions) and not any(special)
 
         def checked(*args: Any, **kwargs: Any) -> Any:
-            """The common case, with nothing to record but a part; `call` does any case."""
+            # Most functions change no ownership, and at most return a part. This fast path does
+            # for them what `_call` and `_under_checks` do, and leaves all that is unusual to those.
             try:
-                if not is_quick or kwargs or len(args) < n_needed:
+                if not has_fast_path or kwargs or len(args) < n_needed:
                     return call(args, kwargs)
                 task, seen = (function, args), []
                 for position in positions:
@@ -122,12 +160,14 @@ class Checks:
         return copy
 
     def _call(self, function: Any, rule: _Rule, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The general path, which handles any rule and any arguments."""
         if kwargs or len(args) < len(rule.names):
             rest = rule.names[len(args) :]
             if kwargs.keys() != set(rest) or isinstance(function, types.BuiltinFunctionType):
-                return function(*args, **kwargs)  # for its own TypeError
+                return function(*args, **kwargs)  # The binding raises its usual TypeError.
             args = (*args, *map(kwargs.get, rest))
-        if rule.callbacks:  # a checked function may be passed for a C one
+        # A checked function may be passed as a function pointer. C needs the function inside it.
+        if rule.callbacks:
             unwrapped = {at: getattr(args[at], "__wrapped__", args[at]) for at in rule.callbacks}
             args = tuple(unwrapped.get(at, each) for at, each in enumerate(args))
         found = {
@@ -139,10 +179,11 @@ class Checks:
             items = self._pointers.items(args[at], args[count])
             given += (self._find(rule, at, each, kind, False) for each in items)
         if rule.action == "frees":
+            # A known object is freed through its handle, an unknown one by C, and null not at all.
             if given[0] and len(args) == 1:
                 return given[0].check_owned().free()
             return function(*args) if self._pointers.address(args[0]) != 0 else None
-        task: Task = self._finish, (function, rule, args, found, given)
+        task: Task = self._call_and_record, (function, rule, args, found, given)
         if rule.action == "adopts" and given[1]:
             return _adopt(given[0], given[1].check_owned(), task)
         return _under_checks(given, task)
@@ -150,7 +191,11 @@ class Checks:
     def _find(
         self, rule: _Rule, position: int, pointer: Any, kind: str, nullable: bool
     ) -> Pointee | None:
-        """None if it is null, or was not made here."""
+        """The pointee of one handle argument. Raises if the pointer is stale or of another type.
+
+        Returns None if there is nothing to check: the pointer is null, is from `bare`, or is to an
+        object that the checked API did not make.
+        """
         if id(pointer) in pointees:
             pointee: Pointee | None = pointees[id(pointer)]
         elif (address := self._pointers.address(pointer)) == 0 and not nullable:
@@ -159,21 +204,24 @@ class Checks:
                 "check the result of the function that was to make it"
             )
         else:
-            pointee = self._at(kind, address)
+            pointee = self._at_address(kind, address)
+            # llama.cpp makes objects of an internal type for itself too. This may be one of those,
+            # at the address of one that the program has freed, so it must not be refused.
             if pointee and pointee.closed and self._types[kind].internal:
                 return None
         if pointee and pointee.lifetime.ended:
             raise pointee.stale_error()
-        if pointee and pointee.kind != kind:  # freeing never reaches the binding's own check
+        # The binding checks types too, but a call that frees a known object never reaches it.
+        if pointee and pointee.kind != kind:
             raise TypeError(
                 f"{rule.name}: {rule.names[position]} must be a {kind}, not a {pointee.kind}"
             )
         return pointee
 
-    def _at(self, kind: str, address: int | None) -> Pointee | None:
+    def _at_address(self, kind: str, address: int | None) -> Pointee | None:
         return loan_at(kind, address) or self._by_address.get((kind, address))
 
-    def _finish(
+    def _call_and_record(
         self,
         function: Any,
         rule: _Rule,
@@ -194,15 +242,17 @@ class Checks:
                 cleared.clear_parts(rule.name)
         for (at, field, kind), old in zip(rule.outputs, before, strict=True):
             output = self._output(args, result, at, field)
-            if (new := address(output)) and not self._is_live(kind, old, new):
+            if (new := address(output)) and not self._is_left_unchanged(kind, old, new):
                 self._make(kind, output, known)
         if rule.action in ("keeps", "replaces") and isinstance(first, Whole):
             first.dependencies.add(known[1:], rule.name, replace=rule.action == "replaces")
         elif rule.result and address(result):
-            register(result, self._result(rule.action, rule.result, result, first, known))
+            register(
+                result, self._pointee_of_result(rule.action, rule.result, result, first, known)
+            )
         return result
 
-    def _result(
+    def _pointee_of_result(
         self,
         action: str | None,
         kind: str,
@@ -210,14 +260,18 @@ class Checks:
         first: Pointee | None,
         known: list[Pointee],
     ) -> Pointee | None:
-        existing = None if action == "makes" else self._at(kind, self._pointers.address(pointer))
+        """What the pointer that a function returned stands for, or None if that is not known."""
+        existing = (
+            None if action == "makes" else self._at_address(kind, self._pointers.address(pointer))
+        )
         if existing and existing.closed:
             existing = None
         if action != "shows":
             return existing or self._make(kind, pointer, known)
         if not first or isinstance(existing, Owned):
             return existing
-        if self._types[kind].shared:  # a context's model: unlike a part, it is for all threads
+        # A context's model is not a part of the context, since all threads may use a model.
+        if self._types[kind].shared:
             origin = first.dependencies.shared_origin()
             return shared_view(kind, origin, first.lifetime) if origin else existing
         return existing or first.part(kind)
@@ -226,25 +280,31 @@ class Checks:
         """Record that a chain gave up a stage, which is now the program's to free."""
         if not (address := self._pointers.address(pointer)):
             return
-        stage = self._at(kind, address)
+        stage = self._at_address(kind, address)
         if isinstance(stage, Owned) and stage in holder.dependencies.adopted:
-            holder.give_up(stage)
+            holder.disown(stage)
         else:
             stage = self._make(kind, pointer, [holder])
-        # Pointers to the chain's stages stay valid. Those to their own stages may now be the
-        # released one's, and freed with it, so they have to be got again.
+        # The program may hold pointers to parts of the chain. A pointer to one of its stages is
+        # still valid. But a stage can be a chain itself, and a pointer to a stage of that may lead
+        # into the released stage, which the program can now free. We cannot tell which do, so we
+        # make all parts stale, and then register the pointers to the chain's own stages again.
         shown = pointers_to(holder.part(kind))
         holder.clear_parts(function)
         for each in (pointer, *shown):
             register(each, stage if self._pointers.address(each) == address else holder.part(kind))
 
-    def _is_live(self, kind: str, old: int | None, new: int) -> bool:
-        """Whether a call that failed only left the handle that was there before."""
-        return old == new and not ((it := self._at(kind, new)) and it.closed)
+    def _is_left_unchanged(self, kind: str, old: int | None, new: int) -> bool:
+        """Whether an output still holds what it held before the call, as after a failure.
+
+        If the object at that address was freed, then C has made a new one at the same address.
+        """
+        return old == new and not ((it := self._at_address(kind, new)) and it.closed)
 
     def _output(
         self, args: Sequence[Any], result: Any, position: int | None, field: str | None
     ) -> Any:
+        """The pointer that is now in one of the places that `_Rule.outputs` lists."""
         if position is None:
             return getattr(result, field or "", None)
         place = args[position]
@@ -253,12 +313,13 @@ class Checks:
         return next(iter(self._pointers.items(place, 1)), None)
 
     def _make(self, kind: str, pointer: Any, arguments: list[Pointee]) -> Owned:
+        """Take charge of a new C object. It keeps alive those `arguments` that its type names."""
         facts, copy = self._types[kind], self._pointers.copy(pointer)
         free = functools.partial(self._function_named(facts.freed_by or ""), copy)
         made = Owned(kind, facts.shared, free)
         kept = [each for each in arguments if each.kind in facts.keeps]
         for each in arguments:
-            if each.kind == kind:  # a copy needs what the original does
+            if each.kind == kind:  # A clone points to whatever its original points to.
                 kept += each.dependencies.all()
         made.dependencies.add(kept)
         for each in kept if facts.freed_with_kept else ():
@@ -269,6 +330,11 @@ class Checks:
 
 
 def _under_checks(given: Iterable[Pointee | None], task: Task) -> Any:
+    """Do `task` with each of `given` borrowed, and each thread-bound object that they use.
+
+    Several pointees can have one resource, as a context and its memory do. That is borrowed only
+    once, since a second borrow would raise `BusyError`.
+    """
     direct = list(filter(None, given))
     to_borrow = {}
     for used in [other for each in direct for other in each.uses]:
@@ -283,7 +349,8 @@ def _under_checks(given: Iterable[Pointee | None], task: Task) -> Any:
 
 
 def _adopt(holder: Pointee | None, part: Owned, task: Task) -> Any:
-    if not isinstance(holder, Whole):  # a part or a bare pointer
+    """Do `task`, in which C gives `part` to `holder`. If it raises, the program keeps `part`."""
+    if not isinstance(holder, Whole):  # It is a part, or a pointer that is not checked.
         raise MovedError(
             f"only a {part.kind} that the checked API made, or that `pointer()` lent, can take "
             "this one over; make that one here too, or both with the raw API"
@@ -292,7 +359,7 @@ def _adopt(holder: Pointee | None, part: Owned, task: Task) -> Any:
     try:
         result = _under_checks([holder, part], task)
     except BaseException:
-        holder.give_up(part)
+        holder.disown(part)
         raise
     holder.dependencies.add(part.dependencies.all())
     return result

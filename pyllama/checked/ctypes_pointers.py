@@ -1,4 +1,4 @@
-"""How `Checks` reads the pointers of ctypes."""
+"""The `Pointers` of ctypes, for a module that was generated with `--checked`."""
 
 import ctypes
 from collections.abc import Sequence
@@ -21,6 +21,6 @@ class CtypesPointers:
         return kind.from_buffer_copy(pointer)  # type: ignore[no-any-return]
 
     def items(self, array: Any, count: int) -> Sequence[Any]:
-        if hasattr(array, "_obj"):  # what `byref` gives
+        if hasattr(array, "_obj"):  # `byref(x)` stands for an array whose only item is x.
             return [array._obj][:count]  # noqa: SLF001  (ctypes documents no other way to it)
         return array[:count] if self.address(array) and hasattr(array, "__getitem__") else ()

@@ -1,4 +1,11 @@
-"""A safe object's pointer, which checked functions accept until a `with pointer()` block ends."""
+"""Loans: the pointer of a safe object, which checked functions accept for one `with` block.
+
+    with context.pointer() as pointer:
+        lib.llama_n_ctx(pointer)    # is checked as a method of `context` is
+    lib.llama_n_ctx(pointer)        # raises ClosedError
+
+The safe object is the *lender*. It stays the owner, so the borrower cannot free or move a loan.
+"""
 
 import weakref
 from collections.abc import Generator
@@ -14,20 +21,25 @@ Lender = Handle[Any] | Part | SharedHandle[Any]
 
 _ENDED = "was lent by a `with pointer()` block that has ended"
 
-_open: dict["_Loan", None] = {}  # oldest first
+_open_loans: dict["_Loan", None] = {}  # used as an ordered set, with the oldest first
 
 
 class _Loan(Whole):
     def __init__(self, kind: str, lender: Lender, address: int) -> None:
-        # Weakly, or a pointer that outlives the block would keep the lender from being freed.
+        # The caller's variable outlives the block, and keeps this pointee alive. It must not keep
+        # the lender alive too, so the pointee has only a weak proxy.
         super().__init__(kind, weakref.proxy(lender), _dependencies_of(lender))
         self.address, self.thread = address, this_thread.owner
 
 
 def _dependencies_of(lender: Lender) -> Dependencies:
-    """The same for all loans of an object, as what one block gives it is still needed later."""
+    """The lender's `Dependencies`, which all of its loans share.
+
+    A context that was given an adapter during one loan still uses it after that block has ended.
+    So the dependencies are stored on the lender's resource, which releases them once it is freed.
+    """
     resource = None if isinstance(lender, SharedHandle) else lender.__ownership__.resource
-    if resource is None:  # no call gives a shared object anything to keep
+    if resource is None:  # No C function gives a shared object anything to keep.
         return Dependencies()
     if isinstance(resource.dependencies, Dependencies):
         return resource.dependencies
@@ -45,19 +57,19 @@ def loan(
     pointee = _Loan(kind, lender, address)
     try:
         register(pointer, pointee)
-        _open[pointee] = None
+        _open_loans[pointee] = None
         yield pointer
     finally:
         pointee.lifetime.ended = pointee.parts_lifetime.ended = _ENDED
-        _open.pop(pointee, None)
+        _open_loans.pop(pointee, None)
 
 
 def loan_at(kind: str, address: int | None) -> Whole | None:
-    """The open loan that a copy of a pointer stands for.
+    """The open loan of the object at `address`, for a copy of a lent pointer.
 
-    Several threads may have borrowed one model. The caller's own loan is preferred, since the
-    others can end at any moment.
+    Several threads may have borrowed one model. The caller's own loan is preferred, since another
+    thread can end its block at any moment, and the caller's pointer would go stale with it.
     """
-    found = [each for each in _open.copy() if each.address == address and each.kind == kind]
+    found = [each for each in _open_loans.copy() if each.address == address and each.kind == kind]
     own = [each for each in found if each.thread is this_thread.owner]
     return next(iter(own or found), None)

@@ -1,4 +1,16 @@
-"""The C object behind a plain pointer, held in one of this package's handles."""
+"""What the checked API knows about the C object behind each pointer, which is its *pointee*.
+
+A program holds plain CFFI or ctypes pointers. The table `pointees` leads from each to a `Pointee`,
+which has an ordinary `Handle` or `SharedHandle`. So the ownership layer does the checking:
+
+    model = lib.llama_model_load_from_file(...)       # an `Owned`, with a `SharedHandle`
+    ctx = lib.llama_init_from_model(model, params)    # an `Owned`, with a `Handle`
+    memory = lib.llama_get_memory(ctx)                # a part: a `Pointee` with ctx's handle
+    lib.llama_model_free(model)    # closes its handle, but ctx's `Dependencies` keep the memory
+    lib.llama_free(ctx)            # frees the context and then the model; `memory` is now refused
+
+A pointer that a safe object lends has a third kind of pointee, which is in `loan.py`.
+"""
 
 import functools
 import weakref
@@ -19,6 +31,8 @@ from pyllama.ownership.resource import Reference, Resource
 from pyllama.ownership.shared import SharedHandle, reads
 
 CPointer = TypeVar("CPointer")
+# A function and its arguments. To put a check around a task, nest it in another:
+# `(pointee.run, (pointee.handle, task))`. That is cheaper than making a closure for each call.
 Task: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
@@ -30,20 +44,26 @@ _borrowing, _reading = borrows(_run), reads(_run)
 
 
 class Lifetime:
-    """That of a pointer which goes stale while its handle lives on."""
+    """Says whether some pointers have gone stale although their handle is still open.
+
+    A loan's pointer goes stale when its block ends, and a part's when its holder is cleared.
+    """
 
     __slots__ = ("ended", "freed")
 
     def __init__(self) -> None:
-        self.ended = ""  # or how it ended
-        self.freed = False  # a loan's memory outlives it for as long as something keeps it
+        self.ended = ""  # empty while the pointers are valid, and then the reason, for the error
+        # Whether the memory is gone too. It is after a holder was cleared. It is not after a loan,
+        # so an object that was made from the lent pointer can still be used.
+        self.freed = False
 
 
 class Dependencies:
-    """The other C objects that one points to. They are not freed before it is."""
+    """The other C objects that one C object points to. They are not freed before it is."""
 
     def __init__(self) -> None:
-        # By the function that gave them, or under None for those that it was made from.
+        # The key is the C function that gave them to the object, so that a later call of it can
+        # replace them. Those that the object was made from are under None.
         self._groups: dict[str | None, list[tuple[Pointee, Reference[Any]]]] = {}
         self.thread_bound: list[Pointee] = []  # a call on the object must borrow these too
         self.adopted: list[Owned] = []  # C frees these together with the object
@@ -54,7 +74,11 @@ class Dependencies:
     def add(
         self, others: Iterable["Pointee"], function: str | None = None, replace: bool = False
     ) -> None:
-        """The caller is inside a call that borrows them, or has something that keeps them."""
+        """Keep `others` alive. With `replace`, let go of those that `function` gave before.
+
+        They must not be freed while this runs. So the caller is inside a call that has borrowed
+        them, or has borrowed an object that keeps them alive.
+        """
         old = self._groups.get(function, [])
         known = set() if replace else {reference.resource for _, reference in old}
         new = [(it, Reference(it.resource)) for it in others if it.resource not in known]
@@ -64,11 +88,11 @@ class Dependencies:
             reference.release()
 
     def shared_origin(self) -> Reference[Any] | None:
-        """What keeps the shared object that this one was made from, as a context from a model."""
+        """A reference to the shared object that this object was made from: a context's model."""
         return next((kept for each, kept in self._groups.get(None, ()) if each.is_shared), None)
 
     def release(self) -> None:
-        """Call it once the object is freed. It may run on any thread, and more than once."""
+        """Let go of them all, once the object is freed. It may run on any thread, and twice."""
         for part in self.adopted:
             for ownership in list(part.handle.__ownership__.with_parts()):
                 ownership.end()
@@ -79,7 +103,10 @@ class Dependencies:
 
 
 class Pointee:
-    """All or part of what `handle` owns. `run(handle, task)` does a task under its checks."""
+    """The C object that `handle` owns, or a part of that object. `kind` is its struct's name.
+
+    `run(handle, task)` does a task under the handle's checks, as a `@borrows` or a `@reads` method.
+    """
 
     def __init__(
         self, kind: str, handle: Any, lifetime: Lifetime, dependencies: Dependencies
@@ -90,9 +117,10 @@ class Pointee:
         self.run: Callable[[Any, Task], Any] = _reading if self.is_shared else _borrowing
         record = handle.__reference__ if self.is_shared else handle.__ownership__
         self.resource: Resource[Any] = record.resource
-        self.parts_lifetime = lifetime
+        self.parts_lifetime = lifetime  # for the parts that are got from this pointee
         self._last_part: Pointee | None = None
-        self.uses: list[Pointee] = []  # the thread-bound ones that its functions also touch
+        # The thread-bound objects that a call on this one also touches, as a batch its context.
+        self.uses: list[Pointee] = []
 
     @property
     def closed(self) -> bool:
@@ -102,17 +130,24 @@ class Pointee:
         return bool(handle.closed if self.is_shared else handle.__ownership__.owner is None)
 
     def open_handle(self) -> object | None:
-        """What a dependent borrows a thread-bound object by, or None if its handle is gone.
+        """The handle by which a dependent's call borrows this thread-bound object.
 
-        A dependent may outlast a loan, so whether the loan has ended does not matter here.
+        It is None if the handle was closed or dropped. No thread can use the object directly then,
+        so there is nothing to borrow. A dependent may outlast a loan, so whether the loan has ended
+        does not matter here.
         """
         try:
             ownership = self.handle.__ownership__
-        except ReferenceError:  # a loan holds its lender weakly
+        except ReferenceError:  # This is a loan, and its lender was dropped.
             return None
+        # `borrows` needs only the record. Unlike a weak proxy, this cannot die during the call.
         return None if ownership.owner is None else SimpleNamespace(__ownership__=ownership)
 
     def part(self, kind: str) -> "Pointee":
+        """The pointee for a part of this object, such as a context's memory.
+
+        The last one is used again, since programs ask for the same part over and over.
+        """
         part = self._last_part
         if not part or part.kind != kind or part.lifetime is not self.parts_lifetime:
             part = Pointee(kind, self.handle, self.parts_lifetime, self.dependencies)
@@ -132,7 +167,10 @@ class Pointee:
 
 
 class Whole(Pointee):
-    """An object with a handle of its own, unlike a part. Calls can change what it holds."""
+    """A C object that has a handle to itself, unlike a part: an `Owned` or a loan.
+
+    Only such an object can adopt others, be given dependencies, or have its parts cleared.
+    """
 
     def __init__(self, kind: str, handle: Any, dependencies: Dependencies) -> None:
         super().__init__(kind, handle, Lifetime(), dependencies)
@@ -140,61 +178,73 @@ class Whole(Pointee):
         self.uses = dependencies.thread_bound
 
     def clear_parts(self, function: str) -> None:
+        """Make all pointers to its parts stale, because the C function `function` freed them."""
         self.parts_lifetime.ended = f"went with a later call of {function}; get it again"
         self.parts_lifetime.freed = True
         self.parts_lifetime = Lifetime()
 
     def adopt(self, part: "Owned") -> None:
+        """Record that C will free `part` with this object, as a sampler chain does its stages."""
         self.handle.adopt(part.handle)
         self.dependencies.adopted.append(part)
         part.is_adopted = True
 
-    def give_up(self, part: "Owned") -> None:
+    def disown(self, part: "Owned") -> None:
+        """Undo `adopt`, so that the program has to free `part` again."""
         self.handle.__ownership__.parts.remove(part.handle)
         self.dependencies.adopted.remove(part)
         part.handle.__ownership__.holder, part.is_adopted = None, False
 
 
-class _Freeing:
-    """Frees on `close()` alone. A C program may well drop its last pointer and not mean that."""
+class _FreesOnlyOnClose:
+    """A mixin that lets `Owned` tell a handle that was closed from one that was merely dropped.
 
-    asked = False
+    Only the first is freed. A C program may drop its last pointer to an object that C still uses.
+    """
+
+    close_requested = False
 
     def close(self) -> None:
-        self.asked = True
+        self.close_requested = True
         try:
             super().close()  # type: ignore[misc]
-        finally:
-            self.asked = self.closed  # type: ignore[attr-defined]
+        finally:  # A close that was refused, as with BusyError, does not count.
+            self.close_requested = self.closed  # type: ignore[attr-defined]
 
 
 @functools.cache
 def _handle_class(kind: str, shared: bool) -> Any:
-    """Errors and `live_resources` go by the class's name."""
-    return type(kind, (_Freeing, SharedHandle if shared else Handle), {})
+    """A handle class with the C type's name, since errors and `live_resources` show that name."""
+    return type(kind, (_FreesOnlyOnClose, SharedHandle if shared else Handle), {})
 
 
 def shared_view(kind: str, reference: Reference[Any], lifetime: Lifetime) -> Pointee:
-    """A shared object that any thread may use for as long as someone else holds `reference`."""
+    """A pointee for a shared object that something else keeps alive through `reference`.
+
+    Any thread may use it until that reference is released or `lifetime` ends. None may free it.
+    """
     handle = object.__new__(_handle_class(kind, True))
     handle.__reference__ = reference
     return Pointee(kind, handle, lifetime, Dependencies())
 
 
 class Owned(Whole):
-    """One that the program made, and has to free."""
+    """A C object that the program made through the checked API, and has to free."""
 
     def __init__(self, kind: str, shared: bool, free: Callable[[], object]) -> None:
         super().__init__(kind, _handle_class(kind, shared)(free, self._free), Dependencies())
         self._unfreed = [True]
         self.is_adopted = False
-        self.freed_along: list[Owned] = []
+        self.freed_along: list[Owned] = []  # closed with this object, as a model's adapters are
 
     def free(self) -> None:
-        """At once, or else when the last call or dependent is gone."""
+        """Close the handle. The memory is freed once no call and no dependent needs it."""
         if self.is_shared:
             try:
-                self.run(self.handle, (self._unfreed.pop, ()))  # of two threads, one gets past this
+                # Two threads may free a model at once, and both find its handle open. A second
+                # `close()` is silent, but a double free has to raise. `pop` is atomic, so the
+                # second thread finds the list empty.
+                self.run(self.handle, (self._unfreed.pop, ()))
             except IndexError:
                 raise ClosedError(f"this {self.kind} is closed; make a new one") from None
         else:
@@ -205,9 +255,10 @@ class Owned(Whole):
             each.handle.close()
 
     def _free(self, free: Callable[[], object]) -> None:
-        if self.handle.asked or self.is_adopted:
+        """The handle's `free` function, which runs when the last reference is released."""
+        if self.handle.close_requested or self.is_adopted:
             try:
-                if not self.is_adopted:  # its holder's own function frees it
+                if not self.is_adopted:  # C frees an adopted object together with its holder.
                     free()
             finally:
                 self.dependencies.release()

@@ -9,7 +9,11 @@ from pyllama.raw import ffi
 
 
 def lend(handle: Any, pointer: CPointer) -> "AbstractContextManager[CPointer, None]":
-    """Each loan has a pointer object of its own, so that one which was kept too long is known."""
+    """A `with` block during which checked functions accept `pointer`, which `handle` owns.
+
+    The block gets a new pointer object, because the checked API knows a pointer by its identity.
+    A pointer that was kept from an earlier block is so refused, even while a later one is open.
+    """
     untyped: Any = ffi
     ctype = untyped.typeof(pointer)
     if not pointer:

@@ -8,15 +8,15 @@ from typing import Any, Generic, Self, TypeVar
 
 from pyllama._support.block import holding
 from pyllama.errors import MovedError
-from pyllama.ownership.guarded import guarded_like, is_guarded
-from pyllama.ownership.owner import Owner, Unique, fork_error, this_thread
-from pyllama.ownership.record import Ownership, reclaim_lock
+from pyllama.ownership.owner import Owner, Ownership, Unique, fork_error, reclaim_lock, this_thread
+from pyllama.ownership.wrappers import check_wrapper, is_check_wrapper
 
 Content = TypeVar("Content")
 
-_PROTOCOLS = {f"__{name}__" for name in ("call", "len", "contains", "reversed")}
-_PROTOCOLS |= {f"__{a}{name}__" for a in ("", "a") for name in ("iter", "next", "enter")}
-_PROTOCOLS |= {f"__{verb}item__" for verb in ("get", "set", "del")}
+# The special methods that count as public, and so get the owner check.
+_PROTOCOLS = {"__call__", "__len__", "__contains__", "__getitem__", "__setitem__", "__delitem__"}
+_PROTOCOLS |= {"__iter__", "__next__", "__reversed__", "__aiter__", "__anext__"}
+_PROTOCOLS |= {"__enter__", "__aenter__"}
 _ANY_THREAD = {"reclaim", "closed"}
 
 
@@ -25,41 +25,47 @@ def is_public(name: str) -> bool:
 
 
 def _checked(method: Any) -> Any:
-    """The method or property behind the owner check; itself if it has one, or can have none."""
+    """Put the owner check before a method or a property.
+
+    Returns `method` itself if it has a check already, or is some other kind of attribute.
+    """
     if isinstance(method, property):
         before = method.fget, method.fset, method.fdel
         get, set_, delete = after = _checked_getter(before[0]), *map(_checked, before[1:])
         return method if after == before else method.getter(get).setter(set_).deleter(delete)
-    if not isinstance(method, FunctionType) or is_guarded(method):
+    if not isinstance(method, FunctionType) or is_check_wrapper(method):
         return method
     closes = method.__name__ == "close"
 
-    def call(self: "Checked", /, *args: object, **kwargs: object) -> object:
+    def call(self: "OwnerChecked", /, *args: object, **kwargs: object) -> object:
         ownership = self.__ownership__
-        owner = ownership.owner  # read once, as its owner may close it meanwhile
+        # If the caller is not the owner, the owner may close the object between any two of these
+        # lines. A second read could then give None just after the test for None, so read it once.
+        owner = ownership.owner
         if owner is not this_thread.owner:
+            # close() does nothing on an object that is closed, or that a forked child inherited.
             if closes and (owner is None or owner.pid != this_thread.owner.pid):
                 return None
             raise ownership.access_error()
         return method(self, *args, **kwargs)
 
-    return guarded_like(method, call, hide_pointer=False)
+    return check_wrapper(method, call, hide_pointer=False)
 
 
 def _checked_getter(getter: Any) -> Any:
-    """The same check, at half the cost for having no arguments to pass on."""
-    if not isinstance(getter, FunctionType) or is_guarded(getter):
+    """`_checked` for a property's getter. With no arguments to pass on, it costs half as much."""
+    if not isinstance(getter, FunctionType) or is_check_wrapper(getter):
         return getter
 
-    def get(self: "Checked") -> object:
+    def get(self: "OwnerChecked") -> object:
         if self.__ownership__.owner is not this_thread.owner:
             raise self.__ownership__.access_error()
         return getter(self)
 
-    return guarded_like(getter, get, hide_pointer=False)
+    return check_wrapper(getter, get, hide_pointer=False)
 
 
-class Checked(Unique):
+class OwnerChecked(Unique):
     """Puts the owner check before every public method and property of every subclass."""
 
     __ownership__: Ownership
@@ -68,12 +74,13 @@ class Checked(Unique):
         super().__init_subclass__(**kwargs)
         for name in set(filter(is_public, dir(cls))) - _ANY_THREAD:
             member = inspect.getattr_static(cls, name)
-            # Only if changed: a copy of what is inherited would hide a sibling class's override.
+            # An inherited member that has its check already must stay where it is. A copy in this
+            # class would come first in a subclass's MRO, and hide another base's override.
             if (checked := _checked(member)) is not member:
                 setattr(cls, name, checked)
 
 
-class ThreadBound(Checked):
+class ThreadBound(OwnerChecked):
     """Belongs to the thread that made it. Any other that calls it gets `WrongThreadError`.
 
     Derive from it and `adopt` the parts: they are then sent, locked and closed as one.
@@ -81,7 +88,8 @@ class ThreadBound(Checked):
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         self = super().__new__(cls)
-        self.__ownership__ = Ownership(cls.__name__)  # here, so that no __init__ can forget it
+        # The record is made here because a subclass's __init__ might not call ours.
+        self.__ownership__ = Ownership(cls.__name__)
         return self
 
     def adopt(self, part: Content) -> Content:
@@ -105,7 +113,9 @@ class ThreadBound(Checked):
             owner = ownership.owner
             if owner is not caller:
                 gone = owner is not None and not owner.alive and owner.pid == caller.pid
-                # Read again: the owner may have handed the object on just before it went.
+                # Suppose that `owner` stands for a parcel. Just after we read it, another thread
+                # receives the object and drops the parcel. `owner` is now gone, but the object has
+                # a living owner, whom we must not rob. So we read `ownership.owner` once more.
                 if not gone or ownership.owner is not owner:
                     raise ownership.access_error()
                 ownership.check_not_a_part()
@@ -129,7 +139,8 @@ class ThreadBound(Checked):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self.__ownership__.owner is this_thread.owner:  # or it was sent on, and is not ours
+        # An object that was sent away inside the block is for its next owner to close.
+        if self.__ownership__.owner is this_thread.owner:
             self.close()
 
 
@@ -144,7 +155,8 @@ class Parcel(Unique, Generic[Content]):
         self._content = [content]
         try:
             ownership.move(self._owner)
-        except BaseException:  # a signal handler raised, and no one will have this parcel
+        except BaseException:
+            # A signal handler raised, so the caller never gets the parcel and keeps the object.
             ownership.move(this_thread.owner)
             raise
 
@@ -153,15 +165,19 @@ class Parcel(Unique, Generic[Content]):
         if self._owner.pid != this_thread.owner.pid:
             raise fork_error(self._name)
         try:
-            content = self._content[0]  # not pop(), after which a KeyboardInterrupt could land
-            del self._content[0]  # atomic: of two receivers, one gets past this
+            # Two threads that receive at once can both read the content. But `del` is atomic, so
+            # the second to reach it finds the list empty, and only the first becomes the owner.
+            content = self._content[0]
+            del self._content[0]
         except IndexError:
             raise MovedError(
                 f"this parcel's {self._name} was already received; its owner can send() it again"
             ) from None
         try:
             ownership_of(content).move(this_thread.owner)
-        except BaseException:  # a signal handler raised, so it can be received again
+        except BaseException:
+            # A signal handler raised, so the caller never gets the object. Put it back into the
+            # parcel, where it can be received again.
             ownership_of(content).move(self._owner)
             self._content.append(content)
             raise

@@ -1,16 +1,31 @@
-"""A thread-bound pointer. It is no attribute of its handle: the check is the only way to it."""
+"""A pointer that belongs to one thread at a time.
+
+The pointer is not an attribute of its handle. A method gets it as an argument from `@borrows`, so
+there is no way to reach it that skips the check:
+
+    class Buffer(Handle):
+        def __init__(self):
+            super().__init__(bytearray(8), free=bytearray.clear)
+
+        @borrows
+        def size(self, pointer):
+            return len(pointer)
+
+`Buffer().size()` is 8. The same call raises `WrongThreadError` on another thread, `ClosedError`
+after `close()`, and `BusyError` from inside another `@borrows` method of that buffer.
+"""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, Concatenate, Generic, TypeVar
 
 from pyllama._support.block import block
-from pyllama.ownership.bound import Checked, ThreadBound
-from pyllama.ownership.guarded import guarded_like
+from pyllama.ownership.bound import OwnerChecked, ThreadBound
 from pyllama.ownership.owner import this_thread
 from pyllama.ownership.resource import Pointer
 from pyllama.ownership.shared import Arguments, Returned, SharedHandle, new_resource
+from pyllama.ownership.wrappers import check_wrapper
 
-Borrower = TypeVar("Borrower", bound=Checked)
+Borrower = TypeVar("Borrower", bound=OwnerChecked)
 
 
 def borrows(
@@ -25,19 +40,20 @@ def borrows(
             raise ownership.access_error()
         cell = ownership.cell
         try:
-            # Not pop(): a KeyboardInterrupt can land after a call, and would lose the pointer.
+            # A Ctrl-C just after `cell.pop()` would lose the pointer. None can land in these lines.
             pointer = cell["pointer"]
             del cell["pointer"]
         except KeyError:
-            raise ownership.busy() from None
+            raise ownership.busy_error() from None
         try:
             if kwargs or len(args) > 1:
                 return run(self, pointer, *args, **kwargs)
-            return run(self, pointer, args[0]) if args else run(self, pointer)  # * and ** are slow
+            # Most calls have one argument or none, and a call without * and ** is faster.
+            return run(self, pointer, args[0]) if args else run(self, pointer)
         finally:
             cell["pointer"] = pointer
 
-    return guarded_like(method, call, hide_pointer=True)
+    return check_wrapper(method, call, hide_pointer=True)
 
 
 def borrow_all(
@@ -56,13 +72,13 @@ def borrow_all(
                 taken[count] = ownership.cell["pointer"]
                 del ownership.cell["pointer"]
             except KeyError:
-                raise ownership.busy() from None
+                raise ownership.busy_error() from None
             count += 1
         return function(taken)
     finally:
         try:
             _put_back(handles, taken, count)
-        except BaseException:  # a signal handler raised halfway
+        except BaseException:  # A signal handler raised halfway, so put back the rest.
             _put_back(handles, taken, count)
             raise
 
@@ -72,7 +88,7 @@ def _put_back(handles: Sequence["Handle[Any]"], pointers: list[Any], count: int)
         handles[index].__ownership__.cell["pointer"] = pointers[index]
 
 
-class _Borrowable(Checked):
+class _Borrowable(OwnerChecked):
     @block
     def pointer(self) -> Generator[Any, None, None]:
         """Borrow the raw pointer. Until the block ends the object cannot be closed or moved."""
@@ -102,8 +118,8 @@ class Handle(ThreadBound, _Borrowable, Generic[Pointer]):
         depends_on: Iterable[SharedHandle[Any]] = (),
     ) -> None:
         resource = self.__ownership__.resource = new_resource(self, pointer, free, depends_on)
-        # The handle's own reference, which closing releases. Without it, the first dependent to
-        # let go would leave none, and free the pointer under the handle.
+        # None stands for the handle's own reference, which `Ownership.end` releases. Without it,
+        # the first dependent to let go would empty the set, and free the pointer of an open handle.
         resource.references.add(None)
         self.__ownership__.cell["pointer"] = pointer
 

@@ -1,21 +1,48 @@
-"""Who can own an object: a thread, or the parcel or mutex that it was moved into."""
+"""Who can own an object, and the record that says who does.
+
+An `Owner` stands for a thread, a parcel or a mutex. Each thread-bound object has an `Ownership`
+record, and the whole owner check is `record.owner is this_thread.owner`. For example:
+
+    record = obj.__ownership__    # record.owner stands for the thread that made obj
+    parcel = obj.send()           # it stands for the parcel, so every thread fails the check
+    parcel.receive()              # it stands for the thread that called receive()
+    obj.close()                   # it is None
+
+While a thread owns an object, only that thread changes the record, so the check needs no lock.
+"""
 
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from functools import partial
-from typing import NoReturn
+from itertools import repeat
+from typing import Any, NoReturn
 
-from pyllama._support.system.fork import at_fork
-from pyllama.errors import ForkError
+from pyllama._support.system.fork import PerProcess, at_fork
+from pyllama.errors import (
+    BusyError,
+    ClosedError,
+    ForkError,
+    MovedError,
+    OwnershipError,
+    WrongThreadError,
+)
+from pyllama.ownership.resource import Resource
 
-# An entry goes when its thread, parcel or mutex does. The references are never called: a thread
-# that was switched out with the result in hand would keep it alive, and fail another's reclaim().
+# Has an entry for each owner whose thread, parcel or mutex still exists. The weak references are
+# only there for their callbacks, which remove the entries, and are never called. Suppose that
+# `Owner.alive` called one, and its thread was switched out while it held the result. The owner
+# would then seem to live on after its end, and another thread's `reclaim()` would be refused.
 _living: dict[object, weakref.ref[object]] = {}
 
 
 class Owner:
-    """A token compared by identity. Thread ids would not do, as new threads reuse them."""
+    """Stands for a thread, a parcel or a mutex, and is compared by identity.
+
+    A thread id would not do, since a new thread can be given the id of one that has ended. The
+    owner is `alive` for as long as `referent` exists, and `name` is what errors call it.
+    """
 
     __slots__ = ("_key", "is_thread", "name", "pid")
 
@@ -32,7 +59,7 @@ class Owner:
 
 
 class _ThreadSentinel:
-    """Referred to by one thread's local storage alone, so it goes when that thread ends."""
+    """Only one thread's local storage refers to this, so it is freed when that thread ends."""
 
 
 class _ThisThread(threading.local):
@@ -43,7 +70,8 @@ class _ThisThread(threading.local):
 
 
 this_thread = _ThisThread()
-# The thread that forked is a new owner in the child, so it fails the check on all it inherited.
+# In a forked child, the thread that forked gets a new `Owner`. Every object that the child has
+# inherited still has an owner from the parent, and so fails the check.
 at_fork(after_in_child=lambda: _ThisThread.__init__(this_thread))
 
 
@@ -63,4 +91,108 @@ class Unique:
         raise TypeError(
             f"a {type(self).__name__} cannot be copied or pickled; "
             "pass the object itself, or make a new one where it is needed"
+        )
+
+
+# Two threads may call `reclaim()` at once, and both see that the owner is gone. Each would make
+# itself the owner and go on to use the object. So they look and take under this lock. No finalizer
+# may take it, since a finalizer can run on any thread at any allocation.
+reclaim_lock = PerProcess(threading.RLock)
+
+
+class Ownership:
+    """Who owns one thread-bound object, what it has adopted, and whether it is in use."""
+
+    __slots__ = ("__weakref__", "borrows", "cell", "holder", "name", "owner", "parts", "resource")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.owner: Owner | None = this_thread.owner  # None once closed
+        self.parts: list[Any] = []  # the adopted objects
+        self.holder: weakref.ref[Any] | None = None  # the adopter's record, or the mutex
+        # A `@borrows` method takes the pointer out of this dict, and puts it back when it returns.
+        # If a callback calls the object again meanwhile, it finds the dict empty and is refused.
+        self.cell: dict[str, Any] = {"pointer": None}
+        self.borrows: set[object] = set()  # open `with pointer()` blocks
+        self.resource: Resource[Any] | None = None
+
+    def end(self) -> None:
+        """Mark the object as closed, and let go of its pointer. A second call does nothing."""
+        self.owner = None
+        # The pointer is never put back, so even a finalizer that revives the object cannot use it.
+        try:
+            del self.cell["pointer"]
+        except KeyError:
+            return
+        if self.resource:
+            try:
+                self.resource.release(None)
+            except BaseException:  # A signal handler raised halfway, so finish the release.
+                self.resource.release(None)
+                raise
+
+    def __del__(self) -> None:
+        if hasattr(self, "resource"):  # It is missing if a Ctrl-C interrupted __init__.
+            self.end()
+
+    def check(self) -> None:
+        if self.owner is not this_thread.owner:
+            raise self.access_error()
+
+    def with_parts(self) -> Iterator["Ownership"]:
+        """This record and those of all its open parts."""
+        if self.owner is not None:
+            yield self
+            for part in self.parts:
+                yield from part.__ownership__.with_parts()
+
+    def check_idle(self) -> None:
+        """Raise unless this thread owns the object, and neither it nor a part is in use."""
+        self.check()
+        for ownership in self.with_parts():
+            if not ownership.cell or ownership.borrows:
+                raise ownership.busy_error()
+
+    def check_free_to_move(self) -> None:
+        self.check_idle()
+        self.check_not_a_part()
+
+    def check_not_a_part(self) -> None:
+        if self.holder and (holder := self.holder()):
+            name = holder.name if isinstance(holder, Ownership) else type(holder).__name__
+            raise MovedError(f"this {self.name} is part of a {name}, and moves only with it")
+
+    def move(self, owner: Owner) -> None:
+        """Give the object and its parts to `owner`. Those that are closed stay closed."""
+        if self.parts:
+            # A Ctrl-C in a `for` loop would leave some parts with the old owner. `map` loops in C,
+            # where no signal handler runs, so either all of them move or none does.
+            list(map(setattr, list(self.with_parts()), repeat("owner"), repeat(owner)))
+        elif self.owner is not None:
+            self.owner = owner
+
+    def busy_error(self) -> BusyError:
+        return BusyError(
+            f"this {self.name} is in the middle of a call, or its pointer is borrowed; "
+            "use it after the callback or the `with pointer()` block has ended"
+        )
+
+    def access_error(self) -> OwnershipError:
+        """The error for a thread that failed the owner check, with the way out for its case."""
+        owner, caller = self.owner, this_thread.owner
+        if owner is None:
+            return ClosedError(f"this {self.name} is closed; make a new one")
+        if owner.pid != caller.pid:
+            return fork_error(self.name)
+        if not owner.is_thread:
+            way_out = "" if owner.alive else "; as that is gone, call reclaim() to take it over"
+            return MovedError(f"this {self.name} was moved into {owner.name}{way_out}")
+        way_out = (
+            "Hand it over with send() and receive(), share it through a Mutex, "
+            "or give each thread its own"
+            if owner.alive
+            else "That thread has ended: call reclaim() to take it over"
+        )
+        return WrongThreadError(
+            f"this {self.name} belongs to {owner.name}, and was used from {caller.name}. {way_out}"
         )

@@ -1,8 +1,14 @@
-"""Native memory that is freed exactly once, when its reference count reaches zero.
+"""Native memory that is freed exactly once, when the last reference to it is released.
 
-Finalizers release references, on any thread and at any allocation, so nothing here takes a lock.
-Each step that could race is a single operation on a set or a list, which is atomic with the GIL or
-without it. The count is a set, so that releasing one reference twice does no harm.
+Suppose that a context was made from a model. The model's `Resource` then has two references: one
+of the model's handle, and one in the `parents` of the context's `Resource`. Closing the model
+releases the first, and frees nothing. Closing the context frees the context and then releases the
+second, which frees the model.
+
+Finalizers release references too. A finalizer can run on any thread at any allocation, even while
+that thread holds a lock, so nothing here takes one. Instead each step that could race is a single
+operation on a set or a list, which is atomic with or without the GIL. The references are a set of
+tokens and not a count, so that a release which a Ctrl-C interrupted can safely be repeated.
 """
 
 import os
@@ -12,7 +18,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 Pointer = TypeVar("Pointer")
 
-# Also keeps references to parents reachable: in a garbage cycle they might be finalized first.
+# All resources that are not yet freed. The set also keeps their `parents` reachable. The garbage
+# collector finalizes a cycle in any order, and could otherwise free a parent before its child.
 unfreed: set["Resource[Any]"] = set()
 
 
@@ -26,7 +33,8 @@ class Releasable(Protocol):
 
 
 class Resource(Generic[Pointer]):
-    # At exit a finalizer can run after this module's globals are gone, so `release` reads none.
+    # At exit a finalizer can call `release` after Python has cleared this module's globals. So the
+    # class has its own references to the two globals that `release` needs.
     _getpid, _unfreed = staticmethod(os.getpid), unfreed
 
     def __init__(
@@ -40,21 +48,25 @@ class Resource(Generic[Pointer]):
         self.pointer = pointer
         self.references: set[object] = set()
         self.parents = list(parents)
-        self.dependencies: Releasable | None = None  # those that it gains while it is on loan
+        # Like `parents`, this is released after the free, but it can be attached at any time.
+        self.dependencies: Releasable | None = None
         self._free = [free]
         self._pid = os.getpid()
         unfreed.add(self)
 
     def release(self, reference: object) -> None:
-        """Drop a reference, and free if none is left. It may be called again."""
+        """Drop `reference`, and free the pointer if that was the last. Safe to call again."""
         self.references.discard(reference)
         if self.references or not self._free:
             return
-        ours = self._pid == self._getpid()  # a child's copy may be frozen in mid-call
+        # A forked child frees nothing that it inherited. Another thread of the parent may have
+        # been in the middle of a call at the fork, which leaves the child's copy half changed.
+        ours = self._pid == self._getpid()
         try:
-            # Not pop(): a KeyboardInterrupt can land after a call, and would lose the function.
+            # Two threads that release the last two references can both find the set empty, and
+            # both read `free`. But `del` is atomic, so only the first gets past it.
             free = self._free[0]
-            del self._free[0]  # two threads may both find it unused; one gets past this
+            del self._free[0]
         except IndexError:
             return
         try:
@@ -63,7 +75,7 @@ class Resource(Generic[Pointer]):
         finally:
             try:
                 self._release_parents()
-            except BaseException:  # a signal handler raised halfway
+            except BaseException:  # A signal handler raised halfway, so release the rest.
                 self._release_parents()
                 raise
 
@@ -90,17 +102,19 @@ class Reference(Generic[Pointer]):
 
     def clone(self) -> "Reference[Pointer] | None":
         """A second reference, or None if this one is released."""
+        # The order matters. If we tested `held` first, another thread could release this reference
+        # and free the pointer before the new one was added. As it is, either that thread sees the
+        # new reference and frees nothing, or we see that this one was released.
         reference = Reference(self.resource)
-        # Asked only now: if this one is still held, whoever releases it will see the new one.
         return reference if self.held else None
 
     def release(self) -> None:
         try:
             self.resource.release(id(self))
-        except BaseException:  # a signal handler raised halfway
+        except BaseException:  # A signal handler raised halfway, so finish the release.
             self.resource.release(id(self))
             raise
 
     def __del__(self) -> None:
-        if hasattr(self, "resource"):  # or a Ctrl-C cut __init__ short
+        if hasattr(self, "resource"):  # It is missing if a Ctrl-C interrupted __init__.
             self.release()

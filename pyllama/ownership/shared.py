@@ -5,9 +5,9 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from pyllama._support.block import block
 from pyllama.errors import ClosedError
-from pyllama.ownership.guarded import guarded_like
 from pyllama.ownership.owner import Unique
 from pyllama.ownership.resource import Pointer, Reference, Resource
+from pyllama.ownership.wrappers import check_wrapper
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -31,7 +31,7 @@ class SharedHandle(Unique, Generic[Pointer]):
         self.__reference__ = Reference(new_resource(self, pointer, free, depends_on))
 
     def _check_open(self) -> None:
-        """Enough for a method that reads only Python data."""
+        """Raise if this handle is closed. A method that reads only Python data needs no more."""
         if not self.__reference__.held:
             raise _closed_error(self)
 
@@ -46,13 +46,16 @@ class SharedHandle(Unique, Generic[Pointer]):
         """Borrow the raw pointer. It is valid until the block ends, whoever closes the handle."""
         resource, borrow = self.__reference__.resource, object()
         try:
+            # The order matters. If we checked first, another thread could close the handle and
+            # free the pointer before the borrow was added. As it is, either that thread sees the
+            # borrow and leaves the free to us, or we see that the handle is closed.
             resource.references.add(borrow)
-            self._check_open()  # only now: if it is still open, whoever closes it sees the borrow
+            self._check_open()
             yield resource.pointer
         finally:
             try:
                 resource.release(borrow)
-            except BaseException:  # a signal handler raised halfway
+            except BaseException:  # A signal handler raised halfway, so finish the release.
                 resource.release(borrow)
                 raise
 
@@ -88,6 +91,7 @@ def new_resource(
     free: Callable[[Pointer], object],
     depends_on: Iterable[SharedHandle[Any]],
 ) -> Resource[Pointer]:
+    """Take charge of `pointer`. If a parent is closed already, free the pointer and raise."""
     try:
         parents = [_new_reference(parent) for parent in depends_on]
     except BaseException:
@@ -102,8 +106,9 @@ def reads(
     """Give a `SharedHandle`'s method the pointer, after `self`, and keep it valid for the call."""
 
     def call(self: Reader, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
+        # This repeats `SharedHandle.pointer`, whose `with` block costs more than most C calls.
         resource, borrow = self.__reference__.resource, object()
-        try:  # as in `pointer()`, whose block would cost more than most calls
+        try:
             resource.references.add(borrow)
             self._check_open()
             return method(self, resource.pointer, *args, **kwargs)
@@ -114,4 +119,4 @@ def reads(
                 resource.release(borrow)
                 raise
 
-    return guarded_like(method, call, hide_pointer=True)
+    return check_wrapper(method, call, hide_pointer=True)

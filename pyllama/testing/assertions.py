@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from pyllama.errors import BusyError, MovedError, OwnershipError, WrongThreadError
-from pyllama.ownership.bound import Checked
+from pyllama.ownership.bound import OwnerChecked
 from pyllama.ownership.owner import this_thread
 from pyllama.testing.interleaving import PATIENCE, Actor
 from pyllama.testing.members import Calls, Member, bound_objects, members
@@ -68,7 +68,7 @@ def assert_sendable(obj: Any, calls: Calls | None = None, *, ignore: Collection[
     __tracebackhide__ = True
     if not hasattr(obj, "send"):
         ours = any(kind.__module__.startswith("pyllama.") for kind in type(obj).__mro__)
-        if ours and not isinstance(obj, Checked):
+        if ours and not isinstance(obj, OwnerChecked):
             return assert_shareable(obj, calls, ignore=ignore)
         _report(obj, "sendable", ["send is missing: derive from ThreadBound, or send its holder"])
     tried = _harmless(obj, calls, ignore)
@@ -104,7 +104,7 @@ def assert_shareable(
     It cannot know a wrong result from a right one: assert that in `calls`.
     """
     __tracebackhide__ = True
-    if isinstance(obj, Checked):
+    if isinstance(obj, OwnerChecked):
         names = [member.name for member in members(obj, calls, ignore) if member.name != "closed"]
         _report(obj, "shareable", [f"{', '.join(names)}: only for its owner; put it in a Mutex"])
     tried = _harmless(obj, calls, ignore)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pyllama._support.block import InterruptSafeContextManager
 from pyllama.ownership import Mutex
-from pyllama.ownership.bound import Checked, is_public
+from pyllama.ownership.bound import OwnerChecked, is_public
 
 _ContextManager: Any = type(contextlib.contextmanager(iter)(()))  # the class has no public name
 
@@ -80,12 +80,12 @@ def _set_going(result: Any) -> None:
             pass
 
 
-def bound_objects(target: object) -> Iterator[tuple[str, Checked]]:
+def bound_objects(target: object) -> Iterator[tuple[str, OwnerChecked]]:
     """The thread-bound objects in the target's attributes and containers, outside any Mutex."""
     pending, seen = deque([(type(target).__name__, target, 0)]), {id(target)}
     while pending:
         path, value, depth = pending.popleft()
-        if isinstance(value, Checked):
+        if isinstance(value, OwnerChecked):
             yield path, value
         if depth < _MAX_DEPTH and not isinstance(value, Mutex | type | ModuleType | FunctionType):
             for step, inner in _contents(value):

@@ -210,13 +210,13 @@ until(lambda: len(mutex._queue) == 2)
 
 
 def test_finalizers_free_after_exit_has_cleared_the_modules(monkeypatch):
-    from pyllama.ownership import Handle, SharedHandle, record, resource
+    from pyllama.ownership import Handle, SharedHandle, owner, resource
 
     freed = []
     parent = SharedHandle("parent", freed.append)
     child = Handle("child", freed.append, [parent])
     with monkeypatch.context() as exiting:
-        for module in (record, resource):
+        for module in (owner, resource):
             for name in [name for name in vars(module) if not name.startswith("__")]:
                 exiting.setattr(module, name, None)
         del parent, child

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from pyllama import ClosedError, MovedError, Mutex, OwnershipError, WrongThreadError
+from pyllama.ownership import bound
 from pyllama.ownership.owner import Owner
 from pyllama.testing import Actor, Pause
 from tests.ownership.toys import Pair, Tally, Weights
@@ -83,6 +84,19 @@ def test_parts_of_parts_move_and_closed_ones_stay_closed(other_thread):
     assert other_thread.do(inner.add) == 2
     with pytest.raises(ClosedError):
         other_thread.do(outer.left.add)
+
+
+def test_a_resolver_lets_another_librarys_object_be_moved(monkeypatch):
+    foreign, tally = object(), Tally()
+    monkeypatch.setattr(bound, "resolvers", [{foreign: tally}.get])
+    with Mutex(foreign) as mutex:
+        with pytest.raises(MovedError):
+            tally.add()
+        with mutex.lock() as locked:
+            assert (locked, tally.add()) == (foreign, 1)
+    assert tally.closed
+    with pytest.raises(TypeError, match="expected a ThreadBound"):
+        Mutex(object())
 
 
 def test_what_cannot_be_adopted(other_thread):

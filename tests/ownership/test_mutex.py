@@ -9,7 +9,7 @@ import time
 import pytest
 
 from pyllama import BusyError, ClosedError, MovedError, Mutex, WrongThreadError
-from pyllama.ownership.record import Ownership
+from pyllama.ownership.owner import Ownership
 from pyllama.testing import Actor, Pause
 from tests.ownership.toys import Pair, Tally, until, until_async
 

@@ -13,7 +13,7 @@ import pytest
 import pyllama
 from pyllama import Batch, Context, Model, Mutex, Sampler
 from pyllama.ownership import live_resources
-from pyllama.ownership.bound import Checked
+from pyllama.ownership.bound import OwnerChecked
 from pyllama.testing import (
     Actor,
     assert_no_leaks,
@@ -56,7 +56,9 @@ def alone(model, steps):
 
 def test_every_thread_bound_class_is_tried_below():
     classes = {name: getattr(pyllama, name) for name in pyllama.__all__}
-    bound = {name for name, c in classes.items() if isinstance(c, type) and issubclass(c, Checked)}
+    bound = {
+        name for name, c in classes.items() if isinstance(c, type) and issubclass(c, OwnerChecked)
+    }
     assert bound == {*MAKERS, "ThreadBound"}
 
 

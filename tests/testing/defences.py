@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 from pyllama import BusyError, ClosedError, Mutex, OwnershipError, Parcel, ThreadBound
 from pyllama.ownership import SharedHandle
+from pyllama.ownership.mutex import Ticket
 from pyllama.ownership.resource import Reference, Resource
-from pyllama.ownership.ticket import Ticket
 from tests.ownership.toys import Tally, Weights
 
 

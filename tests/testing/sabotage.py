@@ -4,8 +4,8 @@ import contextlib
 import types
 
 from pyllama import Model, Mutex
-from pyllama.ownership import bound, handle, owner, record
-from pyllama.ownership.ticket import Ticket
+from pyllama.ownership import bound, handle, owner
+from pyllama.ownership.mutex import Ticket
 from pyllama.testing import operation
 from pyllama.testing.stress.workloads.core import Core
 from pyllama.testing.stress.workloads.process import Process
@@ -14,9 +14,9 @@ from pyllama.testing.stress.workloads.process import Process
 class NoAffinity(Core):
     def __init__(self):
         everyone = types.SimpleNamespace(owner=owner.this_thread.owner)
-        record.this_thread = bound.this_thread = handle.this_thread = everyone
-        move = record.Ownership.move
-        record.Ownership.move = lambda self, to: move(self, everyone.owner if to.is_thread else to)
+        owner.this_thread = bound.this_thread = handle.this_thread = everyone
+        move = owner.Ownership.move
+        owner.Ownership.move = lambda self, to: move(self, everyone.owner if to.is_thread else to)
         super().__init__()
 
 
