@@ -10,9 +10,14 @@ from pyllama.testing.interleaving import Actor, Pause, pause_in_decode
 from pyllama.testing.interrupts import explore_interrupts
 from pyllama.testing.leaks import assert_no_leaks
 from pyllama.testing.models.llama import write_tiny_model
+from pyllama.testing.stress.operations import operation
 from pyllama.testing.stress.report import StressFailure, StressReport
+
+# The function has the name of its subpackage. Python binds a subpackage to its parent only when it
+# first loads it, which the imports here have done by the time that this line binds the function.
+# So `pyllama.testing.stress` is always the function. Reach the subpackage's modules with
+# `from pyllama.testing.stress.runner import ...`, and not as attributes.
 from pyllama.testing.stress.runner import stress
-from pyllama.testing.stress.workload import operation
 
 __all__ = [
     "Actor",

@@ -13,7 +13,7 @@ from pyllama.errors import BusyError, ClosedError
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
-PATIENCE = 30.0
+PATIENCE = 30.0  # seconds after which a thread that makes no progress counts as stuck
 
 
 class Actor:
@@ -55,7 +55,9 @@ class Actor:
         try:
             return future.result()
         finally:
-            del future  # or its exception would hold this frame in a cycle, and the arguments
+            # An exception's traceback holds this frame, and the future holds the exception. That
+            # cycle would keep the arguments alive until the next garbage collection.
+            del future
 
     def close(self) -> None:
         """Let the thread finish its calls, and wait until it has ended."""
@@ -91,14 +93,14 @@ class Pause:
     """
 
     def __init__(self) -> None:
-        self._director = threading.current_thread()
+        self._creator = threading.current_thread()
         self._first_call = threading.Lock()
         self._reached = threading.Event()
         self._resumed = threading.Event()
 
     def __call__(self, *args: object, **kwargs: object) -> None:
-        # Never the thread that made it, as no one would be left to resume that one.
-        if threading.current_thread() is not self._director and self._first_call.acquire(False):
+        # The thread that made the pause is never stopped, since it is the one that has to resume.
+        if threading.current_thread() is not self._creator and self._first_call.acquire(False):
             self._reached.set()
             self._resumed.wait()
 
@@ -117,8 +119,10 @@ class Pause:
         self.resume()
 
 
+# Holds the active pause, if there is one. It is a dict because `setdefault` tests and sets in one
+# atomic step. A forked child forgets the pause, as it does not have the thread that would resume.
 _at_breakpoint: dict[str, Pause] = {}
-at_fork(after_in_child=_at_breakpoint.clear)  # no one there would resume it
+at_fork(after_in_child=_at_breakpoint.clear)
 
 
 def _breakpoint() -> None:

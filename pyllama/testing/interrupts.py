@@ -1,4 +1,10 @@
-"""A Ctrl-C at each point in turn where Python runs signal handlers."""
+"""A Ctrl-C at each point in turn where Python runs signal handlers.
+
+Python offers no list of those points, so we let it show them. We mark a signal as pending, and its
+handler marks it as pending again. The handler is therefore called at every point, and counts them.
+`interrupted_at(2, action)` lets two points pass, and raises `KeyboardInterrupt` at the third.
+`explore_interrupts` tries 0, 1, 2 and so on, until the call ends before it reaches the point.
+"""
 
 import _thread
 import contextlib
@@ -36,7 +42,9 @@ def explore_interrupts(
     for function in setup, call, check or call:
         check_runs_when_called(function)
     patience = number("patience", patience, 0.001, threading.TIMEOUT_MAX)
-    call(setup())  # lets it import what it needs: Python's own import lock can be left held
+    # The first call is not interrupted, so that it can finish its imports. An interrupt during an
+    # import can leave Python's own import lock held.
+    call(setup())
     for point in itertools.count():
         state = setup()
         reached, kept = interrupted_at(point, call, state)
@@ -58,8 +66,13 @@ def _is_under_a_global_lock(frame: FrameType | None) -> bool:
     return any(each.f_globals.get("__name__") in ("logging", "threading") for each, _ in frames)
 
 
-class _Trip:
-    # A subscript, as Python would run the handler straight after a call.
+class _PendingSignal:
+    """`instance[number]` marks that signal as pending.
+
+    It is a subscript because Python runs pending handlers straight after a call. The handler would
+    then be called inside itself, and not at the next point of the code under test.
+    """
+
     __getitem__ = staticmethod(_thread.interrupt_main)
 
 
@@ -70,7 +83,7 @@ def interrupted_at(
 
     Returns whether it got that far, and the exception unless a finalizer swallowed it.
     """
-    left, running, trip = point, True, _Trip()
+    left, running, set_pending = point, True, _PendingSignal()
 
     def handler(number: int, frame: FrameType | None) -> None:
         nonlocal left
@@ -79,18 +92,18 @@ def interrupted_at(
                 left -= 1
             if left < 0:
                 raise KeyboardInterrupt
-            trip[signal.SIGUSR2]
+            set_pending[signal.SIGUSR2]
 
     previous, hook = signal.signal(signal.SIGUSR2, handler), sys.unraisablehook
     sys.unraisablehook = lambda raised: left < 0 or hook(raised)
     collecting, kept = gc.isenabled(), None
     gc.disable()
     try:
-        trip[signal.SIGUSR2]
+        set_pending[signal.SIGUSR2]
         action(*args)
         running = False
     except KeyboardInterrupt as error:
-        if left >= 0:  # a real one
+        if left >= 0:  # The user really pressed Ctrl-C.
             raise
         kept = error
     finally:

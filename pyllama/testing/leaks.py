@@ -15,7 +15,8 @@ def assert_no_leaks(timeout: float = 2.0) -> Iterator[None]:
 
     Garbage is collected first, and other threads get `timeout` seconds to let go.
     """
-    before = unfreed.copy()  # not counts: freeing an older object must not hide a leak
+    # Compare the objects and not their counts, or freeing an older object would hide a leak.
+    before = unfreed.copy()
     yield
     deadline = time.monotonic() + timeout
     while unfreed.copy() - before:

@@ -20,15 +20,17 @@ _MAX_DEPTH = 6
 
 
 class Member(NamedTuple):
+    """A method or property, with a function that tries it on an object."""
+
     name: str
     call: Callable[[Any], object]
-    given: bool = False  # by the user
-    made_up: bool = False  # its arguments are None, for want of better
+    is_from_calls: bool = False  # The user wrote `call`.
+    is_guess: bool = False  # `call` passes None for each required argument.
 
     def attempt(self, target: object) -> Exception | None:
         """Call it, far enough to run its body, and return what it raised."""
         try:
-            _set_going(self.call(target))
+            _start_if_lazy(self.call(target))
         except Exception as error:
             return error
         return None
@@ -44,7 +46,7 @@ def members(target: object, calls: Calls | None, ignore: Collection[str]) -> lis
     for name in {*calls, *ignore} - {*dir(target)}:
         raise ValueError(f"a {kind.__name__} has no {name!r}; name one of its methods")
 
-    found = [Member(name, call, given=True) for name, call in calls.items()]
+    found = [Member(name, call, is_from_calls=True) for name, call in calls.items()]
     for name in filter(is_public, dir(kind)):
         attribute = inspect.getattr_static(kind, name)
         if name in calls or isinstance(attribute, staticmethod | classmethod):
@@ -60,14 +62,17 @@ def _method(name: str, bound: Callable[..., object]) -> Member:
     try:
         parameters = inspect.signature(bound).parameters.values()
     except ValueError:  # written in C, with no signature
-        return Member(name, lambda target: getattr(target, name)(), made_up=True)
+        return Member(name, lambda target: getattr(target, name)(), is_guess=True)
     needed = [p for p in parameters if p.default is p.empty and p.kind not in _VARIADIC]
     args = [None for p in needed if p.kind is not p.KEYWORD_ONLY]
     kwargs = {p.name: None for p in needed if p.kind is p.KEYWORD_ONLY}
-    return Member(name, lambda target: getattr(target, name)(*args, **kwargs), made_up=bool(needed))
+    return Member(
+        name, lambda target: getattr(target, name)(*args, **kwargs), is_guess=bool(needed)
+    )
 
 
-def _set_going(result: Any) -> None:
+def _start_if_lazy(result: Any) -> None:
+    """Calling a generator, coroutine or context manager runs none of its body, so start it."""
     if inspect.isgenerator(result):
         with contextlib.closing(result):
             next(result, None)

@@ -72,8 +72,9 @@ def test_each_class_is_of_the_kind_that_the_docs_say(tiny_model):
     ctx.decode(batch_of(1, 2))
     assert_sendable(ctx)
     assert_sendable(Sampler(tiny_model))
-    for shared in (tiny_model, pyllama.Sampling(), ctx.memory.save(), Mutex(ctx)):
+    for shared in (tiny_model, ctx.memory.save(), Mutex(ctx)):
         assert_shareable(shared)
+    assert_shareable(pyllama.Sampling(), calls={"temperature": lambda it: it.temperature})
 
 
 def test_an_argument_that_another_thread_owns_is_refused_too(tiny_model, other_thread):

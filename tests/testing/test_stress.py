@@ -1,11 +1,13 @@
 """The stress runner finds nothing in pyllama, and does find what is put there."""
 
+import inspect
 import re
 import subprocess
 import sys
 import sysconfig
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,11 +80,19 @@ def test_a_fault_comes_with_the_seed_the_operations_and_the_stacks(workload, hea
     assert re.search(r"workloads.py\", line \d+,? in fault", report)
     if not (FREE_THREADED and workload is workloads.Crashing):  # there Python shows only that one
         assert "hread stress-" in report or workload is workloads.Wrong
-    assert "stress_test" not in report and "threading.py" not in report
+    assert str(Path(inspect.getfile(stress)).parent) not in report and "threading.py" not in report
 
 
-@pytest.mark.parametrize("name", ["test_threading.py", "stress_test_cache.py", "stress_test/a.py"])
-def test_a_users_file_is_not_taken_for_the_harness(name, tmp_path):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "test_threading.py",
+        "stress/child.py",
+        "pyllama_testing_stress_cache.py",
+        "pyllama/testing/stress/workloads/core.py",
+    ],
+)
+def test_a_workloads_file_is_not_taken_for_the_harness(name, tmp_path):
     frame = f'  File "{tmp_path / name}", line 1, in fault\n'
     with closing(OperationLog(tmp_path / "log", 2)) as log:
         assert frame in str(failure("a fault", frame, 1, log, ""))
@@ -135,6 +145,18 @@ if {guard}:
         assert ran.returncode and "called by its child" in ran.stderr
     else:
         assert "no fault in 10 operations" in ran.stdout
+
+
+@pytest.mark.parametrize("first", ["", ".stress", ".stress.child", ".stress.workloads.core"])
+def test_the_name_stress_is_the_function_whatever_was_imported_first(first):
+    code = (
+        f"import pyllama.testing{first}\n"
+        "import pyllama.testing.stress.child\n"
+        "from pyllama.testing import stress\n"
+        "from pyllama.testing.stress.runner import stress as function\n"
+        "assert stress is pyllama.testing.stress is function"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_bad_arguments():

@@ -1,4 +1,16 @@
-"""Many short runs on fresh state, each under another schedule."""
+"""Many short runs on fresh state, each under another schedule.
+
+Take two threads that each do `state.count += 1`, and a check that the count ends at 2:
+
+1. In the first two runs each thread goes first in turn, and runs to its end. Both runs pass. They
+   record each instruction at which another thread could have taken over.
+2. Each later run preempts a thread at one or more of those instructions.
+3. One of them stops a thread after it has read `count`, and before it writes it. The other thread
+   then adds 1, and the first overwrites that. The check fails, and the report shows both turns.
+
+`schedule.py` chooses the schedules, `scheduler.py` carries one out, and `primitives.py` keeps locks
+and sleeps from blocking where the scheduler cannot see it.
+"""
 
 import _thread
 import functools
@@ -22,7 +34,7 @@ from pyllama.testing.exploration.scheduler import Abandoned, Run, current
 
 State = TypeVar("State")
 
-_exploring = _thread.allocate_lock()  # the patches are the whole process's
+_exploring = _thread.allocate_lock()  # `Patches` changes the whole process, so only one may run.
 
 
 def explore(
@@ -51,12 +63,12 @@ def explore(
     if not _exploring.acquire(False):
         raise BusyError("explore() changes `threading` for the whole process; use one at a time")
     collecting = gc.isenabled()
-    gc.disable()  # it would run finalizers at points that no schedule names
+    gc.disable()  # A collection runs finalizers at points that a replay could not repeat.
     try:
         with Patches() as patches:
             for each in setup, *threads:
-                patches.take_over(each)
-                patches.take_over(getattr(each, "__globals__", None))
+                patches.patch_reachable(each)
+                patches.patch_reachable(getattr(each, "__globals__", None))
             attempt = functools.partial(_attempt, patches, setup, threads, check)
             if replay is None:
                 return _search(attempt, Search(len(threads), seed), runs, seed)
@@ -71,6 +83,7 @@ def explore(
 
 
 def check_runs_when_called(function: object) -> None:
+    """Refuse a generator or an async function, whose body would not run, so that all would pass."""
     if not callable(function):
         raise TypeError(f"expected a function, not {function!r:.80}; give each by itself")
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
@@ -98,6 +111,7 @@ def _search(
 
 
 def _simplest(attempt: Callable[[Schedule], Run], run: Run) -> Run:
+    """Take each preemption out of a failed run's schedule in turn, if it fails without it too."""
     for point in run.schedule.preemptions:
         fewer = tuple(each for each in run.schedule.preemptions if each != point)
         if (simpler := attempt(run.schedule._replace(preemptions=fewer))).failed:
@@ -112,8 +126,9 @@ def _attempt(
     check: Callable[[Any], object] | None,
     schedule: Schedule,
 ) -> Run:
+    """Do one run: `setup`, the threads under `schedule`, and then `check`."""
     __tracebackhide__ = True
-    run, given = Run(schedule, patches.take_over), []
+    run, given = Run(schedule, patches.patch_reachable), []
     try:
         state = setup()
         for number, function in enumerate(functions):
@@ -128,7 +143,7 @@ def _attempt(
             if check and not run.errors:
                 run_check(check, state)
             del state
-            run.sleep(0)  # the threads that are left get as far as they can
+            run.sleep(0)  # Let the threads that the code under test started get as far as they can.
         except Exception as error:
             run.errors.append((run.tasks[0], error))
     except Abandoned:

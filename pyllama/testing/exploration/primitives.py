@@ -1,7 +1,11 @@
 """Locks, threads and clocks that tell the scheduler when they would block.
 
-Conditions, events, semaphores, queues and futures are built on these. On a thread that no
-scheduler has, each is the real thing.
+Only one thread runs at a time. If it blocked on a real lock, the thread that holds the lock would
+never get its turn. So `ScheduledLock.acquire` tries the real lock without blocking, and if that
+fails, asks the scheduler to run other threads until the lock is free.
+
+Conditions, events, semaphores, queues and futures are built on these primitives, and so need no
+patches of their own. On a thread that is not part of a run, each behaves as the real thing does.
 """
 
 import _thread
@@ -22,13 +26,14 @@ _real_sleep, _real_monotonic = time.sleep, time.monotonic
 _MAX_DEPTH, _MAX_ITEMS = 4, 500  # of the search for locks that were made earlier
 
 
-def _run() -> Run | None:
+def _active_run() -> Run | None:
+    """The run that schedules this thread, or None if the thread should really block."""
     run = current.run
     return run if run and not run.over and not current.task.atomic else None
 
 
 class ScheduledLock:
-    """It has no state but the real lock's, so the two can be used side by side."""
+    """Wraps a real lock and adds no state, so code that has the real lock can go on using it."""
 
     def __init__(self, real: Any) -> None:
         self._real = real
@@ -41,7 +46,7 @@ class ScheduledLock:
         return getattr(self._real, name)
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-        if (run := _run()) and blocking:
+        if (run := _active_run()) and blocking:
             if self._real.acquire(False):
                 return True
             run.wait(self._is_free, math.inf if timeout < 0 else timeout, "a lock")
@@ -61,7 +66,7 @@ class ScheduledLock:
 class ScheduledRLock(ScheduledLock):
     def _acquire_restore(self, state: object) -> None:
         """What a `Condition` calls after its wait."""
-        if (run := _run()) and not self._is_free():
+        if (run := _active_run()) and not self._is_free():
             run.wait(self._is_free, math.inf, "a lock")
         self._real._acquire_restore(state)  # noqa: SLF001
 
@@ -71,7 +76,7 @@ def _scheduled(real: Any) -> ScheduledLock:
 
 
 def _lock() -> Any:
-    return _scheduled(_thread.allocate_lock()) if _run() else _thread.allocate_lock()
+    return _scheduled(_thread.allocate_lock()) if _active_run() else _thread.allocate_lock()
 
 
 class _LikeLockType(type):
@@ -87,14 +92,16 @@ class _Lock(metaclass=_LikeLockType):
 
 
 def _rlock() -> Any:
-    return _scheduled(_thread.RLock()) if _run() else _thread.RLock()
+    return _scheduled(_thread.RLock()) if _active_run() else _thread.RLock()
 
 
 def _start(thread: threading.Thread) -> None:
-    if not (run := _run()) or thread.ident is not None:
+    if not (run := _active_run()) or thread.ident is not None:
         return _real_start(thread)
     run.add(thread)
-    current.task.atomic += 1  # it waits for the new thread, which is not yet the scheduler's
+    # `Thread.start` waits on an event until the new thread is up. The new thread sets that event
+    # before it comes under the scheduler, so this wait has to be a real one.
+    current.task.atomic += 1
     try:
         _real_start(thread)
     finally:
@@ -102,7 +109,7 @@ def _start(thread: threading.Thread) -> None:
 
 
 def _join(thread: threading.Thread, timeout: float | None = None) -> None:
-    run = _run()
+    run = _active_run()
     task = next((each for each in run.tasks if each.thread is thread), None) if run else None
     if run and task and task is not current.task:
         run.wait(lambda: task.done, math.inf if timeout is None else timeout, task.name)
@@ -112,12 +119,12 @@ def _join(thread: threading.Thread, timeout: float | None = None) -> None:
 
 
 def _sleep(seconds: float) -> None:
-    run.sleep(seconds) if (run := _run()) else _real_sleep(seconds)
+    run.sleep(seconds) if (run := _active_run()) else _real_sleep(seconds)
 
 
 def _monotonic() -> float:
-    """It stands still but for waits, so that a run does not depend on the machine's speed."""
-    return run.now() if (run := _run()) else _real_monotonic()
+    """Simulated time, which waits and sleeps move on, so that the machine's speed has no effect."""
+    return run.now() if (run := _active_run()) else _real_monotonic()
 
 
 _STAND_INS: dict[Any, Any] = {
@@ -135,7 +142,7 @@ _NOT_SEARCHED = ScheduledLock, Run, types.ModuleType, threading.local, threading
 
 
 class Patches:
-    """Puts these in place of the real ones, and back again."""
+    """Puts the stand-ins in place of the real primitives, and undoes that when its block ends."""
 
     def __init__(self) -> None:
         self._undo = contextlib.ExitStack()
@@ -154,8 +161,12 @@ class Patches:
     def __exit__(self, *exception: object) -> None:
         self._undo.close()
 
-    def take_over(self, holder: object, depth: int = 0) -> None:
-        """Reach the locks that were made before, and names such as `from threading import Lock`."""
+    def patch_reachable(self, holder: object, depth: int = 0) -> None:
+        """Patch the real primitives that can be reached from `holder`.
+
+        Patching `threading` affects neither a lock that was made earlier, nor a name that was bound
+        by `from threading import Lock`. This finds those in globals, closures and attributes.
+        """
         if id(holder) in self._seen or depth > _MAX_DEPTH:
             return
         if not depth:
@@ -164,30 +175,35 @@ class Patches:
             if type(value) in _REAL_LOCKS:
                 self._put(put, owner, key, value, _scheduled(value))
             elif type(value) is types.BuiltinMethodType and type(value.__self__) in _REAL_LOCKS:
-                method = getattr(_scheduled(value.__self__), value.__name__)  # a Condition has some
+                # A Condition stores the bound `acquire` and `release` of its lock.
+                method = getattr(_scheduled(value.__self__), value.__name__)
                 self._put(put, owner, key, value, method)
             elif id(value) in _BY_ID:
                 self._put(put, owner, key, value, _BY_ID[id(value)])
             elif not issubclass(type(value), _NOT_SEARCHED):
-                self.take_over(value, depth + 1)
+                self.patch_reachable(value, depth + 1)
 
     def _put(
         self, put: Callable[..., None], owner: Any, key: Any, old: object, new: object
     ) -> None:
-        with contextlib.suppress(AttributeError, TypeError):  # it cannot be changed
+        with contextlib.suppress(AttributeError, TypeError):  # The attribute is read-only.
             put(owner, key, new)
             self._undo.callback(_put_back, put, owner, key, old, new)
 
 
 def _put_back(put: Callable[..., None], owner: Any, key: Any, old: object, new: object) -> None:
-    """Unless the code under test has removed or replaced it since."""
-    with contextlib.suppress(LookupError, AttributeError, ValueError):  # the last: an empty cell
+    """Undo one patch, unless the code under test has removed or replaced the stand-in since."""
+    # Reading a closure's cell raises ValueError if its variable was deleted.
+    with contextlib.suppress(LookupError, AttributeError, ValueError):
         if (getattr(owner, key) if put is setattr else owner[key]) is new:
             put(owner, key, old)
 
 
 def _slots(holder: Any) -> Iterator[tuple[Callable[..., None], Any, Any, object]]:
-    """Each thing that `holder` refers to, with the way to replace it."""
+    """For each `value` that `holder` refers to, yield `(put, owner, key, value)`.
+
+    `put(owner, key, new)` replaces that value.
+    """
     kind = type(holder)
     if kind in (dict, list) and len(holder) <= _MAX_ITEMS:
         for key, value in list(holder.items() if kind is dict else enumerate(holder)):
@@ -195,7 +211,7 @@ def _slots(holder: Any) -> Iterator[tuple[Callable[..., None], Any, Any, object]
                 yield kind.__setitem__, holder, key, value
     elif kind is types.FunctionType:
         for cell in holder.__closure__ or ():
-            with contextlib.suppress(ValueError):  # it is empty
+            with contextlib.suppress(ValueError):  # The variable is not bound.
                 yield setattr, cell, "cell_contents", cell.cell_contents
     elif kind is types.MethodType:
         yield from _slots(holder.__self__)

@@ -8,8 +8,8 @@ from pathlib import Path
 from pyllama.testing.exploration.scheduler import Run, Step
 
 _PYLLAMA = str(Path(__file__).parents[2])
-_AT_EACH_END = 3  # lines of a thread's turn
-_LAST_TURNS = 12
+_LINES_AT_EACH_END = 3  # A long turn of a thread shows only its first and last lines.
+_MAX_TURNS = 12
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Exploration:
     seed: int | None
     runs: int
     single_preemptions: tuple[int, int]
-    """Of the places where a thread can be preempted once, how many were tried, and all."""
+    """How many schedules with one preemption were tried, and how many there are."""
 
     def __str__(self) -> str:
         tried, known = self.single_preemptions
@@ -43,19 +43,20 @@ def failure(run: Run, found: str) -> ExplorationFailure:
 
 
 def _turns(run: Run) -> list[str]:
+    """For each stretch in which one thread ran, its name and the lines of source that it ran."""
     turns = []
     for task, group in groupby(enumerate(run.steps), lambda each: each[1].thread):
         indices, steps = zip(*group, strict=True)
         is_preempted = indices[-1] in run.preempted
-        # pyllama's own lines matter only where the switch is, or if there are no others.
-        own = [step for step in steps if not step.code.co_filename.startswith(_PYLLAMA)]
-        shown = [*(own or steps), *steps[-1:] * is_preempted]
+        # Show pyllama's lines only where the thread was preempted, or if it ran no others.
+        users_steps = [step for step in steps if not step.code.co_filename.startswith(_PYLLAMA)]
+        shown = [*(users_steps or steps), *steps[-1:] * is_preempted]
         lines = [text for text, _ in groupby(map(_line, shown))]
-        if len(lines) > 2 * _AT_EACH_END + 1:
-            lines[_AT_EACH_END:-_AT_EACH_END] = ["..."]
+        if len(lines) > 2 * _LINES_AT_EACH_END + 1:
+            lines[_LINES_AT_EACH_END:-_LINES_AT_EACH_END] = ["..."]
         lines[-1] += "    <- preempted here" * is_preempted
         turns.append("\n".join([f"{task.name}:", *(f"  {line}" for line in lines)]))
-    return turns if len(turns) <= _LAST_TURNS else [*turns[:2], "...", *turns[2 - _LAST_TURNS :]]
+    return turns if len(turns) <= _MAX_TURNS else [*turns[:2], "...", *turns[2 - _MAX_TURNS :]]
 
 
 def _line(step: Step) -> str:

@@ -5,13 +5,15 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_DEPTHS = (1, 2, 1, 3)  # most races need one preemption, so half of the runs have just that
+# The number of preemptions in successive runs. Most races need only one, so half of the runs do.
+_DEPTHS = (1, 2, 1, 3)
 
 
 class Point(NamedTuple):
-    """One visit of a thread to an instruction.
+    """A thread's `visit`th arrival at the instruction at `offset` in `function`.
 
-    Not the number of a step, which would change with what earlier runs have imported or cached.
+    Counting all steps from the start of the run would be simpler. But that count changes with what
+    earlier runs have imported or cached, and a schedule has to mean the same in every run.
     """
 
     thread: int
@@ -21,11 +23,14 @@ class Point(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The thread with the highest priority runs. At a preemption it gets the lowest."""
+    """Of the threads that can run, the one with the highest priority does.
+
+    A thread that reaches one of `preemptions` gets the lowest priority.
+    """
 
     priorities: tuple[int, ...]
     background: int = 0
-    """The priority of the threads that the code under test starts: above all those, or below."""
+    """The priority of threads that the code under test starts: below all `priorities` or above."""
     preemptions: tuple[Point, ...] = ()
 
     def __str__(self) -> str:
@@ -44,7 +49,12 @@ class Schedule(NamedTuple):
 
 
 class Search:
-    """Each thread first in turn; then, in random order, ever more places to preempt them."""
+    """Yields the schedules to try.
+
+    First come those with no preemption, in which each thread goes first in turn. After each run,
+    `learn` is told where that run could have been preempted. Every later schedule is one that has
+    been run, plus one such point, drawn at random.
+    """
 
     def __init__(self, n_threads: int, seed: int) -> None:
         self._random = random.Random(seed)
@@ -54,7 +64,7 @@ class Search:
         self._n_threads = n_threads
 
     def __iter__(self) -> Iterator[Schedule]:
-        yield from self._orders  # it grows meanwhile
+        yield from self._orders  # `learn` may append to this list while we go through it.
         while any(self._untried.values()):
             for depth in _DEPTHS:
                 if untried := self._untried[depth]:
@@ -65,14 +75,18 @@ class Search:
                     yield base._replace(preemptions=(*base.preemptions, point))
 
     def learn(self, schedule: Schedule, points: list[Point], n_threads: int) -> None:
-        """`points` are those after the run's last preemption."""
+        """Take note of a run that passed, and had `n_threads` threads in all.
+
+        `points` are where it could have been preempted after its last preemption.
+        """
         if (depth := len(schedule.preemptions) + 1) in _DEPTHS:
             self._untried[depth] += ((schedule, point) for point in points)
+        # If the code under test started threads of its own, also try with those going first.
         if depth == 1 and n_threads > self._n_threads and not schedule.background:
             self._orders.append(schedule._replace(background=self._n_threads + 1))
 
     def single_preemptions(self) -> tuple[int, int]:
-        """How many were tried, of how many."""
+        """How many schedules with one preemption were tried, and how many are known."""
         return self._tried[1], self._tried[1] + len(self._untried[1])
 
     def _first_orders(self, n_threads: int) -> list[Schedule]:

@@ -1,4 +1,16 @@
-"""One run: real threads, of which only one is ever let go on."""
+"""One run: real threads, of which only one is ever allowed to go on.
+
+There is no scheduler thread. Each thread sleeps on its own lock, `Task.turn`, and the thread that
+is running decides who is next. A preemption of thread A in favour of thread B goes like this:
+
+1. `sys.settrace` calls `_step` on A, before an instruction that can touch shared state.
+2. `_step` finds that point in the schedule, and gives A the lowest priority.
+3. `_hand_over` picks B as the runnable thread with the highest priority, and releases B's `turn`.
+4. A sleeps on its own `turn`, still inside the trace function, until some thread picks it again.
+
+A thread that would block calls `Run.wait`, which hands over in the same way. If no thread can run,
+the simulated clock jumps to the nearest timeout. If there is none, that is a deadlock.
+"""
 
 import _thread
 import dis
@@ -17,9 +29,13 @@ from pyllama.testing.exploration.schedule import Point, Schedule
 from pyllama.testing.interleaving import PATIENCE
 
 MAX_STEPS = 1_000_000
-MAX_TIMEOUTS = 1_000  # waits that run out, and sleeps: past this many, nothing is going to happen
-_VISITS = 6  # to one instruction, at which a thread may be preempted
-_SPIN = 200  # visits after which a thread gives way, as it may be waiting in a loop
+# A run with more sleeps and expired waits than this is polling for something that will not happen.
+MAX_TIMEOUTS = 1_000
+# A thread can be preempted only on its first few visits to an instruction, which bounds the search.
+_PREEMPTIBLE_VISITS = 6
+# A thread that keeps coming to one instruction may be waiting in a loop for another thread. So it
+# lets the others run each time that it has made this many visits.
+_VISITS_BEFORE_YIELDING = 200
 
 # A switch matters only before an instruction that can read or write what another thread sees.
 _SHARED = ("_ATTR", "_SUBSCR", "_SLICE", "_GLOBAL", "_DEREF", "_METHOD", "BINARY_OP", "CONTAINS_OP")
@@ -33,7 +49,7 @@ _real_join, _real_monotonic = threading.Thread.join, time.monotonic
 
 
 def is_library(module: object) -> bool:
-    """Its code runs as one step."""
+    """Whether the code of the module with this name is not traced, and so runs as one step."""
     return str(module).partition(".")[0] in _UNTRACED or str(module).startswith(__package__)
 
 
@@ -55,11 +71,13 @@ class Task:
         self.thread = threading.current_thread()
         self.turn = _thread.allocate_lock()
         self.turn.acquire()
-        self.ready: Callable[[], object] | None = None  # while it waits
+        self.ready: Callable[[], object] | None = None  # While it waits, this says if it can go on.
         self.deadline = math.inf
         self.waits_for = ""
         self.done = False
-        self.atomic = 0  # it is importing, under locks that the scheduler does not see
+        # Above 0, the thread is never switched away from. That is so during an import, for example,
+        # when it holds locks that the scheduler does not see.
+        self.atomic = 0
         self.visits: Counter[tuple[CodeType, int]] = Counter()
 
 
@@ -72,14 +90,19 @@ current = _Current()
 
 
 class Run:
+    """One run under one schedule. `tasks[0]` is the thread that called `explore`.
+
+    `on_new_globals` is called with the globals of each traced function, to patch the locks there.
+    """
+
     def __init__(self, schedule: Schedule, on_new_globals: Callable[[object], None]) -> None:
         self.schedule, self._on_new_globals = schedule, on_new_globals
         self.steps: list[Step] = []
-        self.points: list[Point] = []
-        self.preempted: list[int] = []  # indices of steps
-        self.stuck = ""  # why it cannot end
+        self.points: list[Point] = []  # where it could have been preempted, since it last was
+        self.preempted: list[int] = []  # the indices in `steps` at which it was preempted
+        self.stuck = ""  # if the run cannot end, the reason
         self.errors: list[tuple[Task, BaseException]] = []
-        self.waited = 0.0  # the seconds that were skipped
+        self.waited = 0.0  # simulated seconds since the run began
         self.exploring = self.over = False
         self.tasks = [main := Task(0, "the test", -0.5)]
         self._pending = list(schedule.preemptions)
@@ -98,7 +121,8 @@ class Run:
         return bool(self.errors or self.stuck)
 
     def now(self) -> float:
-        self.waited += 1e-6  # code that times itself may divide by the difference
+        # Two readings always differ, since code that times itself may divide by the difference.
+        self.waited += 1e-6
         return self._began + self.waited
 
     def add(self, thread: threading.Thread) -> None:
@@ -109,7 +133,7 @@ class Run:
         def run() -> None:
             task.turn.acquire()
             try:
-                del thread.run  # a cycle
+                del thread.run  # This closure and the thread refer to each other.
                 if not self.over:
                     self._join_ended()
                     current.run, current.task = self, task
@@ -199,10 +223,10 @@ class Run:
             self.points.clear()
             self.preempted.append(len(self.steps) - 1)
             self._give_way(task)
-        elif visit % _SPIN == 0:
+        elif visit % _VISITS_BEFORE_YIELDING == 0:
             self._give_way(task)
         elif others := [each for each in self._runnable() if each is not task]:
-            if visit <= _VISITS:
+            if visit <= _PREEMPTIBLE_VISITS:
                 self.points.append(point)
             if any(each.priority > task.priority for each in others):
                 self._switch(task)
@@ -225,7 +249,7 @@ class Run:
         self._check_not_stuck()
 
     def _hand_over(self, task: Task) -> bool:
-        """Wake the next thread, unless that is this one."""
+        """Wake the thread that should run next. Returns False if `task` should go on itself."""
         if not (runnable := self._runnable()):
             soonest = min(each.deadline for each in self.tasks if not each.done)
             if soonest == math.inf:
@@ -241,6 +265,7 @@ class Run:
         return True
 
     def _wait_for_turn(self, task: Task) -> None:
+        # The test's own thread wakes up now and then, to see if the others still take steps.
         progress = None
         while not task.turn.acquire(timeout=-1 if task.number else PATIENCE):
             if progress == (progress := len(self.steps)):
@@ -252,7 +277,11 @@ class Run:
             self._join_ended()
 
     def _join_ended(self) -> None:
-        """A thread's locals go after its function has, and its objects are orphans only then."""
+        """Wait until the thread that finished last has really ended.
+
+        A thread hands over as its function returns, but Python clears its thread-local storage
+        later. Only then can its objects be reclaimed, and that moment must not be left to chance.
+        """
         if ended := self._ended:
             self._ended = None
             _real_join(ended.thread)

@@ -1,4 +1,8 @@
-"""Variations on the tiny llama. Each gives a shape, for the metadata, and its weights."""
+"""Variations on the tiny llama.
+
+Each function returns a *shape*, which is the architecture's GGUF metadata without its prefix, and
+the weights by tensor name.
+"""
 
 from collections.abc import Callable
 
@@ -24,7 +28,8 @@ _BUCKETS = 32
 _MEAN_POOLING = 1
 
 _Model = tuple[dict[str, Value], dict[str, NDArray[np.float32]]]
-# Time, row and column share a head's pairs. Each gets fast ones, so that a wrong position shows.
+# M-RoPE divides a head's pairs of dimensions between time, row and column. Only the first pairs
+# rotate fast enough for a wrong position to show in the logits, so each of the three gets some.
 _MROPE: dict[str, Value] = {"rope.dimension_sections": [2, 2, 12, 0]}
 
 
@@ -91,7 +96,7 @@ def _qwen35(random: RandomWeights) -> _Model:
 
 
 def _bert(random: RandomWeights) -> _Model:
-    """With mean pooling."""
+    """An encoder with mean pooling."""
     shape = llama_shape() | {
         "context_length": ENCODER_LENGTH,
         "attention.head_count_kv": WIDTH // HEAD_SIZE,

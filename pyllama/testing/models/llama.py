@@ -17,8 +17,8 @@ __all__ = ["write_tiny_model"]
 WIDTH, HEAD_SIZE, FEED_FORWARD = 64, 32, 96
 LAYERS = 2
 
-# Sharper attention or larger logits make a wrong cache show more, but also magnify the rounding
-# of an F16 cache, which must stay far below it.
+# With sharper attention or larger logits, a wrong cache changes the logits more. But so does the
+# rounding of an F16 cache, and tests need that to stay far smaller than the effect of a fault.
 QUERY_GAIN = 1.5
 LOGIT_GAIN = 0.5
 
@@ -60,7 +60,7 @@ class RandomWeights:
         return (scale * self._random.standard_normal(shape)).astype(np.float32)
 
     def matrix(self, rows: int, columns: int, gain: float = 1.0) -> NDArray[np.float32]:
-        """One that multiplies the typical size of its input by `gain`."""
+        """A matrix that multiplies the typical size of its input by `gain`."""
         return self.normal(rows, columns, scale=gain / math.sqrt(columns))
 
     def norm(self, size: int = WIDTH) -> NDArray[np.float32]:
@@ -68,7 +68,8 @@ class RandomWeights:
 
     def output(self) -> NDArray[np.float32]:
         matrix = self.matrix(N_VOCAB, WIDTH, LOGIT_GAIN)
-        matrix[FIRST_CONTROL:] = 0  # a middling logit: possible, but never the best
+        # Control tokens get a logit of 0, so they can be sampled but are never the greedy choice.
+        matrix[FIRST_CONTROL:] = 0
         return matrix
 
 

@@ -90,7 +90,7 @@ def _vision_transformer(random: RandomWeights) -> dict[str, NDArray[np.float32]]
 
 
 def _square(random: RandomWeights, cells_per_side: int) -> _Part:
-    """What encoders of a fixed size share."""
+    """The shape and the position embeddings of an encoder for square pictures of a fixed size."""
     patches = (cells_per_side * _MERGE) ** 2
     return (
         {"image_size": cells_per_side * _CELL, "projector.scale_factor": _MERGE},

@@ -59,12 +59,17 @@ def control_token(text: str) -> int:
 
 
 def vocabulary_metadata(markers: tuple[str, ...] = ()) -> dict[str, Value]:
-    """`markers` are control tokens that take the ids of those for filling in the middle."""
+    """The tokenizer's GGUF metadata.
+
+    `markers` are further control tokens, such as those around a picture. They replace the
+    fill-in-the-middle tokens, so that the vocabulary keeps its size.
+    """
     pieces = [bytes([byte]) for byte in range(256)] + [left + right for left, right in MERGES]
     control = [*CONTROL[: len(CONTROL) - len(markers)], *markers]
     metadata: dict[str, Value] = {
         "tokenizer.ggml.model": "gpt2",
-        # One of the few splitters that neither tidies spaces nor recurses on a long run.
+        # Few of llama.cpp's pre-tokenizers both leave spaces as they are, and can take a long run
+        # of one character without deep recursion. This one does.
         "tokenizer.ggml.pre": "smollm",
         "tokenizer.ggml.tokens": [_spell(piece) for piece in pieces] + control,
         "tokenizer.ggml.token_type": [_TYPE_NORMAL] * len(pieces) + [_TYPE_CONTROL] * len(CONTROL),

@@ -21,30 +21,33 @@ from typing import Any, NoReturn
 from pyllama._support.system.machine import disable_core_dumps
 from pyllama.testing.leaks import assert_no_leaks
 from pyllama.testing.stress import main_thread
-from pyllama.testing.stress import workload as workloads
 from pyllama.testing.stress.operation_log import IDLE, OperationLog, worker_name
+from pyllama.testing.stress.operations import load_workload, operation_weights
 
 _SWITCH_INTERVAL = 2e-5  # Python's 5 ms would let most operations through in one piece
 _LEAK_PATIENCE = 2
 _NAMED = types.FunctionType, types.MethodType, types.BuiltinFunctionType, type
 
 
-class _TellingRandom(random.Random):
-    """Adds what an operation chooses to its entry in the log, as that says what it did."""
+class _LoggingRandom(random.Random):
+    """Adds what an operation draws with `choice` to its entry in the log.
 
-    def begin(self, name: str, tell: Callable[[str], None]) -> None:
-        self._name, self._tell = name, tell
+    A report then says `run('break')` and not only `run`.
+    """
+
+    def begin(self, name: str, rename_entry: Callable[[str], None]) -> None:
+        self._name, self._rename_entry = name, rename_entry
         self._chosen: list[str] = []
 
     def choice(self, seq: Any) -> Any:
         chosen = super().choice(seq)
-        is_plain = isinstance(chosen, str | int | float)
-        label = (
-            repr(chosen) if is_plain else getattr(type(chosen) in _NAMED and chosen, "__name__", "")
-        )
+        if isinstance(chosen, str | int | float):
+            label = repr(chosen)
+        else:
+            label = chosen.__name__ if type(chosen) in _NAMED else ""
         if label and label != "<lambda>" and len(self._chosen) < 3:
             self._chosen.append(label[:20])
-            self._tell(f"{self._name}({' '.join(self._chosen)})")
+            self._rename_entry(f"{self._name}({' '.join(self._chosen)})")
         return chosen
 
 
@@ -57,7 +60,7 @@ class Run:
 
     def go(self) -> None:
         self._log.note(0, "set-up")
-        kind = workloads.load(*self._plan["workload"])
+        kind = load_workload(*self._plan["workload"])
         gc.freeze()  # so that a collection does not walk through all that was imported
         with assert_no_leaks(_LEAK_PATIENCE):
             result = self._exercise(kind())
@@ -65,9 +68,10 @@ class Run:
         self._log.note(0, "exit")
 
     def fail(self, error: BaseException | None) -> NoReturn:
-        with self._failing:  # held for good: the first fault is the one to report
+        # Only the first fault is reported. A second thread that fails waits here until the exit.
+        with self._failing:
             try:
-                faulthandler.dump_traceback()  # first, as the other threads are running on
+                faulthandler.dump_traceback()  # This comes first, as the other threads run on.
                 summary = f"{type(error).__name__} on {threading.current_thread().name}: {error}"
                 (self._folder / "fault").write_text(summary, "utf-8", "replace")
                 trace = "".join(traceback.format_exception(error))
@@ -76,7 +80,7 @@ class Run:
                 os._exit(1)
 
     def _exercise(self, workload: Any) -> dict[str, Any]:
-        weights = workloads.weights(type(workload))
+        weights = operation_weights(type(workload))
         workers = range(1, self._log.workers)
         tallies = [Counter(dict.fromkeys(weights, 0)) for _ in workers]
         together = threading.Barrier(len(workers))
@@ -93,7 +97,8 @@ class Run:
             thread.start()
         for worker in main_thread.serve(len(threads)):
             threads[worker - 1].join()
-            self._log.note(worker, IDLE)  # only now: a finalizer can hang a thread as it ends
+            # A finalizer can hang a thread as it ends, so it is idle only once it has been joined.
+            self._log.note(worker, IDLE)
         seconds = time.monotonic() - began
         self._log.note(0, "finish")
         if hasattr(workload, "finish"):
@@ -108,8 +113,8 @@ class Run:
         seed, threads = self._plan["seed"], self._plan["threads"]
         # Two streams, so that what an operation draws cannot change which operations follow.
         order = random.Random(f"{seed} {worker}")
-        details = _TellingRandom(f"{seed} {worker} details")
-        weights = workloads.weights(type(workload))
+        details = _LoggingRandom(f"{seed} {worker} details")
+        weights = operation_weights(type(workload))
         names, sums = list(weights), list(itertools.accumulate(weights.values()))
         together.wait()
         deadline = time.monotonic() + self._plan["seconds"]
@@ -124,7 +129,8 @@ class Run:
         main_thread.leave(worker)
 
 
-def _end_with_input() -> None:
+def _exit_when_stdin_closes() -> None:
+    """The parent closes this pipe to ask for the stacks of a hang. It also closes if that dies."""
     os.read(0, 1)
     faulthandler.dump_traceback()
     os._exit(1)
@@ -134,7 +140,7 @@ def main(folder: str) -> None:
     disable_core_dumps()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, chain=True)
-    threading.Thread(target=_end_with_input, name="watchdog", daemon=True).start()
+    threading.Thread(target=_exit_when_stdin_closes, name="watchdog", daemon=True).start()
     run = Run(Path(folder))
     # An exception counts wherever it is raised: also in a finalizer, or on a library's thread.
     threading.excepthook = lambda raised: run.fail(raised.exc_value)

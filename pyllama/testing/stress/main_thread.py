@@ -10,17 +10,18 @@ _jobs: queue.SimpleQueue[tuple[Callable[[], object], Future[Any]] | int] = queue
 
 
 class Interrupt(KeyboardInterrupt):
-    """One that the harness caused. If it lands in a finalizer, that is no fault."""
+    """A Ctrl-C that the harness caused. Python drops one in a finalizer, which is not a fault."""
 
 
 def on_main_thread(job: Callable[[], object]) -> None:
+    """Have the main thread do `job`, and wait until it has."""
     done: Future[None] = Future()
     _jobs.put((job, done))
     done.result()
 
 
 def serve(workers: int) -> Iterator[int]:
-    """Do jobs until all workers have left, and yield each as it does."""
+    """Do jobs until all `workers` have called `leave`, and yield each one's number as it does."""
     for _ in range(workers):
         while not isinstance(message := _jobs.get(), int):
             job, done = message

@@ -12,13 +12,16 @@ IDLE = "(idle)"
 
 
 class Entry(NamedTuple):
-    number: int  # among its thread's, from 1
-    ident: int
+    number: int  # counts this thread's operations, from 1
+    ident: int  # the thread's id, by which `faulthandler` names its stack
     name: str
 
 
 class OperationLog:
-    """Has a ring buffer for each thread, so that writing takes no lock, which could hide a race."""
+    """Has a ring buffer for each worker, of which number 0 is the main thread.
+
+    Writing therefore needs no lock. A lock would order the threads, and so could hide a race.
+    """
 
     def __init__(self, path: Path, workers: int) -> None:
         self.workers = workers
@@ -34,7 +37,7 @@ class OperationLog:
         self.rename(worker, name)
 
     def rename(self, worker: int, name: str) -> None:
-        """Say more of the worker's latest operation, from any thread."""
+        """Change the name of the worker's latest entry. Any thread may call this."""
         number = self._written[worker]
         record = _RECORD.pack(number, self._idents[worker], name.encode())
         at = (worker * _KEPT + number % _KEPT) * _RECORD.size

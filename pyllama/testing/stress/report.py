@@ -7,9 +7,10 @@ from itertools import groupby
 
 from pyllama.testing.stress.operation_log import IDLE, OperationLog, worker_name
 
-# A frame of the harness or of `threading`, with the lines of source below it.
+# A frame of a module in this folder or of `threading`, with the lines of source below it. Those of
+# the built-in workloads, one folder down, do not match: they show where the fault is.
 _OWN_FRAME = re.compile(
-    r'^  File "(?:.*[/\\](?:pyllama.testing.stress.\w+|threading)\.py|<string>)"'
+    r'^  File "(?:.*[/\\](?:pyllama[/\\]testing[/\\]stress[/\\]\w+|threading)\.py|<string>)"'
     r".*\n(?:    .*\n)*",
     re.MULTILINE,
 )
@@ -59,6 +60,7 @@ def failure(what: str, trace: str, seed: int, log: OperationLog, output: str) ->
             )
             names[entries[-1].ident] = worker_name(worker)
 
+    # `faulthandler` heads each stack with "Thread 0x..." or "Current thread 0x...".
     def named(match: re.Match[str]) -> str:
         name = names.get(int(match[1], 16))
         return f"hread {name}" if name else match[0]

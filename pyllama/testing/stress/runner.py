@@ -14,8 +14,8 @@ from pathlib import Path
 
 from pyllama._support.checks import integer, number
 from pyllama.testing.stress.operation_log import IDLE, OperationLog, worker_name
+from pyllama.testing.stress.operations import workload_location
 from pyllama.testing.stress.report import StressReport, failure
-from pyllama.testing.stress.workload import address_of
 
 DEFAULT_SECONDS = 5
 MAX_THREADS = 64  # faulthandler shows 100 stacks
@@ -23,7 +23,7 @@ _BUILT_IN = ["pyllama.testing.stress.workloads", "", "Everything"]
 _MAX_OUTPUT = 200_000
 _NO_SPINNING = {"OPENBLAS_NUM_THREADS": "1"}  # NumPy's idle workers would take the CPUs
 _IN_CHILD = "PYLLAMA_STRESS_CHILD"
-# The path comes first, so that the child runs the same pyllama, and finds the same workload.
+# The child first takes over our `sys.path`, so that it imports the same pyllama and workload.
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from pyllama.testing.stress.child import main; main(sys.argv[1])"
@@ -49,14 +49,15 @@ def stress(
     if _IN_CHILD in os.environ:
         raise RuntimeError('stress() was called by its child; use `if __name__ == "__main__":`')
     if workload is None:
-        import pyllama.raw  # noqa: F401  (its absence is no failure of the test)
+        # A missing native module should be an ImportError here, and not a failure in the child.
+        import pyllama.raw  # noqa: F401
     if seconds is None:
         seconds = DEFAULT_SECONDS if operations is None else math.inf
     seed = random.SystemRandom().getrandbits(32) if seed is None else seed
     seed, threads = integer("seed", seed, 0, 2**64), integer("threads", threads, 1, MAX_THREADS)
     patience = number("patience", patience, 0.1, math.inf)
     plan = {
-        "workload": _BUILT_IN if workload is None else address_of(workload),
+        "workload": _BUILT_IN if workload is None else workload_location(workload),
         "seconds": number("seconds", seconds, 0.001, math.inf),
         "operations": 2**62 if operations is None else integer("operations", operations, 1, 2**62),
         "seed": seed,
@@ -85,7 +86,7 @@ def _run_child(folder: Path, log: OperationLog, patience: float) -> str | None:
             stdout=output,
             stderr=output,
             env=_NO_SPINNING | os.environ | {_IN_CHILD: "1", "TMPDIR": str(folder)},
-            start_new_session=True,  # Ctrl-C is for this process, and no fault of the child
+            start_new_session=True,  # A Ctrl-C at the terminal must not fail the child.
         ) as child,
     ):
         try:
@@ -95,16 +96,17 @@ def _run_child(folder: Path, log: OperationLog, patience: float) -> str | None:
 
 
 def _watch(child: "subprocess.Popen[bytes]", log: OperationLog, patience: float) -> str | None:
-    # Time is counted in looks, so that a suspended machine is not taken for a hang.
+    """Wait for the child to end or hang. Returns what went wrong, or None if it ended well."""
+    # We count polls and do not read a clock, so that a suspended machine is not taken for a hang.
     interval = min(patience / 4, 0.05)
-    latest, looks = [0] * log.workers, [0] * log.workers
+    latest, polls = [0] * log.workers, [0] * log.workers
     while child.poll() is None:
         time.sleep(interval)
         for worker in range(log.workers):
             for entry in log.entries(worker)[-1:]:
                 stalled = entry.number == latest[worker] and entry.name != IDLE
-                latest[worker], looks[worker] = entry.number, looks[worker] + 1 if stalled else 0
-                if looks[worker] * interval > patience:
+                latest[worker], polls[worker] = entry.number, polls[worker] + 1 if stalled else 0
+                if polls[worker] * interval > patience:
                     _end_with_stacks(child)
                     return f"hang: {entry.name} on {worker_name(worker)} took over {patience:g} s"
     if child.returncode < 0:
@@ -114,9 +116,10 @@ def _watch(child: "subprocess.Popen[bytes]", log: OperationLog, patience: float)
 
 def _end_with_stacks(child: "subprocess.Popen[bytes]") -> None:
     with contextlib.suppress(subprocess.TimeoutExpired):
-        child.communicate(timeout=2)  # closes its input
+        child.communicate(timeout=2)  # This closes its input, so it prints its stacks and exits.
         return
-    # The hung thread has the GIL. This way needs none, but is unsafe while threads run.
+    # The child's watchdog could not run, so the hung thread must hold the GIL. The signal handler
+    # of `faulthandler` needs no GIL. It is the second choice, as it is unsafe while threads run.
     child.send_signal(signal.SIGUSR1)
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(2)

@@ -1,4 +1,4 @@
-"""What the built-in workloads share: the model, which is closed and replaced under them."""
+"""What the built-in workloads share: a model that is closed and replaced while they use it."""
 
 import contextlib
 import gc
@@ -16,13 +16,13 @@ from pyllama.testing.stress.workloads.oracle import expect
 
 Made = TypeVar("Made")
 Speculate = Callable[[Model], bool | Model]
-# None, by lookup, and with the model as its own draft model.
+# The values to try for `speculate=`: off, by lookup, and with the model as its own draft model.
 SPECULATION: list[Speculate] = [lambda _: False, lambda _: True, lambda model: model]
 
 
-def some_tokens(random: Random, most: int) -> list[int]:
-    # Of two kinds only, so that prefixes recur, and the oracle has most answers already.
-    return random.choices(b"ab", k=random.randint(1, most))
+def some_tokens(random: Random, max_tokens: int) -> list[int]:
+    # With only two different tokens, prefixes recur and the oracle has most answers in its cache.
+    return random.choices(b"ab", k=random.randint(1, max_tokens))
 
 
 def some_chat(random: Random) -> list[dict[str, str]]:
@@ -30,6 +30,7 @@ def some_chat(random: Random) -> list[dict[str, str]]:
 
 
 def refused(call: Callable[[], object], what: str, *errors: type[Exception]) -> None:
+    """Assert that `call` raises one of `errors`. `what` describes the call in the failure."""
     with contextlib.suppress(*errors):
         call()
         raise AssertionError(f"{what} did not raise {' or '.join(e.__name__ for e in errors)}")
@@ -52,6 +53,7 @@ class OnTinyModel:
         self._model = Model(self._path)
 
     def _with_model(self, use: Callable[[Model], Made]) -> Made:
+        """Call `use` with the current model, and again if another thread closes that meanwhile."""
         while True:
             model = self._model
             try:

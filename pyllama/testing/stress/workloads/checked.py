@@ -22,7 +22,7 @@ from pyllama.testing import Actor, operation
 from pyllama.testing.stress.workloads.base import Made, OnTinyModel, refused, some_tokens
 from pyllama.testing.stress.workloads.oracle import all_logits, check_greedy, check_logits, expect
 
-_MOST_IN_TRANSIT = 3
+_MAX_IN_TRANSIT = 3
 _HAS_BATCH_HANDLES = hasattr(lib, "llama_process")  # an older llama.cpp has none
 
 
@@ -38,7 +38,8 @@ class _Handles:
         self.chain = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
         self.greedy = lib.llama_sampler_init_greedy()
         lib.llama_sampler_chain_add(self.chain, self.greedy)
-        self.owned = {"llama_free": self.ctx, "llama_sampler_free": self.chain}  # by their free
+        # The handles that the program has to free, by the name of the function that frees each.
+        self.owned = {"llama_free": self.ctx, "llama_sampler_free": self.chain}
         if _HAS_BATCH_HANDLES:
             self.batch = self.owned["llama_batch_ext_free"] = lib.llama_batch_ext_init(self.ctx)
 
@@ -68,7 +69,8 @@ class _Handles:
         return lib.llama_process(self.ctx, lib.LLAMA_PROCESS_TYPE_DECODE, self.batch)
 
 
-_TOUCHES: list[Callable[[_Handles], object]] = [
+# Calls that only the owner of the handles may make. The first four involve the context.
+_USES: list[Callable[[_Handles], object]] = [
     lambda handles: lib.llama_n_ctx(handles.ctx),
     lambda handles: lib.llama_free(handles.ctx),
     lambda handles: lib.llama_memory_clear(handles.memory, True),
@@ -114,7 +116,7 @@ class CheckedCalls(OnTinyModel):
         return handles
 
     def _c_send(self, handles: _Handles, random: Random) -> None:
-        if len(self._c_parcels) < _MOST_IN_TRANSIT:
+        if len(self._c_parcels) < _MAX_IN_TRANSIT:
             self._c_parcels.append((handles, [send(each) for each in handles.owned.values()]))
         else:
             handles.free(random)
@@ -133,17 +135,17 @@ class CheckedCalls(OnTinyModel):
 
     @operation(weight=10)
     def c_use_unowned(self, random: Random) -> None:
-        handles, touch = random.choice(self._c_seen.copy()), random.choice(_TOUCHES)
+        handles, use = random.choice(self._c_seen.copy()), random.choice(_USES)
         errors = WrongThreadError, MovedError, ClosedError
-        refused(partial(touch, handles), "a handle that this thread does not own", *errors)
+        refused(partial(use, handles), "a handle that this thread does not own", *errors)
 
     @operation(weight=0.5)
     def c_free(self, random: Random) -> None:
         handles = self._c_receive()
         handles.free(random)
         successor = self._with_c_model(_Handles)  # it is likely to get the same addresses
-        for touch in _TOUCHES:
-            refused(partial(touch, handles), "a freed handle", ClosedError)
+        for use in _USES:
+            refused(partial(use, handles), "a freed handle", ClosedError)
         successor.check(random)
         self._c_send(successor, random)
 
@@ -161,12 +163,12 @@ class CheckedCalls(OnTinyModel):
     def c_reenter(self, random: Random) -> None:
         handles, calls = self._c_receive(), []
 
-        def meddle(_: object) -> bool:  # CFFI hands what this raises to sys.unraisablehook
-            calls.append(touch := random.choice(_TOUCHES[:4]))
-            refused(partial(touch, handles), "a call from a callback", BusyError)
+        def call_back_in(_: object) -> bool:  # What this raises goes to sys.unraisablehook.
+            calls.append(use := random.choice(_USES[:4]))
+            refused(partial(use, handles), "a call from a callback", BusyError)
             return False
 
-        callback = ffi.callback("ggml_abort_callback", meddle)
+        callback = ffi.callback("ggml_abort_callback", call_back_in)
         lib.llama_set_abort_callback(handles.ctx, callback, ffi.NULL)
         handles.check(random)
         lib.llama_set_abort_callback(handles.ctx, ffi.NULL, ffi.NULL)

@@ -15,6 +15,8 @@ from pyllama.testing.stress.workloads.oracle import check_greedy, expect
 
 @dataclass(eq=False)
 class Pending:
+    """A completion that nobody has read yet, with what is needed to check its result."""
+
     completion: Completion
     source: Session | Engine
     max_tokens: int
@@ -70,7 +72,8 @@ class Completions(OnTinyModel):
     @operation(weight=2)
     def cancel(self, random: Random) -> None:
         try:
-            pending = self._pending[random.choice([0, -1])]  # left there, for a reader to race with
+            # It stays in the queue, so that another thread may be reading it as it is cancelled.
+            pending = self._pending[random.choice([0, -1])]
         except IndexError:
             return
         pending.cancelled = True
@@ -79,5 +82,6 @@ class Completions(OnTinyModel):
     @operation(weight=1)
     def drop_completion(self, random: Random) -> None:
         with contextlib.suppress(IndexError):
-            litter: list[object] = [self._pending.pop()]
-            litter.append(random.choice([None, litter]))
+            garbage: list[object] = [self._pending.pop()]
+            # Half of the time it is left in a cycle, for whichever thread next collects garbage.
+            garbage.append(random.choice([None, garbage]))

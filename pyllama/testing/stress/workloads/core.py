@@ -1,4 +1,4 @@
-"""Contexts that threads use, send, lock, close and drop, and touch when they should not."""
+"""Contexts that threads use, send, lock, close and drop, also when they do not own them."""
 
 import contextlib
 import threading
@@ -13,10 +13,11 @@ from pyllama.testing.stress.workloads.base import OnTinyModel, refused
 from pyllama.testing.stress.workloads.decoder import Decoder
 from pyllama.testing.stress.workloads.oracle import expect
 
-_MOST_OWNED = 3
+_MAX_OWNED = 3
 _MUTEXES = 2
 
-_TOUCHES: list[Callable[[Decoder], object]] = [
+# Calls that only the owner of the decoder may make.
+_USES: list[Callable[[Decoder], object]] = [
     Decoder.check,
     Decoder.send,
     lambda decoder: decoder.ctx.n_ctx,
@@ -29,6 +30,8 @@ _TOUCHES: list[Callable[[Decoder], object]] = [
 
 
 class _Mine(threading.local):
+    """The decoders that a thread owns, and the token that is their `expected_owner`."""
+
     def __init__(self) -> None:
         self.decoders: list[Decoder] = []
         self.token = object()
@@ -39,12 +42,13 @@ class Core(OnTinyModel):
         super().__init__()
         self._mine = _Mine()
         self._in_transit: deque[Parcel[Decoder]] = deque(maxlen=4)  # older ones are dropped
+        # Decoders that all threads can see, whoever owns them, for `use_unowned` to try.
         self._published: list[Decoder] = [self._with_model(Decoder) for _ in range(_MUTEXES)]
         self._mutexes = [Mutex(decoder) for decoder in self._published]
 
     def _own(self, decoder: Decoder) -> Decoder:
         decoder.expected_owner = self._mine.token
-        self._mine.decoders = [*self._mine.decoders[1 - _MOST_OWNED :], decoder]
+        self._mine.decoders = [*self._mine.decoders[1 - _MAX_OWNED :], decoder]
         return decoder
 
     def _decoder(self, random: Random) -> Decoder:
@@ -52,7 +56,7 @@ class Core(OnTinyModel):
             self.receive(random)
         return random.choice(self._mine.decoders or [self._own(self._with_model(Decoder))])
 
-    def _given_up(self, random: Random) -> Decoder:
+    def _take_from_mine(self, random: Random) -> Decoder:
         decoder = self._decoder(random)
         self._mine.decoders.remove(decoder)
         decoder.expected_owner = None
@@ -61,7 +65,7 @@ class Core(OnTinyModel):
     def _refused(
         self, random: Random, decoder: Decoder, what: str, *errors: type[Exception]
     ) -> None:
-        refused(lambda: random.choice(_TOUCHES)(decoder), f"a context {what}", *errors)
+        refused(lambda: random.choice(_USES)(decoder), f"a context {what}", *errors)
 
     @operation(weight=0.3)
     def create(self, random: Random) -> None:
@@ -87,13 +91,13 @@ class Core(OnTinyModel):
     def reenter(self, random: Random) -> None:
         decoder = self._decoder(random)
 
-        def meddle(*_: object) -> int:
+        def call_back_in(*_: object) -> int:
             for call in (decoder.ctx.memory.clear, decoder.close, decoder.send):
                 refused(call, "a call from a callback", BusyError)
             return 7
 
         decoder.decode(random)
-        with decoder.ctx.model as model, Sampler(model, Sampling(custom=meddle)) as sampler:
+        with decoder.ctx.model as model, Sampler(model, Sampling(custom=call_back_in)) as sampler:
             expect(sampler.sample(decoder.ctx), 7, "the token from a callback")
 
     @operation(weight=20)
@@ -107,7 +111,7 @@ class Core(OnTinyModel):
 
     @operation(weight=6)
     def send(self, random: Random) -> None:
-        decoder = self._given_up(random)
+        decoder = self._take_from_mine(random)
         parcel = decoder.send()
         self._refused(random, decoder, "in transit", MovedError)
         self._in_transit.append(parcel)
@@ -140,9 +144,9 @@ class Core(OnTinyModel):
     def lock(self, random: Random) -> None:
         timeout = random.choice([None, None, 0, 0.001])
         work = random.choice([Decoder.decode, Decoder.sample, Decoder.edit, Decoder.edit])
-        fair = [] if timeout is None else [TimeoutError]
+        allowed = [] if timeout is None else [TimeoutError]
         mutex = random.choice(self._mutexes)
-        with contextlib.suppress(*fair):
+        with contextlib.suppress(*allowed):
             with mutex.lock(timeout) as decoder:
                 if not decoder.closed:
                     refused(mutex.close, "locking twice", BusyError)
@@ -153,12 +157,12 @@ class Core(OnTinyModel):
     @operation(weight=0.3)
     def close_mutex(self, random: Random) -> None:
         slot = random.randrange(_MUTEXES)
-        old, self._mutexes[slot] = self._mutexes[slot], Mutex(self._given_up(random))
+        old, self._mutexes[slot] = self._mutexes[slot], Mutex(self._take_from_mine(random))
         old.close()
 
     @operation(weight=0.5)
     def close(self, random: Random) -> None:
-        decoder = self._given_up(random)
+        decoder = self._take_from_mine(random)
         for each in random.sample([decoder, decoder, decoder.ctx, decoder.sampler], 4):
             each.close()
         self._refused(random, decoder, "that is closed", ClosedError)

@@ -61,6 +61,7 @@ class Decoder(ThreadBound):
             expect(self.ctx.memory.tokens(seq), tokens, f"sequence {seq}")
 
     def _extended(self, random: Random) -> tuple[Batch, int]:
+        """A batch that adds tokens to a random sequence, and that sequence. Updates the record."""
         seq, tokens = random.randrange(_SEQUENCES), some_tokens(random, 3)
         if len(self._sequences[seq]) > _LONGEST:
             keep = random.randrange(4)

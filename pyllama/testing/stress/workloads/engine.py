@@ -9,7 +9,7 @@ from pyllama.testing.stress.workloads.base import SPECULATION, refused, some_cha
 from pyllama.testing.stress.workloads.completions import Completions, Pending
 from pyllama.testing.stress.workloads.oracle import expect
 
-_OPENINGS = [b"", b"abcabcabcabc", b"abcabcabcddd"]
+_PREFIXES = [b"", b"abcabcabcabc", b"abcabcabcddd"]
 
 
 class Serving(Completions):
@@ -31,28 +31,28 @@ class Serving(Completions):
     def submit(self, random: Random) -> None:
         engine = self._engine
         for _ in range(random.choice([1, 1, 5])):
-            prompt, most = (
-                [*random.choice(_OPENINGS), *some_tokens(random, 6)],
-                random.randrange(10),
-            )
+            prompt = [*random.choice(_PREFIXES), *some_tokens(random, 6)]
+            max_tokens = random.randrange(10)
             try:
                 completion = engine.submit(
-                    prompt, most, conversation=random.choice([None, "a", "b"])
+                    prompt, max_tokens, conversation=random.choice([None, "a", "b"])
                 )
             except ClosedError:
                 expect(engine.closed, True, "after a ClosedError, engine.closed")
             except OverloadedError:
                 pass
             else:
-                self._pending.append(Pending(completion, engine, most, lambda _, p=prompt: p))  # type: ignore[misc]
+                self._pending.append(Pending(completion, engine, max_tokens, lambda _, p=prompt: p))  # type: ignore[misc]
         expect(engine.stats().failed, 0, "the number of failed requests")
 
     @operation(weight=1)
     def chat(self, random: Random) -> None:
-        engine, messages, most = self._engine, some_chat(random), random.randrange(10)
+        engine, messages, max_tokens = self._engine, some_chat(random), random.randrange(10)
         prompt = self._with_model(lambda model: model.chat_prompt(messages))
         try:
-            completion = engine.chat(messages, max_tokens=most, drop_oldest=random.random() < 0.5)
+            completion = engine.chat(
+                messages, max_tokens=max_tokens, drop_oldest=random.random() < 0.5
+            )
         except ClosedError:
             expect(engine.closed, True, "after a ClosedError, engine.closed")
         except ContextFullError:
@@ -60,12 +60,14 @@ class Serving(Completions):
         except OverloadedError:
             pass
         else:
-            self._pending.append(Pending(completion, engine, most, lambda _: prompt, is_chat=True))
+            self._pending.append(
+                Pending(completion, engine, max_tokens, lambda _: prompt, is_chat=True)
+            )
 
     @operation(weight=0.2)
     def close_engine(self, random: Random) -> None:
         old, self._engine = self._engine, self._new_engine(random)
-        if random.random() < 0.7:  # or it is dropped, perhaps with requests running
+        if random.random() < 0.7:  # Otherwise it is only dropped, perhaps with requests running.
             old.close()
             refused(lambda: old.submit([1]), "a closed engine", ClosedError)
             stats = old.stats()

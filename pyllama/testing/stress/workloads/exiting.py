@@ -8,6 +8,7 @@ from pyllama import Engine, Model, Sampling, Session
 
 
 def left_open(path: str, seed: str) -> list[object]:
+    """Start generating, and return a random choice of the objects, to be kept until the exit."""
     random, model = Random(seed), Model(path)
     samplings = [Sampling(grammar="root ::= [a-z]{200}"), Sampling(seed=1)]
     if importlib.util.find_spec("llguidance"):

@@ -15,7 +15,7 @@ TOLERANCE = 0.01  # llama.cpp keeps its cache in F16; one wrong token moves a lo
 
 _WEIGHTS = {name[: -len(".weight")]: w.T for name, w in llama_weights(RandomWeights(0)).items()}
 _ANGLES = np.arange(MAX_LENGTH)[:, None] / 10000 ** (np.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
-_TURNS = np.exp(1j * _ANGLES).astype(np.complex64)
+_ROPE_ROTATIONS = np.exp(1j * _ANGLES).astype(np.complex64)
 _CAUSAL = np.triu(np.full((MAX_LENGTH, MAX_LENGTH), -np.inf, np.float32), 1)
 
 
@@ -62,6 +62,7 @@ def greedy_text(length: int) -> list[int]:
 
 @functools.lru_cache(maxsize=8192)
 def all_logits(tokens: tuple[int, ...]) -> Floats:
+    """The logits after each of `tokens`, one row for each."""
     count = len(tokens)
     state = _WEIGHTS["token_embd"].T[list(tokens)]
     for layer in range(LAYERS):
@@ -84,4 +85,4 @@ def _normed(rows: Floats, name: str) -> Floats:
 
 
 def _rotated(rows: Floats) -> Floats:
-    return (rows.view(np.complex64) * _TURNS[: rows.shape[-2]]).view(np.float32)  # type: ignore[no-any-return]
+    return (rows.view(np.complex64) * _ROPE_ROTATIONS[: rows.shape[-2]]).view(np.float32)  # type: ignore[no-any-return]

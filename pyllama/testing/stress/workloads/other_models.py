@@ -1,4 +1,8 @@
-"""Pictures, adapters, ranking and T5, each against the answer that it gave while it was alone."""
+"""Pictures, adapters, ranking and T5.
+
+The oracle does not compute these models. So each answer is compared with the one that the model
+gave during set-up, when no other thread was running.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -21,8 +25,8 @@ from pyllama.testing.stress.workloads.oracle import TOLERANCE
 
 _TEXTS = ["a", "ab", "abab", "ba"]
 _PICTURES = 3
-_BEST = 3
-_DETAILED = Sampling(temperature=0, logprobs=_BEST)
+_N_TOP = 3
+_WITH_LOGPROBS = Sampling(temperature=0, logprobs=_N_TOP)
 
 
 def _check(found: ArrayLike, wanted: ArrayLike, what: str) -> None:
@@ -57,20 +61,19 @@ class OtherModels(OnTinyModel):
     def __init__(self) -> None:
         super().__init__()
         folder: Callable[[str], Path] = self._path.with_name
-        seeing = Model(
-            write_tiny_vision_model(folder("seeing.gguf"), "qwen2vl"),
+        vision = Model(
+            write_tiny_vision_model(folder("vision.gguf"), "qwen2vl"),
             mmproj=write_tiny_projector(folder("mmproj.gguf"), "qwen2vl"),
         )
-        self._adapter = Adapter(seeing, _write_adapter(folder("lora.gguf"), "qwen2vl"))
-        self._seen = {}
+        self._adapter = Adapter(vision, _write_adapter(folder("lora.gguf"), "qwen2vl"))
+        self._top_logprobs = {}
         for seed, scale in itertools.product(range(_PICTURES), (0, 1)):
-            with Session(seeing, 64, n_threads=1, adapters={self._adapter: scale}) as session:
+            with Session(vision, 64, n_threads=1, adapters={self._adapter: scale}) as session:
                 session.advance(["a", _picture(seed), "b"])
                 logits = session.logits()
-                self._seen[seed, scale] = np.sort(logits)[::-1][:_BEST] - np.logaddexp.reduce(
-                    logits
-                )
-        self._seeing_engine = Engine(seeing, 48, 2, MemoryStore(2**20), n_threads=1)
+                top = np.sort(logits)[::-1][:_N_TOP]
+                self._top_logprobs[seed, scale] = top - np.logaddexp.reduce(logits)
+        self._vision_engine = Engine(vision, 48, 2, MemoryStore(2**20), n_threads=1)
 
         head = {"cls.output.weight": RandomWeights(2).matrix(1, WIDTH)}
         with Model(_write(folder("bert.gguf"), "bert", head)) as bert:
@@ -87,12 +90,12 @@ class OtherModels(OnTinyModel):
 
     @operation(weight=1)
     def look_at_pictures(self, random: Random) -> None:
-        cases = random.choices(list(self._seen), k=3)
+        cases = random.choices(list(self._top_logprobs), k=3)
         completions = [
-            self._seeing_engine.submit(
+            self._vision_engine.submit(
                 ["a", _picture(seed), "b"],
                 random.randint(1, 4),
-                _DETAILED,
+                _WITH_LOGPROBS,
                 conversation=random.choice([None, "a"]),
                 adapters={self._adapter: scale},
             )
@@ -101,7 +104,7 @@ class OtherModels(OnTinyModel):
         completions.pop().cancel()
         for case, completion in zip(cases, completions, strict=False):
             first = next(completion.stream_tokens())
-            _check([value for _, value in first.top], self._seen[case], "a picture")
+            _check([value for _, value in first.top], self._top_logprobs[case], "a picture")
 
     @operation(weight=1)
     def rank(self, random: Random) -> None:
@@ -113,6 +116,7 @@ class OtherModels(OnTinyModel):
     @operation(weight=1)
     def score_with_t5(self, random: Random) -> None:
         self._t5.set_context(random.choice(_TEXTS))
-        scores = self._t5.score(_TEXTS)  # another thread may have changed the input by now
+        # Another thread may have changed the input by now, so the scores of any input will do.
+        scores = self._t5.score(_TEXTS)
         nearest = min(self._t5_scores, key=lambda each: np.abs(np.subtract(each, scores)).max())
         _check(scores, nearest, "T5")

@@ -1,4 +1,4 @@
-"""What befalls a whole process: Ctrl-C, fork and exit."""
+"""What happens to a whole process: Ctrl-C, fork and exit."""
 
 import faulthandler
 import gc
@@ -40,7 +40,10 @@ class Process(Core, Sessions, Serving):
 
     @operation(weight=1)
     def interrupt(self, random: Random) -> None:
-        """The exception is kept, as in a REPL, while another thread checks that all is free."""
+        """Interrupt a call on the main thread, and check from another that it left no lock held.
+
+        The exception is kept alive during the check, as a REPL would keep it.
+        """
         session = self._own_session
         mutex, store = self._own_mutex, random.choice(self._stores)
         prompts = [some_tokens(random, 6) for _ in range(2)]
@@ -66,7 +69,9 @@ class Process(Core, Sessions, Serving):
         def job() -> None:
             session.set_context(prompts[0])
             action = random.choice([borrow, converse, keep, lambda: session.tokens])
-            gc.disable()  # or it could land in the finalizer of any thread's litter
+            # A collection would run the finalizers of other threads' objects on this thread, and
+            # the interrupt could land in one of those.
+            gc.disable()
             kept = until_interrupted(action, random.uniform(1e-5, 1e-3))
             gc.enable()
             expect(session.tokens in prompts, True, "whether the tokens are one of the prompts")

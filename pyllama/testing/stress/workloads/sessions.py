@@ -26,12 +26,12 @@ _WORD = 3
 
 
 @contextlib.contextmanager
-def _unless_closed_or(session: Session, *fair: type[Exception]) -> Iterator[None]:
+def _unless_closed_or(session: Session, *allowed: type[Exception]) -> Iterator[None]:
     try:
         yield
     except ClosedError:
         expect(session.closed, True, "after a ClosedError, session.closed")
-    except fair:
+    except allowed:
         pass
 
 
@@ -44,11 +44,13 @@ def _checked(state: State) -> State:
 class Sessions(Completions):
     def __init__(self) -> None:
         super().__init__()
-        # Whatever is done to one of these, it holds the start of one text that continues greedily.
+        # The rule for `_shared`: each session always holds a prefix of `_text`. That text is the
+        # model's greedy output, so completing keeps the rule, as truncating and restoring do.
         self._text = greedy_text(_TEXT_LENGTH)
         self._shared = [self._new_shared(speculate) for speculate in SPECULATION]
         self._saved = self._shared[0].save()
-        # This one only grows, by whole words. Beside it are the words known to be in it.
+        # The rule for `_append_only`: it only grows, by *words* of `_WORD` equal tokens, and no
+        # word is torn or lost. The list beside the session has the words known to be in it.
         self._append_only: tuple[Session, list[int]] = self._session(6 * _WORD), []
         self._private = threading.local()
 
@@ -96,10 +98,12 @@ class Sessions(Completions):
     @operation(weight=4)
     def complete(self, random: Random) -> None:
         def start(session: Session) -> None:
-            most, text = random.randrange(8), self._text
-            completion = session.complete(most)
+            max_tokens, text = random.randrange(8), self._text
+            completion = session.complete(max_tokens)
             self._pending.append(
-                Pending(completion, session, most, lambda result: text[: result.prompt_tokens])
+                Pending(
+                    completion, session, max_tokens, lambda result: text[: result.prompt_tokens]
+                )
             )
 
         self._with_shared(random, start)
@@ -123,25 +127,25 @@ class Sessions(Completions):
             self._shared[slot] = old.deep_copy()
         if self._shared[slot] is old:
             self._shared[slot] = self._new_shared(random.choice(SPECULATION))
-        if random.random() < 0.7:  # or it is dropped, perhaps with a completion running
+        if random.random() < 0.7:  # Otherwise it is only dropped, perhaps while it generates.
             old.close()
             refused(old.save, "a closed session", ClosedError)
 
     @operation(weight=1)
     def converse(self, random: Random) -> None:
-        """On a session of this thread's own, where the exact outcome is known."""
+        """Generate on a session that only this thread uses, where the exact outcome is known."""
         if not hasattr(self._private, "session"):
             self._private.session = self._session(32)
         session: Session = self._private.session
-        prompt, most = some_tokens(random, 6), random.randrange(8)
+        prompt, max_tokens = some_tokens(random, 6), random.randrange(8)
         if is_chat := random.random() < 0.4:
             messages = some_chat(random)
             prompt = self._with_model(lambda model: model.chat_prompt(messages))
-            completion = session.chat(messages, max_tokens=most)
+            completion = session.chat(messages, max_tokens=max_tokens)
         else:
             session.set_context(prompt)
-            completion = session.complete(most)
-        pending = Pending(completion, session, most, lambda _: prompt, is_chat=is_chat)
+            completion = session.complete(max_tokens)
+        pending = Pending(completion, session, max_tokens, lambda _: prompt, is_chat=is_chat)
         refused(session.logits, "a session with an open completion", BusyError)
         if random.random() < 0.5:
             pending.cancelled = True

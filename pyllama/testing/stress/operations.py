@@ -1,4 +1,4 @@
-"""What a stress run does: a class with operations, and how the child process finds it."""
+"""How a workload marks its operations, and how the child process finds the workload's class."""
 
 import importlib
 import inspect
@@ -30,13 +30,14 @@ def operation(method: Any = None, /, *, weight: float = 1) -> Any:
     return mark if method is None else mark(method)
 
 
-def weights(workload: type) -> dict[str, float]:
+def operation_weights(workload: type) -> dict[str, float]:
     marked = inspect.getmembers(workload, lambda member: hasattr(member, "__stress_weight__"))
     return {name: method.__stress_weight__ for name, method in marked}
 
 
-def address_of(workload: type) -> list[str]:
-    if not isinstance(workload, type) or not weights(workload):
+def workload_location(workload: type) -> list[str]:
+    """The module, file and name of the class, from which `load_workload` gets it in the child."""
+    if not isinstance(workload, type) or not operation_weights(workload):
         raise TypeError(f"the workload must be a class with @operation methods, not {workload!r}")
     file = getattr(sys.modules.get(workload.__module__), "__file__", None)
     if "<locals>" in workload.__qualname__ or not file or not os.path.isfile(file):
@@ -47,7 +48,7 @@ def address_of(workload: type) -> list[str]:
     return [workload.__module__, os.path.abspath(file), workload.__qualname__]
 
 
-def load(module: str, file: str, name: str) -> Any:
+def load_workload(module: str, file: str, name: str) -> Any:
     namespace = None
     if module != "__main__":
         try:
