@@ -25,7 +25,7 @@ class Suggester:
         return self._latest
 
     async def _suggest(self, before, after):
-        async with self._turn:  # the cancelled task first lets go of the session
+        async with self._turn:  # wait until the cancelled task has let go of the session
             prompt = self._prompt(before, after)
             if not prompt:
                 return "", 0, 0
@@ -47,7 +47,7 @@ class Suggester:
                 return prompt
             if len(above) <= 1 and not below:
                 return []  # the cursor's line alone is too long
-            # Whole lines go, so that the prompt starts the same after the next keystroke.
+            # Drop whole lines, so that the prompt starts the same after the next keystroke.
             above, below = above[len(above) // 2 :], below[: len(below) // 2]
 
 

@@ -28,7 +28,8 @@ with ExitStack() as cleanup:
     cleanup.callback(lib.llama_model_free, model)
 
     params = lib.llama_context_default_params()
-    params.n_ctx = params.n_batch = params.n_ubatch = LENGTH  # else keys and values do not learn
+    # The weights for keys and values learn only if the whole context is decoded in one piece.
+    params.n_ctx = params.n_batch = params.n_ubatch = LENGTH
     params.type_k = params.type_v = lib.GGML_TYPE_F32  # the backward pass cannot read F16
     params.n_threads = params.n_threads_batch = 1
     ctx = lib.llama_init_from_model(model, params)

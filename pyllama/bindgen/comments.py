@@ -35,10 +35,12 @@ def _continuations(lines: list[str], last: int) -> list[str]:
 
 
 def _above(lines: list[str], end: int) -> list[str]:
+    """The lines of the comment that ends on line `end`, without the comment's markers."""
     start = end
     while start and _is_comment(lines[start - 1]):
         start -= 1
     if start < end:
+        # The first of these lines may only continue the trailing comment of the line above them.
         start += len(_continuations(lines, start)) if start else 0
         return [line.strip().lstrip("/") for line in lines[start:end]]
     if not end or not lines[end - 1].rstrip().endswith("*/"):

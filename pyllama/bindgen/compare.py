@@ -53,26 +53,26 @@ def _index(api: c.Api) -> dict[tuple[str, str], c.Declaration]:
     }
 
 
-def _essence(ctype: c.CType) -> c.CType:
-    """A type less what the machine does not see: typedefs, `const` and parameter names."""
+def _abi_type(ctype: c.CType) -> c.CType:
+    """`ctype` less all that does not affect the ABI: typedefs, `const` and parameter names."""
     match ctype:
         case c.Alias(target=target):
-            return _essence(target)
+            return _abi_type(target)
         case c.Pointer(target):
-            return c.Pointer(_essence(target))
+            return c.Pointer(_abi_type(target))
         case c.Array(item, length):
-            return c.Array(_essence(item), length)
+            return c.Array(_abi_type(item), length)
         case c.Signature(result, parameters, variadic):
-            bare = tuple(c.Parameter(None, _essence(each.type)) for each in parameters)
-            return c.Signature(_essence(result), bare, variadic)
+            bare = tuple(c.Parameter(None, _abi_type(each.type)) for each in parameters)
+            return c.Signature(_abi_type(result), bare, variadic)
     return replace(ctype, const=False)
 
 
 def _compare_types(old: c.CType, new: c.CType, name: str) -> Iterator[_Finding]:
     was, now = c.spell(old, name), c.spell(new, name)
-    breaks = c.spell(_essence(old)) != c.spell(_essence(new))
-    if breaks and was == now:  # a typedef has changed
-        was, now = c.spell(_essence(old), name), c.spell(_essence(new), name)
+    breaks = c.spell(_abi_type(old)) != c.spell(_abi_type(new))
+    if breaks and was == now:  # The spelling is the same, so a typedef behind it has changed.
+        was, now = c.spell(_abi_type(old), name), c.spell(_abi_type(new), name)
     if was != now:
         yield f"was: {was}", breaks
         yield f"now: {now}", breaks
@@ -89,7 +89,7 @@ def _compare_enums(old: c.Enum, new: c.Enum) -> Iterator[_Finding]:
             yield f"{name}: {was[name]!r} -> {now[name]!r}", True
 
 
-def _place(field: c.Field) -> str:
+def _describe_field(field: c.Field) -> str:
     return f"{c.spell(field.type, field.name or '')} at offset {field.offset}"
 
 
@@ -128,10 +128,10 @@ class _Comparison:
             yield f"fields reordered: {', '.join(new_order)}", old.kind == "struct"
         for name in was | now:
             if name not in was:
-                # Even in former padding: old code leaves it unset.
-                yield f"added field {_place(now[name])}", old.kind == "struct"
+                # A new field breaks the ABI even if it fits into padding: old code never sets it.
+                yield f"added field {_describe_field(now[name])}", old.kind == "struct"
             elif name not in now:
-                yield f"removed field {_place(was[name])}", True
+                yield f"removed field {_describe_field(was[name])}", True
             else:
                 if was[name].offset != now[name].offset:
                     yield (

@@ -1,4 +1,14 @@
-"""Annotations for the ctypes module. The private names in them are those of its template."""
+"""Type annotations for the ctypes module.
+
+ctypes converts a value differently in each place, so one C type has several annotations. These are
+the ones for `const char *`:
+
+    as a result, or as a callback's argument    bytes | _Any
+    as an argument                              _Text
+    assigned to a field                         bytes | c_char_p | None
+
+The names that start with an underscore are defined in `templates/ctypes.txt`.
+"""
 
 import ctypes
 
@@ -13,11 +23,14 @@ from pyllama.bindgen.python_text import (
 from pyllama.bindgen.scalars import CTYPES_NAMES
 
 _SCALARS = sorted(set(CTYPES_NAMES.values()))
-_TAKEN_SCALARS = {"int": "_Int", "float": "_Float", "bool": "_Bool", "bytes": "_Char"}
+_ACCEPTED_SCALARS = {"int": "_Int", "float": "_Float", "bool": "_Bool", "bytes": "_Char"}
 
 
 def scalar_pointer_aliases() -> list[str]:
-    """To a type checker `c_int` and `c_int32` differ, though ctypes makes them one class."""
+    """Define aliases that accept a pointer to a scalar under any of that scalar's names.
+
+    At run time `c_int` and `c_int32` are one class, but a type checker takes them for two.
+    """
     lines = []
     for name in _SCALARS:
         same = [each for each in _SCALARS if getattr(ctypes, each) is getattr(ctypes, name)]
@@ -27,7 +40,7 @@ def scalar_pointer_aliases() -> list[str]:
 
 
 class Annotations:
-    """ctypes converts a value in one way for results, another for arguments, a third for fields."""
+    """Writes the annotations for the functions, callbacks and structs of one API."""
 
     def __init__(self, api: c.Api) -> None:
         self._name = TypeNames(api)
@@ -35,13 +48,14 @@ class Annotations:
 
     def parameters(self, signature: c.Signature) -> list[str]:
         named = zip(parameter_names(signature), signature.parameters, strict=True)
-        listed = [f"{name}: {self._taken(each.type)}" for name, each in named]
+        listed = [f"{name}: {self._argument_type(each.type)}" for name, each in named]
         return [*listed, "/", "*args: _Any"] if signature.variadic else listed
 
     def callback_base(self, signature: c.Signature) -> str:
-        given = ", ".join(self.given(each.type) for each in signature.parameters)
-        ignored = self.given(signature.result) == "None"
-        return f"_Callback[[{given}], {'object' if ignored else self._stored(signature.result)}]"
+        arguments = ", ".join(self.result_type(each.type) for each in signature.parameters)
+        is_void = self.result_type(signature.result) == "None"
+        result = "object" if is_void else self._field_write_type(signature.result)
+        return f"_Callback[[{arguments}], {result}]"
 
     def members(self, record: c.Record) -> list[str]:
         """The constructor and the fields of a struct, as lines of its class."""
@@ -49,13 +63,15 @@ class Annotations:
         fields = {each.name: each.type for each in record.members if each.name}
         fields = {name: ctype for name, ctype in fields.items() if identifier(name) == name}
         if list(fields) == [each.name for each in record.fields or ()]:
-            listed = [f"{name}: {self._stored(ctype)} = ..." for name, ctype in fields.items()]
+            listed = [
+                f"{name}: {self._field_write_type(ctype)} = ..." for name, ctype in fields.items()
+            ]
             lines = ["def __init__(", "    _self,", *(f"    {each}," for each in listed)]
             lines.append(") -> None: ...")
         else:
             lines = []
         return lines + [
-            f"{name}: _Field[{self._read(ctype)}, {self._stored(ctype)}]"
+            f"{name}: _Field[{self._field_read_type(ctype)}, {self._field_write_type(ctype)}]"
             for name, ctype in fields.items()
         ]
 
@@ -83,10 +99,11 @@ class Annotations:
                 return f"_Pointer[{self.ctypes_class(target)}]"
         return "_Any"
 
-    def given(self, ctype: c.CType) -> str:
+    def result_type(self, ctype: c.CType) -> str:
         """The type of a result, or of a callback's argument."""
         match ctype.resolved, self.ctypes_class(ctype):
-            # Null gives None. `| Any` allows a test for it, and demands none.
+            # A null pointer comes back as None. With `| Any` a caller may test for that, but is not
+            # forced to, as it would be by `| None`.
             case _, "c_char_p":
                 return "bytes | _Any"
             case _, "c_void_p":
@@ -97,10 +114,10 @@ class Annotations:
                 return f"_Values[{self.ctypes_class(target)}, {item}, list[{item}]]"
         return python_type(ctype) or self.ctypes_class(ctype)
 
-    def _read(self, ctype: c.CType) -> str:
-        return "bytes" if self.ctypes_class(ctype) == "_Array[c_char]" else self.given(ctype)
+    def _field_read_type(self, ctype: c.CType) -> str:
+        return "bytes" if self.ctypes_class(ctype) == "_Array[c_char]" else self.result_type(ctype)
 
-    def _stored(self, ctype: c.CType) -> str:
+    def _field_write_type(self, ctype: c.CType) -> str:
         """What may be assigned to a field."""
         own = self.ctypes_class(ctype)
         match ctype.resolved, own:
@@ -115,9 +132,9 @@ class Annotations:
             case c.Pointer(target), _ if own.startswith("_Pointer["):
                 item = self.ctypes_class(target)
                 return f"_{item}_field" if item in _SCALARS else f"_Storage[{item}]"
-        return _TAKEN_SCALARS.get(python_type(ctype) or "", own)
+        return _ACCEPTED_SCALARS.get(python_type(ctype) or "", own)
 
-    def _taken(self, ctype: c.CType) -> str:
+    def _argument_type(self, ctype: c.CType) -> str:
         """What may be passed as an argument."""
         own = self.ctypes_class(ctype)
         match ctype.resolved, own:
@@ -132,4 +149,4 @@ class Annotations:
                 if isinstance(tag := target.resolved, c.Tag) and tag.name in self._opaque:
                     return f"{own} | None"
                 return f"_{item}_argument" if item in _SCALARS else f"_Reference[{item}]"
-        return _TAKEN_SCALARS.get(python_type(ctype) or "", own)
+        return _ACCEPTED_SCALARS.get(python_type(ctype) or "", own)

@@ -1,4 +1,15 @@
-"""Derives each function's ownership checks, as arguments for `pyllama.checked.checks.Checks`."""
+"""Derives each function's ownership rule from its signature and the tables in `handles.py`.
+
+For example, `llama_init_from_model(struct llama_model * model, struct llama_context_params params)`
+returns a `struct llama_context *`. Both structs are in `HANDLE_TYPES`, so argument 0 and the result
+are handles. `NULLABLE` does not list the function, so the argument may not be null. The name has
+`_init_`, which `MAKERS` matches, so the result is a new object. The rule is:
+
+    {"names": ["model", "params"], "handles": [[0, "llama_model", false]],
+     "result": "llama_context", "action": "makes"}
+
+`_Rule` in `pyllama/checked/checks.py` explains each field.
+"""
 
 import json
 import re
@@ -48,7 +59,7 @@ def emit_rules(api: c.Api) -> str:
 
 
 def emit_ctypes_checks(api: c.Api) -> str:
-    """What follows a ctypes module, to put its functions under the checks."""
+    """The code to append to a ctypes module, which replaces its functions by checked ones."""
     return _CTYPES_CHECKS.format(rules=emit_rules(api))
 
 
@@ -78,12 +89,13 @@ def _types_in(signature: c.Signature) -> list[c.CType]:
 
 
 def _target(ctype: c.CType | None) -> c.CType | None:
+    """The type that `ctype` points to, or None if it is not a pointer."""
     resolved = ctype and ctype.resolved
     return resolved.target.resolved if isinstance(resolved, c.Pointer) else None
 
 
 def _struct(ctype: c.CType | None) -> str | None:
-    """The name of the struct that this points to."""
+    """The name of the struct that `ctype` points to, or None if it points to no struct."""
     target = _target(ctype)
     return target.name if isinstance(target, c.Tag) and target.kind == "struct" else None
 
@@ -94,7 +106,7 @@ class _Deriver:
         self._records = {each.name: each for each in api.all(c.Record)}
 
     def rule(self, function: c.Function) -> dict[str, Any]:
-        """Empty if the function has nothing to do with handles."""
+        """The function's rule, which is empty if the function has nothing to do with handles."""
         name, signature = function.name, function.signature
         names = parameter_names(signature)
         types = [each.type for each in signature.parameters]
@@ -105,6 +117,8 @@ class _Deriver:
         )
         is_maker = bool(re.search(MAKERS, name))
         outputs = tuple(self._outputs(signature, names, is_maker))
+        # A pointer to handles is an array, unless its name starts with `out`. Its length is the
+        # next parameter whose name starts with `n_`.
         arrays = tuple(
             (at, kind, count)
             for at, ctype in enumerate(types)
@@ -135,12 +149,16 @@ class _Deriver:
         return {key: value for key, value in rule.items() if value or key == "names"}
 
     def _handle(self, ctype: c.CType | None) -> str | None:
+        """The handle type that `ctype` points to, or None if `ctype` is not a handle."""
         return name if (name := _struct(ctype)) in self._types else None
 
     def _outputs(
         self, signature: c.Signature, names: list[str], is_maker: bool
     ) -> Iterator[tuple[int | None, str | None, str]]:
-        """New handles that are not the result itself: the argument, its field, and the type."""
+        """The places, other than the result itself, where the function leaves a new handle.
+
+        Yields the argument's position (None for the result), the field, and the handle's type.
+        """
         for field in self._fields(signature.result) if is_maker else ():
             if (kind := self._handle(field.type)) and not self._types[kind].internal:
                 yield None, field.name, kind

@@ -1,4 +1,14 @@
-"""Writes a Python module that binds a prefix with the standard library alone."""
+"""Writes a Python module that binds a prefix with the standard library alone.
+
+The module starts with `templates/ctypes.txt`, and has each declaration after that, in the headers'
+order. For example, `uint32_t llama_n_ctx(const struct llama_context * ctx);` becomes:
+
+    @_function(_llama, "llama_n_ctx", c_uint32, ctx=llama_context_p)
+    def llama_n_ctx(ctx: _Pointer[llama_context] | None) -> int:
+
+The `def` has only a docstring, and is there for editors and type checkers. At run time `_function`
+replaces it by the C function.
+"""
 
 import os
 from collections.abc import Iterator
@@ -31,7 +41,10 @@ _LARGEST_IN_REGISTERS = 32
 
 
 def callable_by_ctypes(api: c.Api) -> c.Api:
-    """Omit what libffi would call wrongly: it has no unions, and guesses at their registers."""
+    """`api` less the functions that pass a small union with floats in it by value.
+
+    ctypes calls through libffi, which knows no unions and may put one into the wrong registers.
+    """
     records = {each.name: each for each in api.all(c.Record)}
 
     def record_of(ctype: c.CType) -> c.Record | None:
@@ -76,21 +89,22 @@ def emit_ctypes(binding: Binding) -> str:
         folder=repr(str(binding.libraries["llama"].parent)),
         imports=fill(imports, 100, initial_indent=_INDENT, subsequent_indent=_INDENT),
         scalar_pointers=indent("\n".join(scalar_pointer_aliases()), _INDENT),
-        loads="\n".join(_loads(binding)),
+        loads="\n".join(_load_statements(binding)),
     )
     omitted = [f"# Not bound: {each}" for each in binding.api.omissions]
     return "\n".join([preamble, *module.lines, "", *omitted]) + "\n"
 
 
-def _loads(binding: Binding) -> Iterator[str]:
+def _load_statements(binding: Binding) -> Iterator[str]:
     for name in binding.libraries:
-        yield f"{_handle(name)} = _load{shared_libraries.library_patterns(name)}"
+        yield f"{_library_variable(name)} = _load{shared_libraries.library_patterns(name)}"
     if binding.backend_folder:
         folder = os.path.relpath(binding.backend_folder, binding.libraries["llama"].parent)
-        yield f"{_handle('ggml-cpu')} = _load_backends({_handle('ggml')}, {folder!r})"
+        cpu, ggml = _library_variable("ggml-cpu"), _library_variable("ggml")
+        yield f"{cpu} = _load_backends({ggml}, {folder!r})"
 
 
-def _handle(library: str) -> str:
+def _library_variable(library: str) -> str:
     return "_" + library.replace("-", "_")
 
 
@@ -111,12 +125,14 @@ def _wrapped(opening: str, items: list[str], closing: str) -> str:
 
 
 def _typed_as(for_checkers: list[str], at_run_time: list[str]) -> list[str]:
-    """A type that is made by a call is only a variable to a type checker, so it gets its own."""
+    """Define a type twice. A checker takes `x = POINTER(y)` for a variable, and not for a type."""
     branches = (indent("\n".join(lines), _INDENT) for lines in (for_checkers, at_run_time))
     return ["if TYPE_CHECKING:", "\nelse:\n".join(branches)]
 
 
 class _Module:
+    """Collects the lines of the module, one declaration at a time."""
+
     def __init__(self, binding: Binding) -> None:
         self.lines: list[str] = []
         self._exports = binding.exports
@@ -128,7 +144,8 @@ class _Module:
         self._pointers: set[str] = set()
 
     def declare(self, declaration: c.Declaration) -> None:
-        # Naming a type may write its class, so each case names types before it adds its own lines.
+        # `_type` appends a class or a pointer type to `self.lines` the first time that it is used.
+        # So each case collects its own lines first, and they are appended after those at the end.
         name = declaration.name
         match declaration:
             case c.Constant():
@@ -166,10 +183,14 @@ class _Module:
         name, signature, hint = function.name, function.signature, function.deprecated
         prototype = self._prototype(signature, *["True"] * signature.variadic)
         parameters = self._annotations.parameters(signature)
-        result = self._annotations.given(signature.result)
+        result = self._annotations.result_type(signature.result)
         return [
             "",
-            _wrapped("@_function(", [_handle(self._exports[name]), f'"{name}"', *prototype], ")"),
+            _wrapped(
+                "@_function(",
+                [_library_variable(self._exports[name]), f'"{name}"', *prototype],
+                ")",
+            ),
             *([] if hint is None else [f"@_deprecated({hint!r})"]),
             _wrapped(f"def {identifier(name)}(", parameters, f") -> {result}:"),
             *docstring(describe(function, c.spell(signature, name)), _INDENT),
@@ -201,6 +222,8 @@ class _Module:
             anonymous += [] if field.name else [label]
             kind = self._type(field.type, inline_name=f"_{name}_{label}")
             rows.append((f'("{label}", {kind}),', field.comment))
+        # If the struct was mentioned before its definition, or points to itself, then its class is
+        # written already. The fields are then assigned to the class from outside.
         if name in self._classes:
             lines, owner, margin = [""], f"{name}.", ""
         else:
@@ -212,7 +235,7 @@ class _Module:
         return [*lines, f"{margin}]", ""]
 
     def _pointer_to(self, name: str) -> str:
-        """A record's pointer type is named once: that reads, compiles and loads faster."""
+        """The pointer type for `name`. A record's is defined once, as `name_p`, to load faster."""
         short = f"{name}_p"
         if name not in self._classes or short in self._c_names:
             return f"POINTER({name})"
@@ -222,6 +245,7 @@ class _Module:
         return short
 
     def _type(self, ctype: c.CType, inline_name: str = "") -> str:
+        """The ctypes expression for `ctype`. A nameless struct's class is called `inline_name`."""
         match ctype:
             case c.Builtin(name):
                 return CTYPES_NAMES.get(name, "None")

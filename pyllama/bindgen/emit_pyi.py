@@ -49,9 +49,9 @@ class _Stubs:
         lines += docstring(describe(record), _INDENT)
         lines.append(f"{_INDENT}_c_name: Literal[{record.name!r}]")
         for field in record.members:
-            # What may be stored in a pointer is more than what is read from it.
+            # A pointer field accepts more types than it returns, which one annotation cannot say.
             is_pointer = isinstance(field.type.resolved, c.Pointer | c.Array)
-            kind = "Any" if is_pointer else self._given(field.type)
+            kind = "Any" if is_pointer else self._result_type(field.type)
             lines.append(f"{_INDENT}{identifier(field.name or '')}: {kind}")
             lines += docstring(field.comment, _INDENT)
         return [*lines, f"{self._name(record)}_p: TypeAlias = Pointer[{self._name(record)}]", ""]
@@ -59,9 +59,13 @@ class _Stubs:
     def function(self, function: c.Function) -> list[str]:
         signature = function.signature
         named = zip(parameter_names(signature), signature.parameters, strict=True)
-        listed = ["self", *(f"{name}: {self._taken(each.type)}" for name, each in named), "/"]
+        listed = [
+            "self",
+            *(f"{name}: {self._argument_type(each.type)}" for name, each in named),
+            "/",
+        ]
         listed += ["*args: CData"] * signature.variadic
-        result = self._given(signature.result)
+        result = self._result_type(signature.result)
         hint = function.deprecated
         return [
             *([] if hint is None else [f"{_INDENT}@deprecated({hint!r})"]),
@@ -69,8 +73,8 @@ class _Stubs:
             *docstring(describe(function, c.spell(signature, function.name)), _INDENT * 2),
         ]
 
-    def _given(self, ctype: c.CType) -> str:
-        """The type of what CFFI gives for a `ctype`."""
+    def _result_type(self, ctype: c.CType) -> str:
+        """The Python type that CFFI returns for a `ctype`."""
         if scalar := python_type(ctype):
             return scalar
         match ctype.resolved:
@@ -85,18 +89,18 @@ class _Stubs:
         raise TypeError(f"unknown kind of type: {ctype!r}")
 
     def _item(self, ctype: c.CType) -> str:
-        return self._given(ctype).replace("None", "Any")
+        return self._result_type(ctype).replace("None", "Any")
 
-    def _taken(self, ctype: c.CType) -> str:
-        """The type of what CFFI takes for a `ctype`."""
+    def _argument_type(self, ctype: c.CType) -> str:
+        """The Python types that CFFI accepts for a `ctype`."""
         match ctype.resolved:
             case c.Tag("struct" | "union") as tag:
                 return f"{self._name(tag)} | dict[str, Any]"
             case c.Pointer(target):
-                return self._taken_pointer(target.resolved)
-        return self._given(ctype)
+                return self._pointer_argument_type(target.resolved)
+        return self._result_type(ctype)
 
-    def _taken_pointer(self, target: c.CType) -> str:
+    def _pointer_argument_type(self, target: c.CType) -> str:
         pointer = f"PointerTo[{self._item(target)}]"
         match target:
             case c.Signature():
@@ -110,7 +114,6 @@ class _Stubs:
             case c.Tag(name=name) if name in self._opaque:
                 return pointer
             case c.Builtin() | c.Tag("enum"):
-                return (
-                    f"{pointer} | list[{self._given(target)}] | tuple[{self._given(target)}, ...]"
-                )
+                item = self._result_type(target)
+                return f"{pointer} | list[{item}] | tuple[{item}, ...]"
         return f"{pointer} | list[Any]"

@@ -20,8 +20,8 @@ class Integer:
     bits: int = 32
     unsigned: bool = False
 
-    def holding(self, value: int) -> "Integer":
-        """`value`, wrapped around to fit this one's type."""
+    def with_value(self, value: int) -> "Integer":
+        """An integer of the same type as this one, with `value` wrapped around to fit."""
         lowest = 0 if self.unsigned else -(1 << self.bits - 1)
         return Integer((value - lowest) % (1 << self.bits) + lowest, self.bits, self.unsigned)
 
@@ -78,7 +78,9 @@ def evaluate(node: Any, scope: Scope) -> Value:
         case c_ast.BinaryOp():
             return _binary(node.op, integer(node.left, scope), integer(node.right, scope))
         case c_ast.TernaryOp():
-            either, other = _balanced(integer(node.iftrue, scope), integer(node.iffalse, scope))
+            either, other = _to_common_type(
+                integer(node.iftrue, scope), integer(node.iffalse, scope)
+            )
             return either if integer(node.cond, scope).value else other
         case c_ast.Cast():
             return convert(evaluate(node.expr, scope), scope.type_of(node.to_type))
@@ -95,14 +97,15 @@ def integer(node: Any, scope: Scope) -> Integer:
 def convert(value: Value, ctype: CType) -> Value:
     match value, ctype.resolved:
         case Integer(number), Tag("enum"):
-            return Integer(0).holding(number)
+            return Integer(0).with_value(number)
         case Integer(number) | float(number), Builtin("bool"):
             return Integer(int(bool(number)))
         case Integer(number) | float(number), Builtin("float" | "double" as name):
             return ctypes.c_float(number).value if name == "float" else float(number)
         case Integer(number), Builtin(name) if name in scalars.CTYPES_NAMES:
             bits = 8 * scalars.size_and_alignment(name)[0]
-            converted = Integer(0, bits, scalars.is_unsigned(name)).holding(number)
+            converted = Integer(0, bits, scalars.is_unsigned(name)).with_value(number)
+            # C promotes a narrower integer to `int` before it computes with it.
             return converted if bits >= 32 else Integer(converted.value)
     raise InexpressibleError(f"it is a constant of type {spell(ctype)}")
 
@@ -119,6 +122,8 @@ def _literal(kind: str, text: str) -> Value:
     digits = text.lower().rstrip("ul")
     suffix = text.lower()[len(digits) :]
     value = int(digits, 8 if digits.isdigit() and digits[0] == "0" else 0)
+    # A literal has the first type that its value fits. Without a `u`, only an octal or a
+    # hexadecimal one, which starts with 0, can become unsigned.
     signs = [True] if "u" in suffix else [False, True] if digits[0] == "0" else [False]
     for bits in [64] if "l" in suffix else [32, 64]:
         for unsigned in signs:
@@ -134,24 +139,24 @@ def _unary(op: str, operand: Value) -> Value:
         case "-", float(number):
             return -number
         case "-" | "~", Integer(value) as typed:
-            return typed.holding(-value if op == "-" else ~value)
+            return typed.with_value(-value if op == "-" else ~value)
         case "!", Integer(value):
             return Integer(int(not value))
     raise InexpressibleError(f"the operator {op} is not supported here")
 
 
-def _balanced(a: Integer, b: Integer) -> tuple[Integer, Integer]:
+def _to_common_type(a: Integer, b: Integer) -> tuple[Integer, Integer]:
     """C's usual arithmetic conversions."""
     common = max(a, b, key=lambda each: (each.bits, each.unsigned))
-    return common.holding(a.value), common.holding(b.value)
+    return common.with_value(a.value), common.with_value(b.value)
 
 
 def _binary(op: str, a: Integer, b: Integer) -> Integer:
     if op in ("<<", ">>"):
         if not 0 <= b.value < a.bits:
             raise InexpressibleError("it shifts by more than its width")
-        return a.holding(a.value << b.value if op == "<<" else a.value >> b.value)
-    a, b = _balanced(a, b)
+        return a.with_value(a.value << b.value if op == "<<" else a.value >> b.value)
+    a, b = _to_common_type(a, b)
     if op in _TESTS:
         return Integer(int(bool(_TESTS[op](a.value, b.value))))
-    return a.holding(_ARITHMETIC[op](a.value, b.value))
+    return a.with_value(_ARITHMETIC[op](a.value, b.value))

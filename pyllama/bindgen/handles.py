@@ -5,15 +5,17 @@ from typing import Literal, NamedTuple
 
 class HandleType(NamedTuple):
     sharing: Literal["shared", "thread-bound", "part"]
-    """A part is got from another handle, and has that one's owner and lifetime."""
+    """Which threads may use it. A *part* comes from another handle, as a context's memory does,
+    and has that handle's owner and lifetime."""
     freed_by: str = ""
-    """Names, of which each llama.cpp has some."""
+    """The functions that free it, separated by spaces. A given llama.cpp may lack some of them."""
     keeps: str = ""
-    """The types of those arguments of its maker that it keeps alive."""
+    """Handle types, separated by spaces. The object points to the arguments of these types that it
+    was made from, so those must not be freed before it is."""
     freed_with_kept: bool = False
-    """Freeing what it keeps frees it too."""
+    """Whether it is freed along with the object that it keeps, as an adapter is with its model."""
     internal: bool = False
-    """llama.cpp also makes these for itself, and shows them in callbacks and struct fields."""
+    """Whether llama.cpp also makes these for itself, and passes them in callbacks and fields."""
 
 
 def _bound(freed_by: str, keeps: str = "", internal: bool = False) -> HandleType:
@@ -54,13 +56,16 @@ HANDLE_TYPES = {
 }
 
 MAKERS = r"_(init|new|load|create|clone|copy|alloc|buffer_from|get_placeholder|get_voice)(_|$)"
-"""A function that gives a handle makes it if its name has one of these; any other only shows it."""
+"""If the name of a function that returns a handle matches this, the handle is a new object that the
+caller has to free. Any other function returns an object that exists already."""
 
 MOVES = {
-    # The first handle takes the second as a part of itself, or gives a part up as the result.
+    # "adopts": the first handle takes the second over, and will free it.
+    # "releases": it gives up an object that it had adopted, and returns that.
     "llama_sampler_chain_add": "adopts",
     "llama_sampler_chain_remove": "releases",
-    # The first handle keeps the others alive from now on; or those in place of the last call's.
+    # "keeps": the first handle points to the other handles from now on.
+    # "replaces": the same, but it lets go of those from the function's previous call.
     "llama_set_sampler": "keeps",
     "mtmd_batch_add_chunk": "keeps",
     "llama_set_adapters_lora": "replaces",
@@ -70,7 +75,7 @@ MOVES = {
 }
 
 CLEARS = {
-    # The parts that were got from the argument of this type are gone after the call.
+    # The function frees the parts of its argument of this type, so pointers to them go stale.
     "mtmd_tokenize": "mtmd_input_chunks",
     "mtmd_tokenize_from_parts": "mtmd_input_chunks",
     "llama_sampler_chain_remove": "llama_sampler",
@@ -78,7 +83,8 @@ CLEARS = {
 }
 
 NULLABLE = {
-    # Functions, as a regex, and the type that may be null there. So may whatever is freed.
+    # A regex of function names, and the handle type that may be null in those functions. With `:n`
+    # that holds only for the argument in position n. A function that frees always accepts null.
     "llama_memory_.*": "llama_memory_i",
     "llama_set_sampler|llama_sampler_chain_get": "llama_sampler",
     "llama_set_ctx_state_src:1": "llama_context",
@@ -90,4 +96,3 @@ NULLABLE = {
     "(llama|ggml)_opt_epoch|ggml_opt_eval": "ggml_opt_result",
     "ggml_graph_dump_dot:1": "ggml_cgraph",
 }
-"""With `:n`, only as the argument in that position."""

@@ -38,7 +38,10 @@ class Alias(CType):
 
 @dataclass(frozen=True)
 class Tag(CType):
-    """A use of a struct, union or enum. An untagged one goes by its typedef's name."""
+    """A use of a struct, union or enum.
+
+    For `typedef struct { ... } x`, which has no tag, `name` is the typedef's and `tagged` is False.
+    """
 
     kind: Literal["struct", "union", "enum"]
     name: str
@@ -185,7 +188,7 @@ class Api:
 
 
 def spell(ctype: CType, declarator: str = "") -> str:
-    """Write `declarator` declared as a `ctype`, in C."""
+    """The C text that declares `declarator` to be a `ctype`, such as `const char *name`."""
     const = "const " if ctype.const else ""
     match ctype:
         case Pointer(target):

@@ -1,4 +1,13 @@
-"""Builds the model from pycparser's trees."""
+"""Builds the model from pycparser's trees.
+
+For example, `struct point { char tag; int x; }; int area(struct point * p);` gives
+
+- a `Record` named `point`, of size 8, whose fields have the offsets 0 and 4, and
+- a `Function` named `area`, whose parameter has the type `Pointer(Tag("struct", "point"))`.
+
+A declaration that cannot be bound, such as a struct with a bit-field, raises `InexpressibleError`.
+It becomes an `Omission`, and the rest of the header is still read.
+"""
 
 import re
 from collections.abc import Sequence
@@ -31,12 +40,17 @@ def parse_headers(headers: Sequence[Path]) -> c.Api:
 
 
 def _parse(text: str, typedefs: Sequence[str]) -> list[Any]:
+    """Parse `text`. A C parser has to know which names are types, so those are declared first."""
     prelude = f"typedef int {', '.join(typedefs)};\n"
     return list(CParser().parse(prelude + text).ext[len(typedefs) :])
 
 
 def _parse_statements(statements: list[Statement]) -> list[Any]:
-    """Parse all at once. A node's `coord.file` is the index of its statement."""
+    """Parse all statements as one text.
+
+    A `#line` directive gives each statement its index as its file name. So a node's `coord.file`
+    leads back to its statement, and its `coord.line` is its line in the header.
+    """
     text = []
     for index, statement in enumerate(statements):
         current = None
@@ -80,7 +94,7 @@ class _Builder:
         self._source = source
         self._statement = Statement(c.Location("", 0))
         self._omissions: list[c.Omission] = []
-        # C keeps tags apart from all other names.
+        # The key is `(is_tag, name)`, since in C `struct x` and a plain `x` are different names.
         self._declarations: dict[tuple[bool, str], c.Declaration] = {}
 
     def build(self) -> c.Api:
@@ -110,7 +124,7 @@ class _Builder:
             case c_ast.PtrDecl():
                 return c.Pointer(self.type_of(node.type), const="const" in node.quals)
             case c_ast.ArrayDecl() if node.dim is not None:
-                return c.Array(self._complete(node.type), integer(node.dim, self).value)
+                return c.Array(self._complete_type(node.type), integer(node.dim, self).value)
             case c_ast.ArrayDecl():
                 raise InexpressibleError("it has an array of no fixed length")
             case c_ast.FuncDecl():
@@ -156,8 +170,11 @@ class _Builder:
     def _comment(self, first: int, last: int, file: str = "") -> str:
         return comment_for(self._source.lines[file or self._statement.location.file], first, last)
 
-    def _about(self, name: str, *, has_body: bool = False) -> dict[str, Any]:
-        """What all declarations have. The comments inside a body belong to its members."""
+    def _common_fields(self, name: str, *, has_body: bool = False) -> dict[str, Any]:
+        """The fields that every `Declaration` has, for the current statement.
+
+        With `has_body`, the comments inside the braces are left for the members.
+        """
         statement = self._statement
         first = statement.location.line
         return {
@@ -181,18 +198,20 @@ class _Builder:
         if isinstance(node, c_ast.Typedef):
             ctype = self.type_of(node.type, typedef=name)
             if (False, name) not in self._declarations:
-                self._declarations[False, name] = c.Typedef(**self._about(name), type=ctype)
+                self._declarations[False, name] = c.Typedef(**self._common_fields(name), type=ctype)
             return
         ctype = self.type_of(node.type)
         if name is None:
             return
         if isinstance(signature := ctype.resolved, c.Signature):
             returns = "_Noreturn" not in node.funcspec
-            function = c.Function(**self._about(name), signature=signature, returns=returns)
+            function = c.Function(**self._common_fields(name), signature=signature, returns=returns)
             self._declarations.setdefault((False, name), function)
         elif node.init is not None and ctype.const:
             self.values[name] = value = convert(evaluate(node.init, self), ctype)
-            self._declarations[False, name] = c.Constant(**self._about(name), value=_plain(value))
+            self._declarations[False, name] = c.Constant(
+                **self._common_fields(name), value=_plain(value)
+            )
         else:
             raise InexpressibleError("variables are not bound")
 
@@ -219,8 +238,8 @@ class _Builder:
             value=_plain(evaluate(nodes[0].init, self)),
         )
 
-    def _complete(self, node: Any) -> c.CType:
-        """A type that is held or passed by value, so that its size must be known."""
+    def _complete_type(self, node: Any) -> c.CType:
+        """The type of something that is held or passed by value. Raises if its size is unknown."""
         ctype = self.type_of(node)
         if ctype.resolved != c.Builtin("void"):
             self.size_and_alignment(ctype)
@@ -234,10 +253,11 @@ class _Builder:
         if parameters == (c.Parameter(None, c.Builtin("void")),):
             parameters = ()
         return c.Signature(
-            self._complete(node.type), parameters, len(listed) < len(node.args.params)
+            self._complete_type(node.type), parameters, len(listed) < len(node.args.params)
         )
 
     def _parameter(self, node: Any) -> c.CType:
+        """The type of a parameter. As in C, an array or a function becomes a pointer."""
         if isinstance(node, c_ast.ID):
             raise InexpressibleError(f"it uses the type {node.name}, which cannot be bound")
         if isinstance(node.type, c_ast.ArrayDecl):
@@ -247,21 +267,22 @@ class _Builder:
                 return c.Pointer(item)
             case c.Signature():
                 return c.Pointer(ctype)
-        return self._complete(node)
+        return self._complete_type(node)
 
     def _record(self, node: Any, typedef: str) -> c.CType:
         name, tagged = node.name or typedef, node.name is not None
         record = c.Record(
-            **self._about(name, has_body=True),
+            **self._common_fields(name, has_body=True),
             kind="union" if isinstance(node, c_ast.Union) else "struct",
             tagged=tagged,
         )
         if tagged:
-            # A mere mention declares an opaque type, but the comment is about something else.
-            mentioned = self._statement.last_line == record.location.line and not any(
+            # Any mention of a new tag declares an opaque type. The statement's comment describes
+            # that type only if it is one line with no function in it, such as `struct x;`.
+            stands_alone = self._statement.last_line == record.location.line and not any(
                 token == "(" for _, token in self._statement.tokens
             )
-            opaque = record if mentioned else replace(record, comment="")
+            opaque = record if stands_alone else replace(record, comment="")
             self._declarations.setdefault((True, name), opaque)
         if node.decls is not None:
             record = self._lay_out(record, node.decls)
@@ -273,6 +294,7 @@ class _Builder:
         return c.Tag(record.kind, name, tagged)
 
     def _lay_out(self, record: c.Record, nodes: list[Any]) -> c.Record:
+        """Give `record` its fields and size. `end + -end % align` rounds `end` up to `align`."""
         fields, end, alignment = [], 0, 1
         for node in nodes:
             line = node.coord.line
@@ -305,6 +327,6 @@ class _Builder:
         if not name:
             self._declarations.update({(False, each.name): each for each in members})
             return c.Builtin("int")
-        about = self._about(name, has_body=True)
-        self._declarations[tagged, name] = c.Enum(**about, members=tuple(members), tagged=tagged)
+        common = self._common_fields(name, has_body=True)
+        self._declarations[tagged, name] = c.Enum(**common, members=tuple(members), tagged=tagged)
         return c.Tag("enum", name, tagged)

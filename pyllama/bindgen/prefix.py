@@ -36,11 +36,11 @@ class Binding:
     api: Api
     libraries: dict[str, Path]
     exports: dict[str, str]
-    """The library that has each function."""
+    """For each function, the name of the library that exports it."""
     versions: dict[str, str]
     """What the libraries' version functions answer."""
     cpu_features: tuple[str, ...]
-    """What ggml says that it was compiled to use, unless it chooses at run time."""
+    """The CPU features that ggml was compiled to use. Empty if it chooses its code at run time."""
     backend_folder: Path | None = None
     """Where the back ends are, if they are modules that ggml loads and not among `libraries`."""
 
@@ -80,7 +80,7 @@ def find_libraries(prefix: StrPath) -> dict[str, Path]:
 
 
 def _find_backend_folder(library_folder: Path) -> Path | None:
-    """CMake puts modules in bin/, and packagers elsewhere."""
+    """Find ggml's back-end modules. CMake installs them in bin/, and packagers in other places."""
     places = (".", "ggml", "ggml/*", "../bin", "../libexec")
     found = (path for place in places for path in library_folder.glob(f"{place}/libggml-cpu*.so"))
     return next((Path(os.path.normpath(path.parent)) for path in found), None)
@@ -98,10 +98,10 @@ def read_prefix(prefix: StrPath, own_headers: Sequence[Path] = ()) -> Binding:
     """
     headers, libraries = find_headers(prefix), find_libraries(prefix)
     api = parse_headers([*headers, *own_headers])
-    theirs = [f for f in api.all(Function) if (headers[0].parent / f.location.file).is_file()]
+    of_prefix = [f for f in api.all(Function) if (headers[0].parent / f.location.file).is_file()]
     backend_folder = _find_backend_folder(libraries["llama"].parent)
-    answer = json.loads(_probe(libraries, backend_folder, theirs))
-    absent = [each for each in theirs if each.name not in answer["exports"]]
+    answer = json.loads(_probe(libraries, backend_folder, of_prefix))
+    absent = [each for each in of_prefix if each.name not in answer["exports"]]
     _check_match(prefix, [each for each in absent if each.location.file == "llama.h"])
     if not {"ggml_version", "ggml_commit"} <= answer["versions"].keys():
         raise BindgenError(f"The llama.cpp in {prefix} is too old to tell its version; update it.")
@@ -110,13 +110,15 @@ def read_prefix(prefix: StrPath, own_headers: Sequence[Path] = ()) -> Binding:
     if not (backend_folder and answer["modules"]):
         return Binding(api, libraries, answer["exports"], answer["versions"], features)
     libraries.pop("ggml-cpu", None)
+    # With a module for each kind of CPU, ggml picks one that fits, so no feature is required.
     if any(backend_folder.glob("libggml-cpu-*.so")):
         features = ()
     return Binding(api, libraries, answer["exports"], answer["versions"], features, backend_folder)
 
 
 def _check_match(prefix: StrPath, absent: list[Function]) -> None:
-    # Upstream sometimes forgets to define a function or two; another version lacks more.
+    # llama.cpp sometimes declares a function or two that it does not define. If more are missing,
+    # the libraries are of another version than the headers.
     if len(absent) > 2:
         names = ", ".join(each.name for each in absent[:3])
         raise BindgenError(

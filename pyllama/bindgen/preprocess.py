@@ -111,6 +111,8 @@ class _Reader(Preprocessor):  # type: ignore[misc]
         return True
 
     def on_unknown_macro_in_expr(self, ident: str) -> int:
+        # In `#if`, an undefined macro counts as 0. But a compiler or a system header would probably
+        # have defined a name of these kinds, and then 0 could choose the wrong branch.
         if ident.startswith("_") or ident.endswith(("_MAX", "_MIN")):
             self.on_error(self._directive.file, self._directive.line, f"{ident} is not known")
         return 0
@@ -120,6 +122,7 @@ class _Reader(Preprocessor):  # type: ignore[misc]
 
 
 def _split(tokens: Iterable[Any]) -> Iterator[Statement]:
+    """Group tokens into top-level statements, which end at a `;` or with a function's body."""
     stream = iter(tokens)
     statement, depth, is_body, previous = None, 0, False, ""
     for token in stream:
@@ -146,6 +149,7 @@ def _split(tokens: Iterable[Any]) -> Iterator[Statement]:
 
 
 def _take_attribute(stream: Iterator[Any]) -> str:
+    """Consume the `((...))` after `__attribute__`, and return the text inside the parentheses."""
     depth = 0
 
     def is_inside(token: Any) -> bool:

@@ -11,9 +11,11 @@ import sys
 
 
 def load_cpu_module(ggml: ctypes.CDLL, folder: str | None) -> ctypes.CDLL:
+    """Have ggml load its back ends, and return the module that it chose for this CPU."""
     if folder is None:
         sys.exit("ggml loads its back ends at run time, and the prefix has no libggml-cpu*.so")
     ggml.ggml_backend_load_all_from_path(os.fsencode(folder))
+    # `dladdr` names the file that an address lies in, as the first of four words in `info`.
     ggml.ggml_backend_reg_by_name.restype = ctypes.c_void_p
     registration, info = ggml.ggml_backend_reg_by_name(b"CPU"), (ctypes.c_char_p * 4)()
     if not registration or not ctypes.CDLL(None).dladdr(ctypes.c_void_p(registration), info):
@@ -23,7 +25,8 @@ def load_cpu_module(ggml: ctypes.CDLL, folder: str | None) -> ctypes.CDLL:
 
 def main() -> None:
     question = json.load(sys.stdin)
-    # A back end may print as it loads.
+    # A back end may print as it loads. So the answer gets the real standard output to itself, and
+    # all else goes to standard error.
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     try:

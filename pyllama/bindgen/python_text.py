@@ -87,6 +87,7 @@ def docstring(text: str, indent: str = "") -> list[str]:
 
 
 def commented(code: str, comment: str, indent: str = "") -> list[str]:
+    """The lines for `code` with its comment: at its end if that fits, and otherwise above it."""
     if "\n" not in comment and len(code + comment) < 90:
         return [f"{indent}{code}  # {comment}" if comment else indent + code]
     return [*(f"{indent}# {line}".rstrip() for line in comment.splitlines()), indent + code]
