@@ -27,7 +27,7 @@ def test_it_imports_with_no_native_library(module):
 
 
 def test_an_underscore_means_private_to_what_encloses_it():
-    """Ruff sees to attributes. This sees to modules, and to the names in them."""
+    """Ruff checks private attributes. This checks private modules, and the names in modules."""
     parts = {part for path in MODULES for part in path.relative_to(ROOT).with_suffix("").parts}
     assert {part for part in parts if part.startswith("_")} == {"_support", "__init__", "__main__"}
     imported = [
@@ -52,7 +52,8 @@ def test_what_differs_between_operating_systems_is_in_one_place():
 def test_the_system_modules_import_without_posix():
     script = (
         "import os, sys; del os.register_at_fork; sys.modules.update(fcntl=None, resource=None)\n"
-        "from pyllama._support.system import file_lock, fork, machine, shared_libraries\n"
+        "from pyllama._support import files\n"
+        "from pyllama._support.system import fork, machine, shared_libraries\n"
         "import pyllama.ownership; assert machine.lockable_memory() is None"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -14,12 +14,13 @@ def fetch(
 ) -> Path:
     """Return the path of a repository's model, downloading it unless it is cached.
 
-    Of several GGUF files, `owner/name:Q4_K_M` picks one by its type, and `filename` by its name or
-    by a pattern such as `"*q4_0.gguf"`. `revision` is a branch, a tag or a commit.
+    If the repository has several GGUF files, `owner/name:Q4_K_M` picks one by its type, and
+    `filename` picks one by its name or by a pattern such as `"*q4_0.gguf"`. `revision` is a branch,
+    a tag or a commit.
 
-    Of a split model all parts are fetched, and the first is returned. A SmolLM2 repository has no
-    GGUF, so its weights are converted to `quantize`, "q8_0" or "f16". A model that was fetched
-    before never touches the network.
+    All parts of a split model are fetched, and the first is returned. A SmolLM2 repository has no
+    GGUF file, so its weights are converted to the type `quantize`, which is "q8_0" or "f16". For a
+    model that was fetched before, no request is made.
     """
     if not isinstance(repo, str):
         raise TypeError(f"repo must be a str such as {DEFAULT_MODEL!r}, not {type(repo).__name__}")
@@ -41,7 +42,7 @@ def fetch_projector(
 ) -> Path | None:
     """The path of a vision model's projector, or None if its repository has none.
 
-    Of several, F16 is preferred, unless `filename` picks one.
+    If there are several, `filename` picks one. Without it, the one in F16 is preferred.
     """
     with needs_extra("hub", "Fetching a projector"):
         from pyllama.hub.lookup import find_projector

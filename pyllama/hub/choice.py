@@ -1,4 +1,17 @@
-"""Which of a repository's files make up the model that was asked for."""
+"""Which of a repository's files make up the model that was asked for.
+
+Only the names are looked at. Take a repository with these files:
+
+    m-Q4_K_M.gguf
+    BF16/m-BF16-00001-of-00002.gguf
+    BF16/m-BF16-00002-of-00002.gguf
+    mmproj-F16.gguf
+    m.imatrix.gguf
+
+It has two models, since the last two files are a vision projector and an importance matrix. The tag
+"q4_k_m" chooses the first file. The tag "bf16", or the filename "*BF16.gguf", chooses the next two,
+which are the parts of one split model. With no tag and no filename, an error lists both models.
+"""
 
 import re
 from collections.abc import Iterable
@@ -7,19 +20,21 @@ from posixpath import basename
 
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _VISION_PROJECTOR = re.compile(r"mmproj[^/]*$", re.IGNORECASE)  # a GGUF file, but no model
-# Importance matrices and draft heads, by the words that llama.cpp's own downloader goes by.
+# Importance matrices and draft heads are GGUF files that accompany a model. llama.cpp's own
+# downloader recognises them by the same words.
 _COMPANION = re.compile(r"(imatrix|mtp-|eagle3-|dflash-|dspark-)[^/]*$")
 _QUANTIZATION = re.compile(r"(?<![a-z])(i?q\d|b?f16|f32)", re.IGNORECASE)
 _F16 = re.compile(r"(?<!b)f16", re.IGNORECASE)
 
 
 def gguf_models(files: Iterable[str]) -> list[str]:
-    """One name for each model: its file, or the first part of a split one."""
+    """One file name for each model. A split model is named by its first part."""
     ggufs = (name for name in files if name.lower().endswith(".gguf"))
-    weights = sorted({_parts(name)[0] for name in ggufs if not _VISION_PROJECTOR.search(name)})
-    models = [name for name in weights if not _COMPANION.search(name)]
-    # With nothing for it to accompany, "model-Q4_K_M-imatrix.gguf" is the model.
-    return models or [name for name in weights if _QUANTIZATION.search(name)]
+    names = sorted({_parts(name)[0] for name in ggufs if not _VISION_PROJECTOR.search(name)})
+    models = [name for name in names if not _COMPANION.search(name)]
+    # A model's own name can have one of those words, as in "model-Q4_K_M-imatrix.gguf". So if every
+    # file looks like a companion, those that name a quantization type are the models.
+    return models or [name for name in names if _QUANTIZATION.search(name)]
 
 
 def choose(repo: str, files: list[str], filename: str | None, tag: str | None) -> list[str]:
@@ -45,8 +60,9 @@ def choose(repo: str, files: list[str], filename: str | None, tag: str | None) -
 
 
 def _matches(model: str, pattern: str) -> bool:
-    whole = re.sub(r"-\d{5}-of-\d{5}(?=\.gguf$)", "", model)  # "*Q8_0.gguf" means a split one too
-    names = model, whole, basename(model), basename(whole)
+    """Whether the name matches, with or without its folder and its "-00001-of-00002"."""
+    unnumbered = re.sub(r"-\d{5}-of-\d{5}(?=\.gguf$)", "", model)
+    names = model, unnumbered, basename(model), basename(unnumbered)
     return any(fnmatchcase(name.lower(), pattern.lower()) for name in names)
 
 
@@ -55,6 +71,7 @@ def _listed(names: list[str]) -> str:
 
 
 def choose_projector(repo: str, files: list[str], filename: str | None) -> str | None:
+    """The projector that `filename` picks. By default, the first in F16, or else the first."""
     ggufs = sorted(name for name in files if name.lower().endswith(".gguf"))
     projectors = [name for name in ggufs if _VISION_PROJECTOR.search(name)]
     if filename is None:
@@ -69,6 +86,7 @@ def choose_projector(repo: str, files: list[str], filename: str | None) -> str |
 
 
 def _parts(filename: str) -> list[str]:
+    """The names of all parts of a split model, given any one. Another file is its own only part."""
     split = _SPLIT.fullmatch(filename)
     if split is None or int(split["count"]) == 0:
         return [filename]

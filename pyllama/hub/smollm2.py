@@ -24,7 +24,11 @@ _VALUES_AT_ONCE = 1 << 16
 
 
 def convert(name: str, sources: Mapping[str, Path], quantize: str, target: Path) -> None:
-    """Write the model one tensor at a time. The same sources always give the same bytes."""
+    """Write the model to `target`, one tensor at a time.
+
+    The same sources must give the same bytes in every release, because a saved state knows its
+    model by a hash of the file.
+    """
     matrix_type, file_type = _TYPES[quantize]
     try:
         config, tokenizer_config, tokenizer = (
@@ -34,7 +38,7 @@ def convert(name: str, sources: Mapping[str, Path], quantize: str, target: Path)
             writer.add_name(name)
             writer.add_file_type(file_type)
             writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-            _add_shape(writer, config)
+            _add_hyperparameters(writer, config)
             _add_vocabulary(writer, tokenizer, tokenizer_config)
             _write_weights(writer, config, sources["model.safetensors"], matrix_type)
     except (KeyError, ValueError) as error:
@@ -45,7 +49,7 @@ def convert(name: str, sources: Mapping[str, Path], quantize: str, target: Path)
         ) from error
 
 
-def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+def _add_hyperparameters(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     if config["model_type"] != "llama" or config.get("rope_scaling"):
         raise ValueError("not a llama with plain rotary positions")
     writer.add_vocab_size(config["vocab_size"])
@@ -86,7 +90,7 @@ def _add_vocabulary(
     writer.add_unk_token_id(ids[tokenizer_config["unk_token"]])
     writer.add_add_bos_token(tokenizer_config.get("add_bos_token", False))
     writer.add_add_space_prefix(False)
-    # The base models have neither of these.
+    # Only the -Instruct models have a padding token and a chat template.
     if padding := tokenizer_config.get("pad_token"):
         writer.add_pad_token_id(ids[padding])
     if template := tokenizer_config.get("chat_template"):
@@ -100,29 +104,34 @@ def _write_weights(
     matrix_type: gguf.GGMLQuantizationType,
 ) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    plan = []
+    # A GGUF file describes all its tensors before the data of the first, so this takes two passes.
+    tensors = []
     for source_name, tensor in SafetensorsLocal(safetensors).tensors.items():
         name = names[source_name.removesuffix(".weight")]
-        # llama.cpp multiplies by norm weights only in F32.
+        # The tensors with one dimension are norm weights, which llama.cpp needs in F32.
         kind = matrix_type if len(tensor.shape) == 2 else gguf.GGMLQuantizationType.F32
         byte_shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
         writer.add_tensor_info(
             f"{name}.weight", byte_shape, np.dtype(np.uint8), math.prod(byte_shape), kind
         )
-        plan.append((name, tensor, kind))
+        tensors.append((name, tensor, kind))
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for name, tensor, kind in plan:
+    for name, tensor, kind in tensors:
         rows = _encode(tensor, kind)
         if name.endswith(("attn_q", "attn_k")):
-            rows = _interleave_halves(rows, _head_size(config))
+            rows = _permute_for_rope(rows, _head_size(config))
         writer.write_tensor_data(rows)
 
 
 def _encode(tensor: LocalTensor, kind: gguf.GGMLQuantizationType) -> NDArray[np.uint8]:
-    """The tensor's rows as `kind`, widened a piece at a time so that no F32 copy is held."""
+    """The tensor's rows as bytes of the type `kind`.
+
+    The conversion goes through F32. It is done a piece at a time, so that there is never an F32
+    copy of the whole tensor in memory.
+    """
     if tensor.dtype != "BF16":
         raise ValueError(f"weights are {tensor.dtype}, not BF16")
     rows = np.empty(gguf.quant_shape_to_byte_shape(tensor.shape, kind), np.uint8)
@@ -142,8 +151,12 @@ def _encode(tensor: LocalTensor, kind: gguf.GGMLQuantizationType) -> NDArray[np.
     return rows
 
 
-def _interleave_halves(rows: NDArray[np.uint8], head_size: int) -> NDArray[np.uint8]:
-    """transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours."""
+def _permute_for_rope(rows: NDArray[np.uint8], head_size: int) -> NDArray[np.uint8]:
+    """Reorder the rows of a query or key matrix for llama.cpp's rotary position embedding.
+
+    RoPE rotates a head's dimensions in pairs. transformers pairs row i with row i + head_size / 2,
+    and llama.cpp pairs neighbours. So a head of 6 rows is put in the order 0, 3, 1, 4, 2, 5.
+    """
     within_head = np.arange(head_size).reshape(2, -1).T.ravel()
     heads = rows.reshape(-1, head_size, rows.shape[1])
     return heads[:, within_head].reshape(rows.shape)

@@ -1,4 +1,4 @@
-"""One argument that names either a model's file or its repository on the hub."""
+"""Telling a model's local path from a repository's name, where one argument takes either."""
 
 import os
 import re
@@ -11,7 +11,12 @@ _EXTENSION = re.compile(r"\.[A-Za-z]+$")  # but not the ".5B" or ".1" that ends 
 
 
 def is_repository(source: str | os.PathLike[str], filename: str | None = None) -> bool:
-    """What could be a mistyped path is not, so that it is never sent to the hub."""
+    """Whether `source` is of the form "owner/name", and is not a local path.
+
+    A mistyped path must not be sent to the hub. So "models/llama" counts as a path if there is a
+    folder "models", and "modles/llama.gguf" does because it has a file extension. A `filename`
+    overrides these two rules, since only a repository takes one.
+    """
     if not isinstance(source, str) or not _REPOSITORY.fullmatch(source) or os.path.lexists(source):
         return False
     return filename is not None or not (Path(source).parent.is_dir() or _EXTENSION.search(source))

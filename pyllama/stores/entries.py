@@ -4,14 +4,17 @@ import hashlib
 
 
 def entry_name(key: str) -> str:
-    """A name that is safe anywhere. Stored entries are found by it, so it must never change."""
+    """The key's SHA-256, which is safe as a file name and as a Redis key.
+
+    The entries of earlier releases are found by this name, so it must never change.
+    """
     if not isinstance(key, str):
         raise TypeError(f"a key must be a str, not {type(key).__name__}")
     return hashlib.sha256(key.encode("utf-8", "surrogatepass")).hexdigest()
 
 
 def counted_size(size: int) -> int:
-    """What an entry counts towards `max_bytes`: never 0, or empty ones could pile up for ever."""
+    """An entry's share of `max_bytes`. It is at least 1, so that empty entries are bounded too."""
     return max(size, 1)
 
 

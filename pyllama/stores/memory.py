@@ -16,7 +16,7 @@ class MemoryStore:
         self._max_bytes = max_bytes
         self._lock = PerProcess(threading.Lock)  # keeps the entries and their total in step
         self._entries: OrderedDict[str, bytes] = OrderedDict()
-        self._used: int | None = 0
+        self._used: int | None = 0  # the entries' total size, or None while they are being changed
 
     def get(self, key: str) -> bytes | None:
         name = entry_name(key)
@@ -29,9 +29,9 @@ class MemoryStore:
         name = entry_name(key)
         check_data(data, self._max_bytes)
         with holding(self._lock.get()):
-            used = self._total_without(name) + counted_size(len(data))
+            used = self._begin_change(name) + counted_size(len(data))
             if name in self._entries:
-                self._entries.move_to_end(name)  # so that the others go first
+                self._entries.move_to_end(name)  # so that _evict spares the entry being replaced
             used = self._evict(used)
             self._entries[name] = data
             self._used = used
@@ -39,7 +39,7 @@ class MemoryStore:
     def delete(self, key: str) -> None:
         name = entry_name(key)
         with holding(self._lock.get()):
-            used = self._total_without(name)
+            used = self._begin_change(name)
             self._entries.pop(name, None)
             self._used = used
 
@@ -47,14 +47,19 @@ class MemoryStore:
         return f"MemoryStore(max_bytes={self._max_bytes})"
 
     def _evict(self, used: int) -> int:
-        # Not inline: on Python 3.13.0, a Ctrl-C in a `while` skips the `with` around it.
+        """Drop the oldest entries until `used` is within the limit, and return what is left."""
+        # This loop has its own function because on Python 3.13.0, a Ctrl-C in a `while` skips the
+        # exit of a `with` around it in the same function. That would leave the lock held.
         while used > self._max_bytes:
             used -= counted_size(len(self._entries.popitem(last=False)[1]))
         return used
 
-    def _total_without(self, name: str) -> int:
-        """What the other entries take. The total is void until it is next set."""
-        # If a Ctrl-C or a fork comes before it and the entries agree again, the next writer counts.
+    def _begin_change(self, name: str) -> int:
+        """Mark the total as unknown, and return the size of all entries except `name`.
+
+        The caller sets `_used` when it has finished. If a Ctrl-C or a fork comes first, `_used`
+        stays None, and the next writer adds the entries up again.
+        """
         used, self._used = self._used, None
         if used is None:
             used = sum(counted_size(len(data)) for data in self._entries.values())

@@ -5,9 +5,9 @@ from typing import Protocol, runtime_checkable
 
 @runtime_checkable
 class Store(Protocol):
-    """A cache of bytes, named by any text, that several threads may call at once.
+    """A cache of bytes under keys that may be any text. Several threads may call it at once.
 
-    It may forget an entry at any time. When it fails it raises, without a long wait.
+    A store may forget an entry at any time. A call that fails must raise without a long wait.
     """
 
     def get(self, key: str) -> bytes | None:

@@ -1,4 +1,21 @@
-"""A store in Redis, which machines may share. docs/architecture.md gives the layout."""
+"""A store in Redis, which several machines may share.
+
+An entry is a Redis list of pieces, because a server may refuse one large value. For 1 MB of data,
+`put("abc", data)` sends:
+
+    INFO memory                             is the entry too large for this server?
+    MULTI
+    RPUSH pyllama:partial:RANDOM PIECE PIECE
+    EXPIRE pyllama:partial:RANDOM 60        if the writer dies, Redis removes the list
+    EXEC
+    MULTI
+    RENAME pyllama:partial:RANDOM pyllama:ba7816bf...f20015ad
+    PEXPIRE pyllama:ba7816bf...f20015ad 86400000
+    EXEC
+
+The entry gets its real name only when it is whole, so no reader sees part of it. `get` is one
+LRANGE. docs/architecture.md specifies the layout, which must not change.
+"""
 
 import contextlib
 import math
@@ -13,8 +30,8 @@ from pyllama._support.system.fork import PerProcess
 from pyllama.stores.entries import check_data, entry_name
 from pyllama.stores.redis_url import connection_settings
 
-# Under 1 MB, the lowest that a server's limit on one value can be set. With Redis's header, a
-# piece of a full 512 KiB would be rounded up by its allocator, to a quarter more.
+# A server's limit on one value can be set as low as 1 MB, so a piece stays under that. The 64 bytes
+# leave room for Redis's own header: past 512 KiB, its allocator would round up by a quarter.
 _PIECE_BYTES = 512 * 1024 - 64
 _BYTES_PER_ROUND_TRIP = 16 * _PIECE_BYTES
 _PARTIAL_EXPIRY_SECONDS = 60
@@ -22,7 +39,7 @@ _MAX_SECONDS = 10**9
 
 
 class RedisStore:
-    """Keeps each entry for `expiry` seconds after its last `put`; None leaves that to Redis.
+    """Keeps each entry for `expiry` seconds after its last `put`, or with None until it is evicted.
 
     `url` is redis://, rediss:// or unix://, as redis-py reads it. Nothing connects until the
     first call. `timeout` bounds each wait for the server, and a failure is an `OSError`.
@@ -62,7 +79,6 @@ class RedisStore:
     def put(self, key: str, data: bytes) -> None:
         name = self._name(key)
         check_data(data)
-        # Built under a name of its own and renamed, so that no reader or writer meets half of it.
         unfinished = f"{self._prefix}partial:{secrets.token_hex(16)}"
         with self._client() as client:
             _check_fits(client, len(data))
@@ -82,7 +98,7 @@ class RedisStore:
     def close(self) -> None:
         """Close the connections that are idle. A later call connects again."""
         idle = self._idle.get()
-        with contextlib.suppress(IndexError):  # another thread may take the last
+        with contextlib.suppress(IndexError):  # another thread may take the last client first
             while True:
                 idle.pop().connection_pool.disconnect()
 
@@ -93,27 +109,30 @@ class RedisStore:
         return self._prefix + entry_name(key)
 
     def _upload(self, client: Any, name: str, data: bytes) -> None:
+        """Build the list `name` from the pieces of `data`."""
         import redis
 
         sent = 0
-        for batch in _cut(memoryview(data), _BYTES_PER_ROUND_TRIP):
-            pieces = _cut(batch, _PIECE_BYTES)
+        for batch in _split(memoryview(data), _BYTES_PER_ROUND_TRIP):
+            pieces = _split(batch, _PIECE_BYTES)
             sent += len(pieces)
-            # One transaction, or a writer that died in between would leave the key for ever.
+            # A writer that died between RPUSH and EXPIRE would leave the key for ever, so the two
+            # are one transaction.
             transaction = client.pipeline().rpush(name, *pieces)
             try:
-                held, _ = transaction.expire(name, _PARTIAL_EXPIRY_SECONDS).execute()
-                if held != sent:
+                length, _ = transaction.expire(name, _PARTIAL_EXPIRY_SECONDS).execute()
+                if length != sent:
                     raise redis.ResponseError("it evicted an entry that was still being written")
             except redis.ResponseError:
-                client.unlink(name)  # a full server should not stay full of our half
+                client.unlink(name)  # give a full server its memory back at once
                 raise
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:
-        """A client for this call alone, which is used again only if the call ends well.
+        """Lend a client to one call, and turn redis-py's errors into `OSError`.
 
-        After a Ctrl-C it might hold a lock, or give the next call the answer to this one.
+        The client goes back to the idle list only if the call succeeds. After a Ctrl-C, a client
+        might still hold one of its locks, or give the next call the answer to this one.
         """
         import redis
 
@@ -127,7 +146,8 @@ class RedisStore:
             idle.append(client)
         except redis.RedisError as error:
             client.connection_pool.disconnect()
-            # redis-py quotes a failed command, data and all, and a server may quote a password.
+            # Keep secrets out of the message: redis-py starts it with the failed command and its
+            # data, and the server may quote the password.
             reason = str(error).rpartition("caused error: ")[2]
             if self._password:
                 reason = reason.replace(self._password, "***")
@@ -146,18 +166,19 @@ def _make_client(settings: dict[str, Any]) -> Any:  # redis-py's types mix sync 
 
 
 def _check_fits(client: Any, size: int) -> None:
-    """Refuse an entry for which Redis would evict every other key, other programs' too."""
+    """Refuse an entry so large that Redis would evict all other keys, even other programs'."""
     import redis
 
     try:
         memory = client.info("memory")
-    except redis.ResponseError:  # this user may not ask, so the limit cannot be known
+    except redis.ResponseError:  # this user may not run INFO, so the limit is unknown
         return
     if not (limit := memory.get("maxmemory")):
         return
     room = limit - memory.get("used_memory_startup", 0)
     if memory.get("maxmemory_policy") != "noeviction":
-        # Redis holds an entry twice while it is replaced or read, and must keep others beside it.
+        # Redis holds two copies of an entry while it is replaced or read. That takes two thirds of
+        # the room, and the last third is left for the other keys.
         room //= 3
     if size > room:
         raise redis.ResponseError(
@@ -166,8 +187,8 @@ def _check_fits(client: Any, size: int) -> None:
         )
 
 
-def _cut(data: memoryview, size: int) -> list[memoryview]:
-    """At least one piece, since Redis has no empty list."""
+def _split(data: memoryview, size: int) -> list[memoryview]:
+    """Pieces of at most `size` bytes. Empty data gives one piece, since Redis has no empty list."""
     return [data[start : start + size] for start in range(0, max(len(data), 1), size)]
 
 

@@ -1,13 +1,13 @@
 """A Redis URL as the settings of a connection, checked before anything connects.
 
-redis-py hands every option of a URL to the connection that it makes for the first command. So it
-would find a wrong one only then, with a `TypeError`.
+redis-py passes every option of a URL to the connection, which it makes only for the first command.
+Without this check, a misspelled option would be a `TypeError` from the first `get` or `put`.
 """
 
 import urllib.parse
 from typing import Any
 
-# Those that a URL can give. redis-py has more, which take Python objects.
+# The options that can be written as text. redis-py's other options take Python objects.
 _OPTIONS = ["db", "username", "password", "client_name", "lib_name", "lib_version", "protocol"]
 _OPTIONS += ["socket_timeout", "socket_connect_timeout", "health_check_interval"]
 _OPTIONS += ["max_connections", "retry_on_timeout", "encoding", "decode_responses"]
@@ -27,12 +27,12 @@ def connection_settings(url: str, timeout: float) -> dict[str, Any]:
     scheme, given = _parse(url)
     settings: dict[str, Any] = {"protocol": 2, "retry": Retry(NoBackoff(), 0)}
     settings |= {"socket_timeout": timeout, "socket_connect_timeout": timeout}
-    if scheme == "rediss":  # redis-py 5 would take a certificate that is for any other host
+    if scheme == "rediss":  # by default, redis-py 5 accepts a certificate for any host
         settings["ssl_check_hostname"] = given.get("ssl_cert_reqs") != "none"
     # The URL may be shared with a program that wants text, but entries are bytes.
     settings |= given | {"decode_responses": False}
     try:
-        redis.ConnectionPool(**settings).make_connection()  # which does not connect yet
+        redis.ConnectionPool(**settings).make_connection()  # checks them, but does not connect
     except (TypeError, ValueError, redis.RedisError) as error:
         raise ValueError(
             f"redis-py {redis.__version__} refuses the url's options: {error}"
@@ -46,7 +46,9 @@ def _parse(url: str) -> tuple[str, dict[str, Any]]:
     try:
         parts = urllib.parse.urlsplit(url)
         if "@" in parts.path + parts.query + parts.fragment:
-            raise ValueError  # a password cut in two, which would be shown as an address
+            # An unescaped / ? or # has split the password. Part of it would be taken for the
+            # address, which error messages show.
+            raise ValueError
         given: dict[str, Any] = parse_url(url)  # type: ignore[no-untyped-call, unused-ignore]
     except ValueError:
         # Not chained: the parser's own message may quote the password.

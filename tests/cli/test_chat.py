@@ -118,6 +118,13 @@ def test_a_failed_save_leaves_the_old_file(chat, file, monkeypatch):
     assert [each.read_bytes() for each in file.parent.iterdir()] == [VERSION_1]
 
 
+def test_a_saved_chat_is_private_and_a_link_to_it_stays_a_link(file, tmp_path):
+    (link := tmp_path / "link").symlink_to(file)
+    write_chat(link, SavedChat([user("a")]))
+    assert (link.is_symlink(), read_chat(file).messages) == (True, [user("a")])
+    assert file.stat().st_mode & 0o777 == 0o600
+
+
 def test_one_ctrl_c_at_the_prompt_does_not_end_the_chat(monkeypatch):
     keys = iter([None, "a", None, "b", None, None, "c"])
 

@@ -12,14 +12,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pyllama._support.system.file_lock import locked_file
+from pyllama._support.files import locked_file
 from pyllama.errors import ModelLoadError
 from pyllama.hub import fetch
 from tests.components import require_module
 from tests.interrupts import each_interrupt
 
 gguf = require_module("gguf")
-_atomic = require_module("pyllama.hub.atomic")
+require_module("huggingface_hub")
+create_once = require_module("pyllama.hub.snapshot").create_once
 
 REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
 HEAD = 32
@@ -177,13 +178,13 @@ def test_a_file_is_hidden_and_locked_while_it_is_written_and_written_once(tmp_pa
         finish.wait()
 
     with ThreadPoolExecutor(2) as pool:
-        first = pool.submit(_atomic.create_once, path, write_slowly)
+        first = pool.submit(create_once, path, write_slowly)
         writing.wait()
         try:
             assert not path.exists()
             with pytest.raises(TimeoutError), locked_file(tmp_path / f"{path.name}.lock", 0):
                 pass
-            second = pool.submit(_atomic.create_once, path, lambda file: file.write_text("second"))
+            second = pool.submit(create_once, path, lambda file: file.write_text("second"))
         finally:
             finish.set()
         first.result()
@@ -194,7 +195,7 @@ def test_a_file_is_hidden_and_locked_while_it_is_written_and_written_once(tmp_pa
 
 def test_an_interrupted_writer_leaves_the_lock_free_and_no_half_file(tmp_path):
     path = tmp_path / "file"
-    for _ in each_interrupt(lambda: _atomic.create_once(path, lambda it: it.write_text("whole"))):
+    for _ in each_interrupt(lambda: create_once(path, lambda it: it.write_text("whole"))):
         with locked_file(tmp_path / "file.lock", 0):
             assert not path.exists() or path.read_text() == "whole"
         path.unlink(missing_ok=True)

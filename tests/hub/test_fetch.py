@@ -127,6 +127,15 @@ def test_with_the_hub_down_another_programs_download_is_used(hub):
         fetch(REPO, PARTS[0])
 
 
+def test_with_the_hub_down_a_download_from_an_earlier_commit_of_main_is_used(hub):
+    publish(hub, "a.gguf")
+    earlier = huggingface_hub.hf_hub_download(REPO, "a.gguf")
+    publish(hub, "a.gguf", "b.gguf")
+    later = huggingface_hub.hf_hub_download(REPO, "b.gguf")
+    hub.stop()
+    assert [str(fetch(REPO, name)) for name in ("a.gguf", "b.gguf")] == [earlier, later]
+
+
 def test_offline_mode_makes_no_request(hub, monkeypatch):
     publish(hub, "a.gguf")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)

@@ -1,5 +1,6 @@
 """Types, patterns and revisions, and the record that other programs read."""
 
+import hashlib
 import shutil
 
 import pytest
@@ -68,6 +69,28 @@ def test_a_revision_and_main_are_never_taken_for_each_other(hub, tmp_path, name)
     assert fetch(REPO, revision=revision).read_text() == "old"
     shutil.rmtree(tmp_path / "assets")  # as if another program had downloaded both
     assert fetch(REPO, revision=revision).read_text() == "old"
+
+
+def test_a_commit_hash_may_be_sha256(hub, tmp_path, monkeypatch):
+    commit = hashlib.sha256(b"a commit").hexdigest()
+    monkeypatch.setattr("tests.hub.stand_in.commit_of", lambda files: commit)
+    publish(hub, "a.gguf")
+    path = fetch(REPO)
+    assert (path.parent.name, path.read_text()) == (commit, "this is a.gguf")
+    assert fetch(REPO, revision=commit) == path
+    hub.requests.clear()
+    assert (fetch(REPO), fetch(REPO, revision=commit), hub.requests) == (path, path, [])
+    hub.stop()
+    shutil.rmtree(tmp_path / "assets")  # as if another program had downloaded it
+    assert fetch(REPO) == fetch(REPO, revision=commit) == path
+
+
+@pytest.mark.parametrize("commit", ["../" + "0" * 40, "main", ""])
+def test_a_commit_that_is_no_hash_is_refused(hub, monkeypatch, commit):
+    monkeypatch.setattr("tests.hub.stand_in.commit_of", lambda files: commit)
+    publish(hub, "a.gguf")
+    with pytest.raises(ModelLoadError, match="no valid commit"):
+        fetch(REPO)
 
 
 def test_a_wrong_revision(hub):

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import signal
@@ -6,7 +7,7 @@ import sys
 
 import pytest
 
-from pyllama._support.system.file_lock import locked_file
+from pyllama._support.files import locked_file
 from pyllama.stores import DirectoryStore
 from pyllama.stores import directory as _directory
 from tests.stores.layout import STORED_NAMES
@@ -112,11 +113,27 @@ except OSError:
 def test_a_stuck_writer_fails_other_writers_and_holds_up_no_reader(tmp_path, monkeypatch):
     store = DirectoryStore(tmp_path)
     store.put("key", b"old")
-    monkeypatch.setattr(_directory, "_PATIENCE", 0.0)
+    monkeypatch.setattr(_directory, "_LOCK_TIMEOUT", 0.0)
     with locked_file(tmp_path / ".pyllama-lock", 0):
         with pytest.raises(TimeoutError, match="other writers"):
             store.put("key", b"new")
         assert store.get("key") == b"old"
+
+
+def test_the_lock_is_the_flock_that_earlier_releases_take(tmp_path, monkeypatch):
+    store = DirectoryStore(tmp_path)
+    store.put("key", b"old")
+    monkeypatch.setattr(_directory, "_LOCK_TIMEOUT", 0.0)
+    with open(tmp_path / ".pyllama-lock", "rb+", buffering=0) as theirs:
+        with store._locked(), pytest.raises(BlockingIOError):
+            fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(TimeoutError):
+            store.put("key", b"newer")
+        assert os.pread(theirs.fileno(), 99, 0) == b"00000000000000000003"
+        fcntl.flock(theirs, fcntl.LOCK_UN)
+        store.put("key", b"newer")
+        assert os.pread(theirs.fileno(), 99, 0) == b"00000000000000000005"  # in the same file
 
 
 def test_a_full_store_is_rarely_scanned(tmp_path, monkeypatch):

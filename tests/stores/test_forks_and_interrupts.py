@@ -41,6 +41,16 @@ def test_an_interrupted_change_keeps_no_lock_and_the_right_count(bounded, change
         fill(small)
 
 
+def test_another_thread_can_fork_after_a_put_was_interrupted(tmp_path):
+    """This fails with `filelock.FileLock`: the fork stalls, and then the child is ended."""
+    folder = DirectoryStore(tmp_path, 30)
+    fill(folder)
+    for _ in each_interrupt(lambda: folder.put("d", bytes(20))):
+        pass
+    with Actor() as forker:
+        forker.do(in_forked_child, lambda: check_it_holds_three(folder))
+
+
 def test_an_interrupted_get_does_not_answer_the_next(store):
     store.put("a", b"first")
     store.put("b", b"second")

@@ -5,13 +5,14 @@ import tempfile
 from pathlib import Path
 
 from pyllama._support.checks import choice, flag, integer
+from pyllama._support.files import write_atomically
 from pyllama._support.system.machine import usable_cpus
 from pyllama.core.model.gguf_file import PathLike, open_gguf
 from pyllama.core.params import MAX_THREADS
 from pyllama.errors import ModelLoadError
 from pyllama.raw import ffi, lib
 
-# Smaller types than these need an importance matrix.
+# llama.cpp's smaller types are left out, because they need an importance matrix.
 TYPES = (
     *("f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s"),
     *("q4_1", "q4_0", "iq4_nl", "iq4_xs", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k"),
@@ -34,16 +35,19 @@ def quantize(
     params.allow_requantize = flag("allow_requantize", allow_requantize)
     target = Path(target)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".pyllama-") as folder:
-        # llama.cpp always maps the source, and a mapped file that is overwritten ends the process.
-        # So it is given a copy that nobody else knows of.
+        # llama.cpp always maps the source into memory, and the process crashes if a mapped file is
+        # overwritten. So llama.cpp is given a private copy.
         (copies := Path(folder, "source")).mkdir()
         with open_gguf(source) as file:
             copy = file.copy_into(copies)
-        draft = Path(folder, "model.gguf")
+
+        def write(partial: Path) -> None:
+            lib.pyllama_quantize(os.fsencode(copy), os.fsencode(partial), params)
+
         try:
-            lib.pyllama_quantize(os.fsencode(copy), os.fsencode(draft), params)
+            write_atomically(target, write, partial=Path(folder, "model.gguf"))
         except ModelLoadError as error:
+            # The message quotes llama.cpp's log, which knows only the path of the copy.
             error.args = (str(error).replace(str(copies), str(file.path.parent)),)
             raise
-        draft.replace(target)
     return target
