@@ -1,4 +1,4 @@
-"""Argument checks whose errors name the argument, its value and what would do."""
+"""Argument checks whose errors name the argument, its value and what is allowed."""
 
 import difflib
 import numbers
@@ -57,6 +57,7 @@ def instance(name: str, value: Any, kind: type[Kind]) -> Kind:
 
 
 def known_names(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse a keyword argument that `owner` does not take, and suggest a similar name."""
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(name[:80], known, n=1, cutoff=0.5)
@@ -65,7 +66,7 @@ def known_names(owner: str, given: Iterable[str], known: Collection[str]) -> Non
 
 
 def token_array(tokens: Any) -> "array[int]":
-    """A copy of the token ids as 32-bit integers. Whether a model has them is checked later."""
+    """A copy of the token ids as 32-bit integers. They are not checked against a vocabulary."""
     is_array = isinstance(tokens, np.ndarray)
     if not is_array and type(tokens) is not list:
         is_text = isinstance(tokens, str | bytes | bytearray)
@@ -83,7 +84,7 @@ def token_array(tokens: Any) -> "array[int]":
     try:
         if not is_array:
             return array("i", tokens)
-        narrow = tokens.astype(np.int32)
+        narrow = tokens.astype(np.int32)  # this wraps around silently if an id is too large
         if narrow.dtype == tokens.dtype or (narrow == tokens).all():
             return array("i", narrow.tobytes())
     except TypeError as error:

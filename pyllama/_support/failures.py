@@ -1,10 +1,12 @@
-"""Keeping an error for a reader on another thread.
+"""Storing an error on one thread, so that a reader on another thread can raise it.
 
-A traceback holds its frames, and they hold whatever keeps the error. That cycle would keep a
-dropped session or engine in memory, so an error that is kept has no traceback.
+An error refers to its traceback, the traceback to its frames, and the frames to the object that
+stores the error. That cycle would keep a dropped session or engine in memory until the garbage
+collector runs. So an error is stored without its traceback. Raising it would give it a new one, so
+the error that stays stored and the error that a reader raises must be separate copies.
 
-The error may be of a user's class, which can refuse assignment, copying or `repr`. So only
-`BaseException`'s own methods touch it.
+The error may be of a user's class, which can refuse assignment, copying or `repr`. So it is changed
+only through `BaseException`'s own methods and its `__dict__`.
 """
 
 import copy
@@ -14,21 +16,28 @@ _assign = BaseException.__setattr__
 
 
 def detached(error: BaseException) -> BaseException:
-    """The error and those that led to it without their frames, which a note lists instead."""
+    """Remove the tracebacks of the error and of the errors that led to it, and return it.
+
+    The error's own traceback is kept as text, in a note.
+    """
     if error.__traceback__:
         note = "".join(["Raised at:\n", *traceback.format_tb(error.__traceback__)])
         notes = vars(error).get("__notes__")
         vars(error)["__notes__"] = [*notes, note] if isinstance(notes, list) else [note]
-    links = [error]
-    while links:
-        link = BaseException.with_traceback(links.pop(), None)
-        earlier = link.__cause__, link.__context__
-        links += [each for each in earlier if each is not None and each.__traceback__]
+    pending = [error]
+    while pending:
+        current = BaseException.with_traceback(pending.pop(), None)
+        earlier = current.__cause__, current.__context__
+        pending += [each for each in earlier if each is not None and each.__traceback__]
     return error
 
 
 def for_reader(error: BaseException) -> BaseException:
-    """The detached error, as nothing that could pass for an end or a cancellation."""
+    """Detach the error, and wrap it in a `RuntimeError` if a reader could misunderstand it.
+
+    Raised in a reader's loop, a callback's `StopIteration` would look like the end of the stream,
+    and its `CancelledError` or `KeyboardInterrupt` like a request to stop the reader.
+    """
     if isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration):
         return detached(error)
     wrapper = RuntimeError(f"a callback raised {type(error).__name__}")
@@ -37,11 +46,14 @@ def for_reader(error: BaseException) -> BaseException:
 
 
 def copy_error(error: BaseException) -> BaseException:
-    """A copy that gains no traceback when the error is raised; or itself, failing that."""
+    """A copy of the error, so that raising one of the two gives the other no traceback.
+
+    An error that cannot be copied is returned as it is.
+    """
     try:
         clone = copy.copy(error)
         _assign(clone, "args", error.args)
         _assign(clone, "__cause__", error.__cause__)
-    except Exception:  # its constructor does not take its args
+    except Exception:  # as when the class's constructor does not accept the error's `args`
         return error
     return clone

@@ -17,6 +17,7 @@ Returned = TypeVar("Returned")
 
 
 def deadline_after(timeout: float | None) -> float:
+    """Check a caller's `timeout`, and return the `time.monotonic()` at which it runs out."""
     if timeout is None:
         return math.inf
     if not isinstance(timeout, numbers.Real):
@@ -34,49 +35,58 @@ def _unless(condition: Callable[[], bool], action: Callable[[], object]) -> None
 class Workers:
     """Runs jobs in order on up to `count` daemon threads.
 
-    `ThreadPoolExecutor` would not do: exit waits for its threads, whatever they are stuck in.
+    A thread starts when a job is queued, and ends when the queue is empty, so there is nothing to
+    shut down. `ThreadPoolExecutor` would not do, because the interpreter waits for its threads at
+    exit, even if they are stuck.
     """
 
     def __init__(self, name: str, count: int = 1) -> None:
         self._name = name
-        self._spare = count
+        self._free_slots = count  # how many more threads may run
         self._jobs: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
 
     def start(self, job: Callable[[], object]) -> None:
         """Queue a job, which must not raise."""
         thread = threading.Thread(target=self._work, name=self._name, daemon=True)
-        handled = sys.exception()
-        with holding(self._lock):  # a thread retires under it too, so no job is left with no thread
+        callers_error = sys.exception()  # not None if we were called from an `except` block
+        # A thread decides to end under this lock too. So either it sees the new job, or we see
+        # the slot that it has freed, and no job is left without a thread.
+        with holding(self._lock):
             self._jobs.append(job)
-            if self._spare:
+            if self._free_slots:
                 try:
                     thread.start()
                 except RuntimeError as error:
                     self._jobs.pop()
-                    # A Ctrl-C inside Thread.start() can come out as "release unlocked lock".
-                    if error.__context__ is not None and error.__context__ is not handled:
+                    # A Ctrl-C inside Thread.start() can turn into RuntimeError("release unlocked
+                    # lock"), with the KeyboardInterrupt as its context. Raise the interrupt then.
+                    if error.__context__ is not None and error.__context__ is not callers_error:
                         raise error.__context__ from None
                     raise
 
     async def run(self, function: Callable[[], Returned]) -> Returned:
+        """Call `function` as a job, and await its result."""
         import asyncio  # takes longer to import than the rest of pyllama
 
-        # No concurrent Future: a Ctrl-C can leave its lock held, and the worker waiting for it.
-        # An error's traceback holds both frames, so they let go of all that holds the error.
+        # This avoids `concurrent.futures.Future`, because a Ctrl-C can leave that future's lock
+        # held, and the worker would then wait for the lock for ever.
+        #
+        # If `function` raises, the error's traceback refers to the frames of `job` and `run`, and
+        # their `future` refers to the error. The two `del` statements break that cycle.
         def job(future: asyncio.Future[Returned]) -> None:
             if future.cancelled():
                 return
             set_outcome: Callable[[], None]
             try:
                 set_outcome = partial(future.set_result, function())
-            except StopIteration as error:  # a future refuses it, and never ends
+            except StopIteration as error:  # a future refuses this error, and would never be done
                 set_outcome = partial(
                     future.set_exception, RuntimeError(f"the function raised {error!r}")
                 )
             except BaseException as error:
                 set_outcome = partial(future.set_exception, error)
-            with contextlib.suppress(RuntimeError):  # the loop is closed, and the task with it
+            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
                 future.get_loop().call_soon_threadsafe(_unless, future.cancelled, set_outcome)
             del future, set_outcome
 
@@ -88,15 +98,18 @@ class Workers:
             del future
 
     def _work(self) -> None:
-        with self._lock:  # counted here, where no Ctrl-C can come between starting and counting
-            if not self._spare:
+        # The thread takes its slot itself. If `start` took it, a Ctrl-C could land between starting
+        # the thread and counting it. So `start` may start more threads than there are slots, and
+        # the extra ones end here.
+        with self._lock:
+            if not self._free_slots:
                 return
-            self._spare -= 1
+            self._free_slots -= 1
         while True:
             with self._lock:
                 if not self._jobs:
-                    self._spare += 1
+                    self._free_slots += 1
                     return
                 job = self._jobs.popleft()
             job()
-            del job
+            del job  # free what it refers to now, and not later while the lock is held

@@ -1,1 +1,4 @@
-"""All that differs between operating systems. Linux is tested; macOS follows its manuals."""
+"""All that differs between operating systems.
+
+The code for Linux is tested. The code for macOS is written from Apple's manuals.
+"""

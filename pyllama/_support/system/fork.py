@@ -1,4 +1,10 @@
-"""What a forked child must not share with the threads that it does not have."""
+"""Keeping a forked child from waiting for a lock that nobody will release.
+
+A child has only the thread that called `fork()`. A lock that another thread held at that moment
+stays held in the child for ever. `PerProcess` gives the child new locks in place of pyllama's own.
+Python's locks on modules that are being imported cannot be replaced, so importing this module also
+makes `fork()` wait for the imports that pyllama has started on other threads.
+"""
 
 import os
 import sys
@@ -10,12 +16,14 @@ from typing import Generic, TypeVar
 
 Value = TypeVar("Value")
 
-_IMPORT_PATIENCE = 10.0  # bounded, as the import may be waiting for the thread that forks
+_IMPORT_TIMEOUT = 10.0  # there must be one, since the import may wait for the thread that forks
 
 # Where there is no fork(), there is nothing to register.
 at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **hooks: None)
 
-_generation = 0  # not the process id, which a descendant may be given again
+# The number of forks between the first process and this one. A process id would not do as the key,
+# because a descendant may be given the id of an ancestor that has exited.
+_generation = 0
 
 
 class PerProcess(Generic[Value]):
@@ -27,7 +35,8 @@ class PerProcess(Generic[Value]):
 
     def get(self) -> Value:
         if _generation not in self._values:
-            self._values.setdefault(_generation, self._make())  # of two threads, one wins
+            # If two threads get here at once, `setdefault` makes both use the same value.
+            self._values.setdefault(_generation, self._make())
         return self._values[_generation]
 
 
@@ -36,7 +45,8 @@ def _next_generation() -> None:
     _generation += 1
 
 
-def _imports_for_pyllama(frame: FrameType | None) -> bool:
+def _is_importing_for_pyllama(frame: FrameType | None) -> bool:
+    """Whether a thread's stack has an import in progress that pyllama's code started."""
     importing = False
     while frame:
         importing |= frame.f_code.co_filename == "<frozen importlib._bootstrap>"
@@ -46,14 +56,13 @@ def _imports_for_pyllama(frame: FrameType | None) -> bool:
     return False
 
 
-def _finish_imports() -> None:
-    """A child would wait for ever for a module that another thread had half imported."""
-    deadline, me = time.monotonic() + _IMPORT_PATIENCE, threading.get_ident()
+def _wait_for_imports() -> None:
+    deadline, me = time.monotonic() + _IMPORT_TIMEOUT, threading.get_ident()
     frames = sys._current_frames  # noqa: SLF001
     while time.monotonic() < deadline and any(
-        _imports_for_pyllama(frame) for ident, frame in frames().items() if ident != me
+        _is_importing_for_pyllama(frame) for ident, frame in frames().items() if ident != me
     ):
         time.sleep(0.002)
 
 
-at_fork(before=_finish_imports, after_in_child=_next_generation)
+at_fork(before=_wait_for_imports, after_in_child=_next_generation)

@@ -14,20 +14,26 @@ try:
 except ImportError:
     resource = None  # type: ignore[assignment]
 
-OS_MACRO = "__APPLE__" if sys.platform == "darwin" else f"__{sys.platform}__"  # as C has it
-OPEN_FILES = Path("/proc/self/fd")  # a name for each descriptor, where the system has them
-# Of the fastest core's capacity. Arm's middle cores lie above this, and its little ones below.
+OS_MACRO = "__APPLE__" if sys.platform == "darwin" else f"__{sys.platform}__"
+"""The macro that a C compiler defines on this operating system."""
+
+OPEN_FILES = Path("/proc/self/fd")
+"""A folder with a path for each open file descriptor. It exists only on some systems."""
+
+# A core with less than this share of the fastest core's capacity is an efficiency core. Arm's
+# middle cores are above it, and its little cores are below.
 _EFFICIENCY_CAPACITY = 0.6
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
     """The physical performance cores in the affinity mask, within any container quota.
 
-    ggml's threads spin at barriers, so one thread too many costs far more than one too few,
-    and all go at the pace of the slowest.
+    ggml's threads spin while they wait for each other, so one thread too many costs far more than
+    one too few. They all go at the pace of the slowest, which is why efficiency cores are left out.
     """
     if hasattr(os, "sched_getaffinity"):
-        cores = len({_core(root, cpu) for cpu in _fastest(root, os.sched_getaffinity(0))})
+        cpus = _performance_cpus(root, os.sched_getaffinity(0))
+        cores = len({_physical_core(root, cpu) for cpu in cpus})
     else:
         cores = _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
         cores = cores or os.cpu_count() or 1
@@ -40,14 +46,17 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 def lockable_memory() -> int | None:
-    """The limit on bytes locked in RAM, or None if there is none, or the process is past it."""
+    """The most bytes that this process may lock in RAM, or None if no limit applies.
+
+    A process that has already locked more than its limit must have the privilege to ignore it.
+    """
     if not resource:
         return None
     limit, locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], 0
     with contextlib.suppress(OSError):
         if found := re.search(rb"^VmLck:\s*(\d+)", Path("/proc/self/status").read_bytes(), re.M):
             locked = int(found[1]) << 10
-    return limit if locked <= limit else None
+    return limit if locked <= limit else None  # on Linux, a limit of -1 means that there is none
 
 
 def disable_core_dumps() -> None:
@@ -55,11 +64,13 @@ def disable_core_dumps() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _fastest(root: Path, allowed: set[int]) -> set[int]:
-    """The CPUs less the efficiency cores, unless there are no others."""
+def _performance_cpus(root: Path, allowed: set[int]) -> set[int]:
+    """The allowed CPUs without the efficiency cores, or all of them if there is no other kind."""
+    # Intel's hybrid processors list their performance cores.
     with contextlib.suppress(OSError, ValueError):
-        if performance := allowed & _cpu_list(root / "sys/devices/cpu_core/cpus"):  # Intel's
+        if performance := allowed & _cpu_list(root / "sys/devices/cpu_core/cpus"):
             return performance
+    # Arm's give a capacity for each core.
     with contextlib.suppress(OSError, ValueError):
         folder = root / "sys/devices/system/cpu"
         capacity = {cpu: int((folder / f"cpu{cpu}/cpu_capacity").read_text()) for cpu in allowed}
@@ -75,7 +86,7 @@ def _cpu_list(path: Path) -> set[int]:
 
 
 def _sysctl(name: str) -> int:
-    """An integer that macOS knows by this name, or 0."""
+    """The value of one of macOS's integer settings, or 0 if there is no such setting."""
     value = ctypes.c_int(0)
     size = ctypes.c_size_t(ctypes.sizeof(value))
     with contextlib.suppress(AttributeError, OSError):
@@ -84,7 +95,8 @@ def _sysctl(name: str) -> int:
     return value.value
 
 
-def _core(root: Path, cpu: int) -> str:
+def _physical_core(root: Path, cpu: int) -> str:
+    """A text that is the same for all the logical CPUs of one physical core."""
     try:
         return (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
     except OSError:

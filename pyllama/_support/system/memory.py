@@ -14,14 +14,19 @@ _RECLAIMABLE_V2 = ("active_file", "inactive_file", "slab_reclaimable")
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that are free or can be reclaimed, on the machine and within any container limit.
 
-    Free swap counts, because idle memory can move there to make room. What a model computes with
-    cannot stay there, so the result is never more than the whole RAM. macOS adds swap as it needs
-    it, and so the whole RAM is the answer there.
+    Free swap counts, because idle memory can move there to make room. But the memory that a model
+    computes with cannot stay in swap, so the result is never more than the whole RAM. macOS adds
+    swap as it needs it, so there the result is the whole RAM.
+
+    For example, a container has a limit of 200 MB and uses 150 MB, of which 30 MB is file cache.
+    With no swap, 80 MB is available. With plenty of swap, 200 MB is.
     """
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     kilobytes = _read_table(root / "proc/meminfo")
     if "MemAvailable" not in kilobytes:
         kilobytes["MemAvailable"] = physical >> 10
+    # Each list collects upper bounds, from the machine and from every cgroup: on the free RAM, on
+    # the free swap, and on the two together.
     ram = [(kilobytes["MemAvailable"] << 10) + _zfs_cache(root)]
     swap = [kilobytes.get("SwapFree", 0) << 10]
     total = [physical]
@@ -54,7 +59,7 @@ def _zfs_cache(root: Path) -> int:
 
 
 def _read_table(path: Path) -> dict[str, int]:
-    """The first word of each line, with the line's last number."""
+    """Map the first word of each line to the line's last number. A missing file has no lines."""
     try:
         text = path.read_text()
     except OSError:

@@ -1,4 +1,4 @@
-"""All that differs between operating systems. Linux is tested; macOS follows Apple's manuals."""
+"""The file names of shared libraries, and copying libraries into a wheel under other names."""
 
 import shutil
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 _MACOS = sys.platform == "darwin"
 
 ORIGIN = "@loader_path" if _MACOS else "$ORIGIN"
-"""In a run path, the folder of the file that holds it."""
+"""What a library's run path says to mean the folder that the library itself is in."""
 
 LIBRARY_FOLDERS = ("lib", "lib64")
 
@@ -25,8 +25,12 @@ def copy_privately(
 ) -> dict[str, Path]:
     """Copy libraries under names of our own, which no other copy in the process can have.
 
-    The dynamic loader takes two libraries of one name to be the same, wherever they lie.
-    `modules` are loaded by their paths, and keep their names.
+    The dynamic loader treats two libraries with the same name as one, whatever their folders. If
+    another package had loaded its own libllama.so.0, we would get that in place of ours. So
+    "llama" is copied to libllama.so.pyllama, and every copy is patched to ask for the new names.
+
+    `modules` are ggml's back ends. They are patched too, but keep their file names, because ggml
+    loads them by path. Returns the path of each library's copy.
     """
     private = {name: library_patterns(name)[1].replace("*", "pyllama") for name in libraries}
     renames = {
@@ -53,21 +57,25 @@ def _rename_mach_o(library: Path, renames: dict[str, str]) -> None:
 
 
 def _rename_elf(library: Path, renames: dict[str, str]) -> None:
-    _unshare_statics(library)
+    _weaken_unique_symbols(library)
     _run("patchelf", "--set-soname", library.name, library)
     changes = [word for old, new in renames.items() for word in ("--replace-needed", old, new)]
     _run("patchelf", *changes, library)
 
 
-def _unshare_statics(library: Path) -> None:
-    """Make GNU "unique" symbols weak: glibc shares them, mtmd's logger too, between all copies."""
+def _weaken_unique_symbols(library: Path) -> None:
+    """Change the binding of each GNU "unique" symbol to "weak".
+
+    GCC marks some static variables of C++ as unique, such as mtmd's logger. glibc then keeps one
+    instance for the whole process, which even a renamed library would share with other copies.
+    """
     from elftools.elf.elffile import ELFFile  # only the build has it
 
-    unique, weak = 10, 2
+    unique, weak = 10, 2  # STB_GNU_UNIQUE and STB_WEAK, in the high four bits of st_info
     image = bytearray(library.read_bytes())
     with library.open("rb") as file:
         elf = ELFFile(file)
-        info = 4 if elf.elfclass == 64 else 12  # where st_info lies in a symbol
+        info = 4 if elf.elfclass == 64 else 12  # the offset of st_info in a symbol's entry
         for table in elf.iter_sections("SHT_DYNSYM"):
             start = table["sh_offset"]
             for at in range(start + info, start + table["sh_size"], table["sh_entsize"]):
