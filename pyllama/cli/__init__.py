@@ -6,5 +6,5 @@ def main() -> None:
         from pyllama.cli.program import run_program
 
         run_program()
-    except KeyboardInterrupt:  # it can come as early as that import
+    except KeyboardInterrupt:  # the import is inside the `try`, since Ctrl-C can come that early
         raise SystemExit(130) from None

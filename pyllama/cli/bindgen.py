@@ -91,6 +91,7 @@ def diff(old: Path, new: Path, as_json: bool, check: bool, output: TextIO) -> No
     changes = generator.diff(before, after)
     omissions = {each.name: each for each in before.omissions + after.omissions}.values()
     breaking = sum(change.breaks_abi for change in changes)
+    # Of the types that the checked API cannot cover, report only those that are new.
     old_names = {each.name for each in unchecked_types(before)}
     unchecked = [each for each in unchecked_types(after) if each.name not in old_names]
     _report(omissions)

@@ -41,14 +41,15 @@ def chat(system: str | None, save: Path | None, **options: Any) -> None:
         if model.chat_template is None:
             raise ValueError(f"{model.path} has no chat template; use it with `pyllama run`")
         sampling = shared.sampling(options, model)
-        Sampler(model, sampling).close()  # a bad grammar is refused before anything is typed
+        # Find a bad grammar, or a file that cannot be written, before the user types anything.
+        Sampler(model, sampling).close()
         if save and not save.exists():
-            write_chat(save, saved)  # and so is a file that cannot be written
+            write_chat(save, saved)
         with Session(model, **shared.context_params(options)) as session:
             settings = {
                 name: options[name] for name in ("max_tokens", "stop", "template_variables")
             }
             conversation = Conversation(session, saved, settings | {"sampling": sampling}, pictures)
-            del saved  # its state can take gigabytes
+            del saved  # the session has restored its state, whose bytes can take gigabytes
             if not ChatLoop(conversation, save).run():
                 sys.exit(1)

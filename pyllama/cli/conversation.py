@@ -14,15 +14,15 @@ from pyllama.cli.messages import note
 
 
 def picture_part(path: Path) -> dict[str, Any]:
-    """With the file itself in it, so that a saved chat does not depend on the path."""
-    Image(path)  # a bad file is refused before anything is typed
+    """A message part with the picture's bytes in it, so that a saved chat needs no other file."""
+    Image(path)  # raises for a bad file, before the user has typed anything
     kind = mimetypes.guess_type(path)[0] or "application/octet-stream"
     url = f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 
 class Conversation:
-    """Keeps every message. The model sees the system message and the latest turns."""
+    """Keeps every message, though the model may see only the system message and the last turns."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Conversation:
         options: Mapping[str, Any],
         pictures: Sequence[dict[str, Any]] = (),
     ) -> None:
-        self._pictures = list(pictures)  # for the next message
+        self._pictures = list(pictures)  # they go with the first message that gets an answer
         self.messages = saved.messages
         self._session, self._options = session, options
         self.first_in_context = saved.first_in_context
@@ -46,7 +46,10 @@ class Conversation:
         return SavedChat(self.messages, self.first_in_context, state)
 
     def ask(self, text: str, show: Callable[[Delta], None]) -> Result:
-        """Add a question and its answer, or as much of it as came before a Ctrl-C."""
+        """Add a question and its answer to `messages`, and pass each piece of the answer to `show`.
+
+        After a Ctrl-C, the answer so far is kept. If it had not begun, the question is dropped too.
+        """
         content = [*self._pictures, {"type": "text", "text": text}] if self._pictures else text
         messages = [*self.messages, {"role": "user", "content": content}]
         try:
@@ -54,7 +57,9 @@ class Conversation:
         except ContextFullError:
             raise ContextFullError(
                 f"the message and its answer do not fit in the context of {self._session.n_ctx} "
-                "tokens; shorten it, or raise --context-size"
+                "tokens",
+                remedies=["shorten it"],
+                arguments=["n_ctx"],
             ) from None
         try:
             for delta in completion.stream_deltas():

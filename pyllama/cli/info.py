@@ -37,7 +37,7 @@ def info(model: str | None, filename: str | None, revision: str | None) -> None:
     if path is None:
         return
 
-    # Mapped, so that a model of any size can be described. Nothing reads its weights.
+    # The file is mapped and not read into memory, so that a model of any size can be described.
     with Model(path, n_gpu_layers=0, use_mmap=True, use_extra_bufts=False) as loaded:
         summary = {
             "Model": path,
@@ -67,6 +67,6 @@ def _shortened(value: str) -> str:
 def _print_table(rows: Mapping[str, object]) -> None:
     width = max(map(len, rows), default=0)
     for name, value in rows.items():
-        # A downloaded file's metadata must not send commands to the terminal.
         line = f"{name:{width}}  {value}"
+        # Escape control characters, or a file's metadata could send commands to the terminal.
         click.echo("".join(each if each.isprintable() else ascii(each)[1:-1] for each in line))

@@ -1,4 +1,8 @@
-"""The options that several commands share."""
+"""The options that several commands share, and the objects that are made from them.
+
+The first half has decorators that add options to a command. The functions in the second half take
+the dictionary of values that click then passes to the command.
+"""
 
 import json
 import logging
@@ -22,6 +26,8 @@ _SAMPLING = ("temperature", "top_k", "top_p", "repeat_penalty", "seed", "grammar
 
 
 def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """One decorator that adds all these options, which `--help` lists in this order."""
+
     def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -101,6 +107,7 @@ compute = _together(
 
 
 def generation(max_tokens: int | None) -> Callable[[Command], Command]:
+    """The options of a command that generates text. `max_tokens` is the default of `-n`."""
     return _together(
         model_name(),
         mmproj,
@@ -144,7 +151,7 @@ def generation(max_tokens: int | None) -> Callable[[Command], Command]:
     )
 
 
-def _variables(
+def _parse_template_variables(
     context: click.Context, parameter: click.Parameter, settings: tuple[str, ...]
 ) -> dict[str, Any] | None:
     variables = {}
@@ -154,7 +161,8 @@ def _variables(
             raise click.BadParameter(f"write it as NAME=VALUE, not as {setting!r:.80}")
         if name in variables:
             raise click.BadParameter(f"{name} is given twice; keep one")
-        try:  # "False" as text would be true to a template
+        try:
+            # Accept Python's spelling too: to a template, the text "False" would be true.
             variables[name] = json.loads(text.lower() if text in ("True", "False") else text)
         except (ValueError, RecursionError):
             variables[name] = text
@@ -167,12 +175,13 @@ template_variables = click.option(
     type=Text(),
     multiple=True,
     metavar="NAME=VALUE",
-    callback=_variables,
+    callback=_parse_template_variables,
     help="For the chat template, as in enable_thinking=false. May be repeated.",
 )
 
 
 def sampling_fields(options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `Sampling` that the user gave."""
     return {name: options[name] for name in _SAMPLING if options[name] is not None}
 
 
@@ -196,22 +205,22 @@ def context_params(options: dict[str, Any]) -> dict[str, Any]:
 def load_model(options: dict[str, Any]) -> "Model":
     from pyllama import Model
 
-    source, named = options["model"], options["mmproj"]
+    source, mmproj = options["model"], options["mmproj"]
     params: dict[str, Any] = {"n_gpu_layers": options["gpu_layers"]}
-    if options["mmap"]:  # repacking would copy the weights into memory after all
+    if options["mmap"]:  # use_extra_bufts would repack the weights, which copies them to memory
         params |= {"use_mmap": True, "use_extra_bufts": False}
-    in_repository = is_repository(source, options["filename"])
-    if in_repository and not (named and Path(named).expanduser().exists()):
+    mmproj_is_local = mmproj and Path(mmproj).expanduser().exists()
+    if is_repository(source, options["filename"]) and not mmproj_is_local:
         model = Model.from_hub(
             source,
             options["filename"],
             revision=options["revision"],
-            mmproj=named or True,
+            mmproj=mmproj or True,  # True takes the repository's own projector, if it has one
             **params,
         )
     else:
         path = locate_model(source, options["filename"], options["revision"])
-        projector = named and Path(named).expanduser()
+        projector = mmproj and Path(mmproj).expanduser()
         model = Model(path, mmproj=projector, **params)
     if options.get("images") and not model.has_vision:
         model.close()

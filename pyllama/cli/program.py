@@ -1,4 +1,4 @@
-"""The commands as one program, and the ways in which it ends."""
+"""The group of all commands, which turns their errors into messages and exit statuses."""
 
 import io
 import os
@@ -45,9 +45,6 @@ def program() -> None:
 
 def run_program() -> None:
     warnings.showwarning = show_warning
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        # Bytes that are not UTF-8 are kept, so that the line which has them can be named.
-        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape", newline=None)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
@@ -59,7 +56,10 @@ def run_program() -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Or Python would try again as it exits, and report the failure a second time."""
+    """Send standard output to the null device if it cannot be flushed, as on a full disk.
+
+    Otherwise Python would flush it again at exit, and report the failure a second time.
+    """
     try:
         print(end="", flush=True)
     except OSError:

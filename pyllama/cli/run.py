@@ -51,12 +51,12 @@ def run(context: click.Context, /, prompt: str | None, **options: Any) -> None:
         finally:
             if sys.stdout.isatty():
                 print()
-        ending = completion.result().finish_reason
+        finish_reason = completion.result().finish_reason
 
     limit_chosen = context.get_parameter_source("max_tokens") is not ParameterSource.DEFAULT
-    if ending == "context_full":
+    if finish_reason == "context_full":
         note(f"Cut off: the context of {session.n_ctx} tokens is full. Raise --context-size.")
-    elif ending == "length" and not limit_chosen:
+    elif finish_reason == "length" and not limit_chosen:
         note(f"Cut off after {options['max_tokens']} tokens. Raise --max-tokens for more.")
 
 
@@ -64,5 +64,5 @@ def _read_prompt() -> str:
     source = open_text("-")
     if source.isatty():
         note("Type the prompt, then Ctrl-D on a new line.")
-    # Editors and echo add the last newline, and the model would take the line for finished.
+    # Editors and `echo` add a final newline, after which the model would not continue the line.
     return checked(source.read(), "standard input").removesuffix("\n")

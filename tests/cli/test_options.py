@@ -35,12 +35,12 @@ def test_a_model_larger_than_the_memory_runs_from_its_file(cli, tiny_paths, monk
     assert cli("info", "--model", tiny_paths["plain"]).exit_code == 0
 
 
-def test_flags_and_lists_may(cli):
+def test_flags_and_repeatable_options_may_be_given_twice(cli):
     assert cli("run", "a", "-n", 1, "--stop", "x", "--stop", "y").exit_code == 0
     assert cli("run", "--help", "--help").exit_code == 0
 
 
-def test_no_other_value_is_dropped(cli, tmp_path):
+def test_a_value_that_would_be_ignored_is_a_usage_error(cli, tmp_path):
     done = cli("batch", "-", "--template-variable", "a=1", "--template-variable", "a=2")
     assert done.exit_code == 2 and "a is given twice" in done.stderr
     done = CliRunner().invoke(program, ["bindgen", "-o", "x", "diff", str(tmp_path), str(tmp_path)])

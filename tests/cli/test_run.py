@@ -28,6 +28,13 @@ def test_input_is_read_as_saved_and_written_as_utf8_in_any_locale(spawn, alone):
     assert given.communicate() == expected
 
 
+def test_input_in_another_encoding_is_an_error_that_gives_the_way_out(cli, tmp_path):
+    (file := tmp_path / "grammar").write_text('root ::= "a"', "utf-16")
+    for result in cli("run", input="a".encode("utf-16")), cli("run", "--grammar", file, "a"):
+        assert (bool(result.exit_code), result.stdout) == (True, "")
+        assert "is not UTF-8 text (it has the byte 0xff); save it as UTF-8" in result.stderr
+
+
 def test_a_seed_repeats(cli):
     a, b, c = (cli("run", "--temperature", 1, "--seed", s, "-n", 20, "a").stdout for s in (1, 1, 2))
     assert a == b != c
@@ -43,7 +50,7 @@ def test_grammar_schema_and_stop(cli, tmp_path):
     assert json.loads(cli("run", "--json-schema", file, "a").stdout) == "yes"
 
 
-def test_a_cut_that_was_not_asked_for_is_pointed_out(cli):
+def test_an_answer_cut_off_by_a_default_limit_or_the_context_gets_a_note(cli):
     assert "--max-tokens" in cli("run", "a").stderr
     assert "--context-size" in cli("run", "-c", 16, "a").stderr
 

@@ -51,7 +51,7 @@ def test_another_thread_can_fork_after_a_put_was_interrupted(tmp_path):
         forker.do(in_forked_child, lambda: check_it_holds_three(folder))
 
 
-def test_an_interrupted_get_does_not_answer_the_next(store):
+def test_the_reply_to_an_interrupted_get_does_not_reach_the_next_get(store):
     store.put("a", b"first")
     store.put("b", b"second")
     with Actor() as other:
