@@ -1,4 +1,4 @@
-"""Runs the trials, the contenders taking turns in processes of their own, and prints a table."""
+"""Runs the trials of plan.py, each measurement in a process of its own, and prints a table."""
 
 import argparse
 import json
@@ -25,21 +25,25 @@ def compile_floor(program: Path) -> str:
 
 
 def measure(trial: Trial, names: list[str], rounds: int, results: Results) -> bool:
-    """Run the turns that `results` lacks, and say whether all succeeded."""
-    turns = [(name, *setting) for name in names for setting in trial.contenders[name].items()]
+    """Run each named contender once a round with each of its settings.
+
+    Runs that `results` already has are skipped. Returns whether all the others succeeded.
+    """
+    runs = [(name, *setting) for name in names for setting in trial.contenders[name].items()]
     succeeded = True
     for done in range(rounds):
-        for name, setting, command in turns:
-            if len(results.runs(trial, name, setting)) != done:  # it has run, or has failed
+        for name, setting, command in runs:
+            # More results mean that this round is recorded, and fewer that an earlier one failed.
+            if len(results.runs(trial, name, setting)) != done:
                 continue
-            turn = subprocess.run(command, cwd=HERE.parent, stdout=subprocess.PIPE, text=True)
-            if turn.returncode == 0:
-                results.add(trial, name, setting, json.loads(turn.stdout))
+            run = subprocess.run(command, cwd=HERE.parent, stdout=subprocess.PIPE, text=True)
+            if run.returncode == 0:
+                results.add(trial, name, setting, json.loads(run.stdout))
             else:
                 succeeded = False
-            outcome = "failed" if turn.returncode else turn.stdout.strip()
+            outcome = "failed" if run.returncode else run.stdout.strip()
             print(f"{trial.name}: {name} ({setting}): {outcome}", file=sys.stderr)
-        turns.reverse()  # so that a machine that drifts favours no one
+        runs.reverse()  # so that a slow change in the machine's speed favours no contender
     return succeeded
 
 
@@ -119,10 +123,12 @@ def main() -> None:
 
     rows = [row for trial in chosen for row in rows_of(trial, results)]
     print(f"{conditions}\n\n{table(rows)}")
+    for miss in filter(None, (row.missed_target() for row in rows)):
+        print(miss, file=sys.stderr)
     if options.chart:
         options.chart.write_text(chart(rows), "utf-8")
     if not succeeded:
-        sys.exit("Some turns failed; their errors are above.")
+        sys.exit("Some runs failed; their errors are above.")
 
 
 if __name__ == "__main__":

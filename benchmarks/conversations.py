@@ -1,4 +1,4 @@
-"""Chats that arrive over time: a seeded script, and what their readers see when it is played."""
+"""Chats that arrive over time. `script` draws them from a seed, and `play` times the answers."""
 
 import asyncio
 import math
@@ -24,12 +24,15 @@ class Turn:
     pause: float
     """The seconds since the previous answer ended, or since the start."""
     tokens: list[int]
-    """What it adds to the history."""
+    """What this turn adds to the history: the user's message, with the template's markup."""
     answer_length: int
 
 
 def script(model: Model, chats: int) -> list[list[Turn]]:
-    """The text is Python's own language reference. Most questions are short, and a few long."""
+    """The turns of each chat. Most questions are short, and a few are long.
+
+    The words come from Python's language reference, which ships with the standard library.
+    """
     rng = random.Random(0)
     words = iter(re.findall(r"[A-Za-z]+[,.]?", " ".join(pydoc_data.topics.topics.values())))
 

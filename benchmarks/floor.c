@@ -1,4 +1,4 @@
-// The C floor: llama.cpp driven from plain C, with no checks and no Python.
+// The baseline for pyllama's overhead: llama.cpp driven from plain C, with no checks and no Python.
 //
 //   floor MODEL THREADS N_CTX USERS PROMPT_TOKENS NEW_TOKENS unified|split flash|plain BATCH
 //
@@ -45,7 +45,8 @@ static void run(struct llama_context * ctx, struct llama_sampler * sampler,
     batch->n_tokens = 0;
 }
 
-static double serve(struct llama_context * ctx, int users, int prompt, int fresh) {
+// Answers every user, and returns the seconds that took.
+static double serve(struct llama_context * ctx, int users, int prompt, int new_tokens) {
     const int size = llama_n_batch(ctx);
     require(users <= size, "a batch must hold a token of every user");
     struct llama_batch batch = llama_batch_init(size, 0, 1);
@@ -63,7 +64,7 @@ static double serve(struct llama_context * ctx, int users, int prompt, int fresh
         // Only whole prompts share a batch: llama.cpp would cut unequal parts into small pieces.
         if (user == users - 1 || batch.n_tokens + prompt > size) run(ctx, sampler, &batch, next);
     }
-    for (int pos = prompt; pos < prompt + fresh - 1; pos++) {
+    for (int pos = prompt; pos < prompt + new_tokens - 1; pos++) {
         for (int user = 0; user < users; user++) add(&batch, next[user], pos, user, true);
         run(ctx, sampler, &batch, next);
     }
@@ -76,7 +77,7 @@ static double serve(struct llama_context * ctx, int users, int prompt, int fresh
 
 int main(int argc, char ** argv) {
     require(argc == 10, "see the head of floor.c for its arguments");
-    const int users = atoi(argv[4]), prompt = atoi(argv[5]), fresh = atoi(argv[6]);
+    const int users = atoi(argv[4]), prompt = atoi(argv[5]), new_tokens = atoi(argv[6]);
 
     llama_log_set(silent, NULL);
     llama_backend_init();
@@ -93,8 +94,8 @@ int main(int argc, char ** argv) {
     struct llama_context * ctx = llama_init_from_model(model, params);
     require(ctx, "cannot create the context");
 
-    serve(ctx, 1, 32, 8);
-    printf("{\"seconds\": %f}\n", serve(ctx, users, prompt, fresh));
+    serve(ctx, 1, 32, 8);  // the warm-up
+    printf("{\"seconds\": %f}\n", serve(ctx, users, prompt, new_tokens));
 
     llama_free(ctx);
     llama_model_free(model);

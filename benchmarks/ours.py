@@ -1,4 +1,4 @@
-"""pyllama's turn at each workload, with its default settings."""
+"""pyllama's side of each trial, with its default settings. compare.py runs it."""
 
 import os
 import subprocess
@@ -34,6 +34,8 @@ REQUESTS = {
         Sampling(temperature=1.2, seed=0, ignore_eos=True),
     ),
 }
+# For `second_turn`, in tokens: the history, the answer that ends it, and the end of the first
+# prompt that the template writes differently the second time.
 HISTORY, FIRST_ANSWER, REWRITTEN = 300, 30, 4
 
 
@@ -72,7 +74,7 @@ def chats(model: str, threads: int, count: int) -> Figures:
 
 
 def idle(model: str, threads: int, others: int, length: int, count: int) -> Figures:
-    """One stream, after `others` of the same size have finished."""
+    """Time one stream while the cache still holds `others` finished requests of the same size."""
     with Engine(Model(model), 2 * work.N_CTX, n_threads=threads) as engine:
         work.warm_up(_asking(engine))
         for user in range(others):
@@ -123,7 +125,11 @@ def pictures(model: str, mmproj: str, threads: int, count: int) -> Figures:
 
 
 def second_turn(kind: str, stored: bool) -> Figures:
-    """The template has rewritten the end of the first prompt, and the answer to it."""
+    """The share of a chat's history that its second turn takes from the cache.
+
+    As templates do, the second prompt changes the first answer and the few tokens before it. With
+    `stored`, a new engine runs the second turn, and has to read the history from a store.
+    """
     from tests.models import write_model  # only this case needs the tests' dependencies
 
     first = prompt(0, HISTORY - FIRST_ANSWER)
@@ -141,7 +147,7 @@ def second_turn(kind: str, stored: bool) -> Figures:
 
 
 def safe_call(model: str) -> Figures:
-    """The cheapest calls there are, where the check weighs most."""
+    """Time the cheapest safe calls, where the ownership check is the largest share of the cost."""
     ctx = Context(Model(model), n_threads=1)
     calls = {
         "raw_method": "lib.llama_memory_seq_pos_max(raw_memory, 0)",
@@ -184,7 +190,10 @@ def checked_call(model: str) -> Figures:
 
 
 def _best_times(timers: dict[str, timeit.Timer]) -> Figures:
-    """Of one call. The timers take turns, so that a busy spell does not fall on one alone."""
+    """The best time of a single call, for each timer.
+
+    The timers take turns, so that a spell of load on the machine does not slow only one of them.
+    """
     rounds = [{name: each.timeit(10_000) for name, each in timers.items()} for _ in range(30)]
     return {name: min(each[name] for each in rounds) / 10_000 for name in timers}
 

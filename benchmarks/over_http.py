@@ -1,4 +1,4 @@
-"""`pyllama serve` and llama-server, behind one client of OpenAI's API."""
+"""`pyllama serve` and llama-server, both measured with the same client of OpenAI's API."""
 
 import contextlib
 import re
@@ -22,7 +22,7 @@ def _asking(port: int) -> Ask:
         async with contextlib.aclosing(rival.events(port, "/v1/completions", request)) as events:
             async for event in events:
                 generated = (event.get("usage") or {}).get("completion_tokens", generated)
-                yield 0  # OpenAI's events have no ids
+                yield 0  # a placeholder, since OpenAI's events have no token ids
         assert generated == count
 
     return ask
@@ -31,6 +31,7 @@ def _asking(port: int) -> Ask:
 def _running(
     model: str, threads: int, options: list[str], program: str | None = None
 ) -> contextlib.AbstractContextManager[Any]:
+    """Start the llama-server at `program`, or `pyllama serve` if there is none."""
     if program:
         return rival.running(program, model, threads, options)
     command = [sys.executable, "-m", "pyllama", "serve", "-m", model, "--threads", str(threads)]
@@ -43,7 +44,10 @@ def users(users: int, length: int, count: int, **server: Any) -> Figures:
 
 
 def crowd(users: int, length: int, count: int, **server: Any) -> Figures:
-    """Wave after wave of streaming clients. One that gets less than its answer fails the run."""
+    """The server's resident memory after the first and the last of several waves of clients.
+
+    The run fails if any client gets fewer tokens than it asked for.
+    """
     seconds, resident = [], []
     with _running(**server) as client:
         for wave in range(WAVES):

@@ -1,4 +1,4 @@
-"""llama-cpp-python's turn. It runs in an environment of its own."""
+"""llama-cpp-python's side of the trials. It runs in a virtual environment of its own."""
 
 from itertools import islice
 
@@ -9,7 +9,7 @@ from benchmarks.workloads import Figures, prompt, timed
 
 
 def _stream(llama: Llama, user: int, count: int) -> None:
-    """Through `generate`, its lowest and quickest way."""
+    """Stream through `generate`, which is llama-cpp-python's lowest and fastest interface."""
     for token in islice(llama.generate(prompt(user), temp=0.0, repeat_penalty=1.0), count):
         llama.detokenize([token])
 

@@ -1,4 +1,14 @@
-"""Who is measured on what, and what each result should reach."""
+"""What is measured, and what is compared with what.
+
+A *trial* is one piece of work, such as "stream". Its *contenders* are the programs that do the
+work: there, a `Session`, plain C and llama-cpp-python. A contender has a command for each of its
+*settings*, such as flash attention on and off. The command for the `Session` is like this:
+
+    python -m benchmarks.ours stream '{"model": "model.gguf", "threads": 2, "count": 128}'
+
+It prints its *figures* as JSON, here only "seconds". A *comparison* sets one figure of two
+contenders side by side, and becomes a row of the table.
+"""
 
 import json
 import math
@@ -11,11 +21,12 @@ from benchmarks import conversations
 from benchmarks import workloads as work
 
 _SMOLVLM = "smolvlm-256m-instruct-f16"
-_ENCODERS = ((1, 512), (8, 512), (32, 2048))  # llama-server's slots, and tokens in a batch
+# What llama-server is tried with for embedding and ranking: its slots, and the tokens in a batch.
+_ENCODER_SETTINGS = ((1, 512), (8, 512), (32, 2048))
 
 Command = list[str]
 Contender = dict[str, Command]
-"""Its command for each of its settings. The fastest stands for it, in all of its figures."""
+"""A command for each setting. All of a contender's figures are those of its fastest setting."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +35,13 @@ class Comparison:
     ours: str
     rival: str | None
     target: float | None
-    """How many times better than the rival; with no rival, the worst that the figure may be."""
+    """How many times better than the rival we should be. With no rival, a bound on the figure.
+
+    A miss is reported on standard error. Targets are not part of the table.
+    """
     figure: str = "seconds"
     rival_figure: str | None = None
+    """The rival's figure, where it has another name than ours."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +54,10 @@ class Trial:
 
 @dataclass(frozen=True)
 class Setup:
-    """The programs and models. A contender that lacks one has no settings, and is not measured."""
+    """The programs and models at hand, from which the contenders' commands are made.
+
+    A contender whose program or model is missing gets no commands, and so is not measured.
+    """
 
     model: str
     models: Path | None
@@ -91,9 +109,10 @@ def _ours(case: str, **arguments: object) -> Contender:
 
 
 def _users(setup: Setup) -> Iterator[Trial]:
-    # In short runs, both rivals lost 10% or more without flash attention, and about 10% with a
-    # unified cache unless the prompts were short. Batches of 256 to 8,192 tokens gained nothing
-    # beyond the noise. The server's RAM cache can only cost time where no prefix is shared.
+    # Settings that are left out: both rivals lose 10% or more without flash attention, and about
+    # 10% with a unified cache unless the prompts are short. Other batch sizes, from 256 to 8,192
+    # tokens, gain nothing beyond the noise. The server's RAM cache is off (-cram 0), because it can
+    # only cost time where no prefix is shared.
     for name, users, length, floors, servers in (
         ("medium", 16, 768, ["split flash 512"], ["-no-kvu"]),
         ("long", 4, 4000, ["split flash 512"], ["-no-kvu"]),
@@ -176,7 +195,7 @@ def _chats(setup: Setup) -> Iterator[Trial]:
     count = setup.scaled(conversations.CHATS)
     # Each slot decodes the system prompt anew, so more slots cost time as well as save it. The
     # RAM cache, which is on by default, keeps the chats that have no slot.
-    # In a short run, a unified cache lost about 20%; in a whole one, 4 slots lost to 8.
+    # Settings that are left out: a unified cache loses about 20%, and 4 slots are slower than 8.
     settings = [
         f"-np {slots} -c {slots * conversations.LONGEST_CHAT} -no-kvu -fa on" for slots in (8, 16)
     ]
@@ -211,7 +230,7 @@ def _idle(setup: Setup) -> Iterator[Trial]:
 
 
 def _schema(setup: Setup) -> Iterator[Trial]:
-    setting = f"-np 1 -c {work.N_CTX} -fa on -cram 0"  # it lost 12% without flash attention
+    setting = f"-np 1 -c {work.N_CTX} -fa on -cram 0"  # it is 12% slower without flash attention
     for name, shown, title in (
         ("schema-shown", True, "An answer under a JSON schema that the prompt shows"),
         ("schema-hidden", False, "An answer under a JSON schema that it does not"),
@@ -252,7 +271,7 @@ def _other_models(setup: Setup) -> Iterator[Trial]:
     texts = {"count": setup.scaled(128)}
     pictures = {"count": setup.scaled(3), "mmproj": setup.converted(f"mmproj-{_SMOLVLM}")}
     encoders = [
-        f"-np {slots} -c {slots * 512} -ub {batch} -b {batch}" for slots, batch in _ENCODERS
+        f"-np {slots} -c {slots * 512} -ub {batch} -b {batch}" for slots, batch in _ENCODER_SETTINGS
     ]
     for case, title, name, arguments, settings in (
         ("embed", "Embedding {} texts", "all-minilm-l6-v2-f16", texts, encoders),
@@ -281,7 +300,7 @@ def _busy(setup: Setup) -> Iterator[Trial]:
     def beside(neighbour: str, threads: int | None) -> Contender:
         return setup.ours("stream", threads=threads, count=count, neighbour=neighbour)
 
-    by_hand = {
+    fixed_counts = {
         f"n_threads={threads}": beside("process", threads)["default"]
         for threads in sorted(
             {max(setup.threads // 2, 1), max(setup.threads - 1, 1), setup.threads}
@@ -289,7 +308,7 @@ def _busy(setup: Setup) -> Iterator[Trial]:
     }
     yield Trial(
         "busy-core",
-        {"Session": beside("process", None), "the best n_threads": by_hand},
+        {"Session": beside("process", None), "the best n_threads": fixed_counts},
         [Comparison("Default settings beside a busy core", "Session", "the best n_threads", 0.85)],
         rounds=3,
     )

@@ -1,7 +1,6 @@
 """Measured figures as a Markdown table and an SVG chart."""
 
 import math
-import operator
 from dataclasses import dataclass
 from html import escape
 from statistics import median
@@ -9,18 +8,19 @@ from statistics import median
 from benchmarks.plan import Comparison
 
 _HIGHER_IS_BETTER = {"tokens_per_second": "{:.1f} tokens/s", "reused": "{:.0%}"}
-"""With their formats. Every other figure is a time, or bytes."""
+"""These figures, each with its format. All others are seconds or bytes, where lower is better."""
 
 
 @dataclass(frozen=True)
 class Row:
     comparison: Comparison
     ours: list[float]
+    """Our figure in each round. `rival` has the rival's."""
     rival: list[float]
 
     @property
     def values(self) -> list[float]:
-        """For each round that both have run, how many times better ours is; or its own figure."""
+        """How many times better we are in each round, or our own figures if there is no rival."""
         if self.comparison.rival is None:
             return self.ours
         pairs = zip(self.ours, self.rival, strict=False)
@@ -30,18 +30,27 @@ class Row:
 
     def cells(self) -> list[str]:
         comparison, values = self.comparison, self.values
-        show = "{:.2f}".format if comparison.rival else self._amount
+        show = self._value
         result = f"**{show(median(values))}**" if values else "not measured"
         if len(values) > 1:
             result += f" ({show(min(values))} to {show(max(values))})"
-        wanted = ""
-        if comparison.target is not None:
-            floor = comparison.rival or comparison.figure in _HIGHER_IS_BETTER
-            sign, misses = ("≥", operator.lt) if floor else ("≤", operator.gt)
-            missed = bool(values) and misses(median(values), comparison.target)
-            wanted = f"{sign} {show(comparison.target)}" + ", missed" * missed
         amounts = [self._amount(median(each)) if each else "" for each in (self.ours, self.rival)]
-        return [comparison.title, comparison.rival or "", *amounts, result, wanted]
+        return [comparison.title, comparison.rival or "", *amounts, result]
+
+    def missed_target(self) -> str | None:
+        """A line for whoever runs the benchmarks, if the result is worse than its target."""
+        comparison, target = self.comparison, self.comparison.target
+        if target is None or not self.values:
+            return None
+        result = median(self.values)
+        higher_is_better = comparison.rival or comparison.figure in _HIGHER_IS_BETTER
+        if result >= target if higher_is_better else result <= target:
+            return None
+        title = comparison.title + (f", against {comparison.rival}" if comparison.rival else "")
+        return f"{title}: {self._value(result)} misses the target of {self._value(target)}"
+
+    def _value(self, value: float) -> str:
+        return f"{value:.2f}" if self.comparison.rival else self._amount(value)
 
     def _amount(self, value: float) -> str:
         if form := _HIGHER_IS_BETTER.get(self.comparison.figure):
@@ -53,13 +62,13 @@ class Row:
 
 
 def table(rows: list[Row]) -> str:
-    head = ["Work", "Against", "Ours", "Theirs", "Result", "Target"]
+    head = ["Work", "Against", "Ours", "Theirs", "Result"]
     lines = [head, ["---"] * len(head), *(row.cells() for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def chart(rows: list[Row]) -> str:
-    """Bars from 1 on a logarithmic axis, for the comparisons with other programs."""
+    """A bar for each comparison with another program, drawn from 1 on a logarithmic axis."""
     rivals = ("plain C", "llama-cpp-python", "llama-server")
     rows = [row for row in rows if row.values and row.comparison.rival in rivals]
     origin, per_doubling, line = 560, 72, 22

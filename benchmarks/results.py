@@ -6,6 +6,7 @@ from statistics import median
 
 from benchmarks.plan import Trial
 from benchmarks.workloads import Figures
+from pyllama._support.files import write_atomically
 
 
 class Results:
@@ -25,7 +26,11 @@ class Results:
         return self._runs.get(f"{trial.name}: {contender}", {}).get(setting, [])
 
     def fastest(self, trial: Trial, contender: str) -> list[Figures]:
-        """The runs with its best setting. None until all have run, lest a slow one stand for it."""
+        """The contender's runs with its fastest setting.
+
+        The list is empty until every setting has run, so that a slow one is never reported as the
+        contender's best.
+        """
         settings = [self.runs(trial, contender, each) for each in trial.contenders[contender]]
         if not settings or not all(settings):
             return []
@@ -38,7 +43,6 @@ class Results:
         settings = self._runs.setdefault(f"{trial.name}: {contender}", {})
         settings.setdefault(setting, []).append(figures)
         if self._path:
-            saved = {"conditions": self._conditions, "runs": self._runs}
-            unfinished = self._path.with_name(f"{self._path.name}.new")
-            unfinished.write_text(json.dumps(saved, indent=1), "utf-8")
-            unfinished.replace(self._path)
+            text = json.dumps({"conditions": self._conditions, "runs": self._runs}, indent=1)
+            partial = Path(f"{self._path}.new")
+            write_atomically(self._path, lambda it: it.write_text(text, "utf-8"), partial=partial)

@@ -28,7 +28,7 @@ class LlamaTime:
 
         Context.close = collecting  # type: ignore[method-assign, assignment]
 
-    def outside(self, work: Callable[[], int]) -> float:
+    def overhead(self, work: Callable[[], int]) -> float:
         """Microseconds outside llama.cpp for each token that `work` generates; best of three."""
         costs = []
         for _ in range(3):
@@ -70,7 +70,7 @@ def main() -> None:
     clock = LlamaTime()
 
     def report(title: str, work: Callable[[], int]) -> None:
-        print(f"| {title} | {clock.outside(work):.1f} µs | {megabytes():.0f} MB |", flush=True)
+        print(f"| {title} | {clock.overhead(work):.1f} µs | {megabytes():.0f} MB |", flush=True)
 
     print("| Work | Outside llama.cpp, a token | Peak memory so far |\n| --- | --- | --- |")
     report("Session, 200 tokens at a time", lambda: stream(model, 200, 20))

@@ -1,4 +1,4 @@
-"""llama-server's turn: it is started on a loopback port, and every user streams from it."""
+"""llama-server's side of the trials. It is started on a loopback port for each measurement."""
 
 import asyncio
 import contextlib
@@ -46,7 +46,10 @@ class _Client:
 
 
 async def events(port: int, path: str, request: dict[str, Any]) -> AsyncGenerator[Any, None]:
-    """Over a bare socket, so that the client takes as little as it can from the server."""
+    """Post a request, and yield the JSON of each server-sent event.
+
+    This uses a bare socket, because an HTTP library would take more CPU time from the server.
+    """
     body = json.dumps(request)
     head = f"POST {path} HTTP/1.1\r\nHost: {_HOST}\r\nConnection: close\r\n"
     head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"

@@ -1,4 +1,7 @@
-"""The work that every contender is given. Standard library only: rivals import it too."""
+"""The work that every contender is given.
+
+This module needs only the standard library, because llama-cpp-python's environment imports it too.
+"""
 
 import asyncio
 import contextlib
@@ -18,7 +21,7 @@ QUERY, PICTURE_ANSWER = "Was I charged twice?", 32
 
 Figures = dict[str, float]
 Ask = Callable[[list[int], int], AsyncIterator[int]]
-"""Streams a greedy answer to a prompt, of exactly so many tokens."""
+"""`ask(prompt, count)` streams a greedy answer of exactly `count` tokens."""
 
 SCHEMA_FIELDS = {
     "overall_customer_sentiment": ["very_positive", "somewhat_positive", "clearly_negative"],
@@ -42,12 +45,18 @@ TICKETS = [
 
 
 def prompt(user: int, length: int = PROMPT) -> list[int]:
-    """Ids that any model has, ASCII in the default one. No two of 89 users start alike."""
+    """Token ids that are low enough for any model. In the default model they are ASCII characters.
+
+    Users 0 to 88 all get a different first token, so their prompts share no prefix.
+    """
     return [20 + (user * 7 + position * 13) % 89 for position in range(length)]
 
 
 def cells(users: int, length: int) -> int:
-    """A context that holds them all in either layout: llama.cpp pads each share to 256."""
+    """An `n_ctx` that holds `length` tokens for each user, in a unified or a split cache.
+
+    llama.cpp rounds each sequence's part of a split cache up to a multiple of 256.
+    """
     return users * (length // 256 + 1) * 256
 
 
@@ -58,7 +67,7 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def at_once(ask: Ask, prompts: list[list[int]], count: int) -> float:
-    """The seconds until all have their answers, each streaming in a task of its own."""
+    """Send all the prompts at once, and return the seconds until the last answer has ended."""
 
     async def user(tokens: list[int]) -> None:
         async for _ in ask(tokens, count):
@@ -84,7 +93,11 @@ def classify_tickets(
     answer: Callable[[list[int]], tuple[str, int]],
     shown: bool,
 ) -> Figures:
-    """`answer` gives text under `SCHEMA`, and its number of tokens. The first ticket warms it."""
+    """The mean time and length of an answer. The first ticket is a warm-up, and is not counted.
+
+    `answer` returns a text that follows `SCHEMA`, and its number of tokens. `shown` says whether
+    the prompt includes the schema.
+    """
     seconds, lengths = [], []
     task = f"Classify as JSON with the schema {json.dumps(SCHEMA)}" if shown else "Classify as JSON"
     for ticket in TICKETS:
@@ -99,7 +112,7 @@ def classify_tickets(
 
 
 def documents(count: int) -> list[str]:
-    """Of about 15 to 200 tokens, and no two alike."""
+    """Texts of about 15 to 200 tokens, all different."""
     return [
         f"Case {number}. " + " ".join((TICKETS * 5)[number % 4 :][: 1 + number * 7 % 14])
         for number in range(count)
@@ -107,7 +120,7 @@ def documents(count: int) -> list[str]:
 
 
 def on_documents(work: Callable[[list[str]], Sized], count: int) -> Figures:
-    work(TICKETS)
+    work(TICKETS)  # a warm-up
     start = time.perf_counter()
     assert len(work(documents(count))) == count
     return {"seconds": time.perf_counter() - start}
@@ -123,7 +136,7 @@ def about_pictures(answer: Callable[[list[dict[str, Any]]], str], count: int) ->
         messages = [{"role": "user", "content": [*content, {"type": "text", "text": "What?"}]}]
         return timed(lambda: answer(messages))
 
-    ask(count)
+    ask(count)  # a warm-up, with a picture that no user has
     with ThreadPoolExecutor(count) as pool:
         waits: list[float] = []
         seconds = timed(lambda: waits.extend(pool.map(ask, range(count))))
@@ -132,7 +145,7 @@ def about_pictures(answer: Callable[[list[dict[str, Any]]], str], count: int) ->
 
 @contextlib.contextmanager
 def busy(kind: str | None) -> Iterator[None]:
-    """A Python loop that never sleeps, in a "thread" or in another "process"; or none."""
+    """Keep a Python loop spinning in a "thread" or in another "process". None does nothing."""
     if kind is None:
         yield
         return

@@ -12,20 +12,23 @@ from safetensors.torch import load_file, save_file
 
 
 def keep_pooler(folder: Path) -> None:
-    """The converter drops BERT's pooler, without which a reranker scores all texts alike."""
+    """Rename BERT's pooler and classifier to the two layers of a head that the converter keeps.
+
+    Under its own name the pooler is dropped, and the reranker then scores all texts alike.
+    """
     path = folder / "model.safetensors"
     tensors = {}
     for name, tensor in load_file(path).items():
         name = name.replace("classifier.", "classifier.out_proj.")
         tensors[name.replace("bert.pooler.dense.", "classifier.dense.")] = tensor
-    path.unlink()  # a link into Hugging Face's cache
+    path.unlink()  # it links into Hugging Face's cache, which must not be changed
     save_file(tensors, path)
 
 
 def limit_pictures(folder: Path, pixels: int) -> None:
     path = folder / "preprocessor_config.json"
     settings = json.loads(path.read_bytes()) | {"size": {"longest_edge": pixels}}
-    path.unlink()  # a link into Hugging Face's cache
+    path.unlink()  # it links into Hugging Face's cache, which must not be changed
     path.write_text(json.dumps(settings), "utf-8")
 
 
@@ -41,7 +44,7 @@ def main() -> None:
     snapshot = snapshot_download(
         options.repo,
         allow_patterns=["*.json", "*.jinja", "*.txt", "*.model", "*.safetensors"],
-        ignore_patterns=["[!1]*/*"],  # of the subfolders, only an embedder's 1_Pooling
+        ignore_patterns=["[!1]*/*"],  # skip every subfolder except an embedder's 1_Pooling
     )
     work = options.output.with_suffix(".partial")
     shutil.rmtree(work, ignore_errors=True)  # what an interrupted run left

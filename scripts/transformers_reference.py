@@ -26,7 +26,7 @@ PROMPTS = [
 def ranking():
     tokenizer = AutoTokenizer.from_pretrained(RERANKER)
     model = AutoModelForSequenceClassification.from_pretrained(RERANKER)
-    # llama.cpp has no segment embeddings.
+    # Leave out the token type ids, because llama.cpp does not tell a pair's two segments apart.
     pairs = [
         tokenizer(QUERY, each, return_token_type_ids=False, return_tensors="pt")
         for each in DOCUMENTS
