@@ -6,11 +6,13 @@ Names load on first use, so that `pyllama.bindgen` and `pyllama.ownership` need 
 import importlib
 from typing import TYPE_CHECKING
 
-import pyllama._support.moved
 import pyllama._support.system.fork  # noqa: F401  (makes fork() wait for a lazy import)
 from pyllama import errors
+from pyllama._support.lazy import lazy_names
 from pyllama.errors import *  # noqa: F403
 
+# Type checkers and editors cannot run `__getattr__`, so they read these imports. A test holds the
+# imports and `_MODULES` to the same names and modules.
 if TYPE_CHECKING:
     from pyllama.core.context.abort import Abort as Abort
     from pyllama.core.context.batch import Batch as Batch
@@ -41,53 +43,42 @@ if TYPE_CHECKING:
     from pyllama.session.session import Session as Session
 
 _MODULES = {
-    "errors": [name for name in vars(errors) if name.endswith("Error")],
-    "core.context.abort": ["Abort"],
-    "core.context.batch": ["Batch"],
-    "core.context.context": ["Context", "Performance"],
-    "core.context.memory": ["Memory"],
-    "core.context.state": ["State"],
-    "core.context.step": ["Drawn", "Feed"],
-    "core.model.adapter": ["Adapter"],
-    "core.media.image": ["Image"],
-    "core.model.model": ["Model"],
-    "core.model.quantize": ["quantize"],
-    "core.model.vocabulary": ["SpecialTokens"],
-    "core.sampling.logprobs": ["Token"],
-    "core.sampling.sampler": ["Sampler"],
-    "core.sampling.sampling": ["Sampling"],
-    "core.system": ["release_threads", "system_info"],
-    "engine.engine": ["Engine"],
-    "engine.stats": ["EngineStats"],
-    "generation.completion": ["Completion"],
-    "generation.result": ["Result"],
-    "generation.drafting.drafters": ["Drafter"],
-    "ownership": ["Mutex", "Parcel", "ThreadBound"],
-    "session": ["Session"],
+    "Abort": "core.context.abort",
+    "Adapter": "core.model.adapter",
+    "Batch": "core.context.batch",
+    "Completion": "generation.completion",
+    "Context": "core.context.context",
+    "Drafter": "generation.speculation.drafters",
+    "Drawn": "core.context.step",
+    "Engine": "engine.engine",
+    "EngineStats": "engine.stats",
+    "Feed": "core.context.step",
+    "Image": "core.media.image",
+    "Memory": "core.context.memory",
+    "Model": "core.model.model",
+    "Mutex": "ownership",
+    "Parcel": "ownership",
+    "Performance": "core.context.context",
+    "Result": "generation.result",
+    "Sampler": "core.sampling.sampler",
+    "Sampling": "core.sampling.sampling",
+    "Session": "session.session",
+    "SpecialTokens": "core.model.vocabulary",
+    "State": "core.context.state",
+    "ThreadBound": "ownership",
+    "Token": "core.sampling.logprobs",
+    "quantize": "core.model.quantize",
+    "release_threads": "core.system",
+    "system_info": "core.system",
 }
-_SUBPACKAGES = (
-    "bindgen",
-    "chat",
-    "checked",
-    "hub",
-    "ownership",
-    "raw",
-    "server",
-    "stores",
-    "testing",
-)
+_PACKAGES = ("bindgen", "chat", "checked", "hub", "ownership", "raw", "server", "stores", "testing")
 
-if not TYPE_CHECKING:  # or a type checker would accept any name
-    __all__ = sorted(name for names in _MODULES.values() for name in names)
+if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any name
+    __all__ = sorted([*_MODULES, *(name for name in vars(errors) if name.endswith("Error"))])
+    _load = lazy_names(__name__, _MODULES)
 
     def __getattr__(name):
-        if name in _SUBPACKAGES:
-            return importlib.import_module(f"pyllama.{name}")
-        for module, names in _MODULES.items():
-            if name in names:
-                globals()[name] = getattr(importlib.import_module(f"pyllama.{module}"), name)
-                return globals()[name]
-        raise AttributeError(f"module 'pyllama' has no attribute {name!r}")
+        return importlib.import_module(f"pyllama.{name}") if name in _PACKAGES else _load(name)
 
     def __dir__():
-        return [*__all__, *_SUBPACKAGES]
+        return [*__all__, *_PACKAGES]

@@ -1,7 +1,6 @@
 """What each release stored still opens, whole. `write_files.py` wrote these files."""
 
 import base64
-import dataclasses
 import json
 import pickle
 from pathlib import Path
@@ -10,11 +9,10 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-import pyllama
-from pyllama import Context, Engine, Feed, Model, Sampling, Session, State
+from pyllama import Context, Engine, Feed, Model, Session, State
 from pyllama.cli.program import program
 from pyllama.raw import build
-from pyllama.stores import DirectoryStore, RedisStore
+from pyllama.stores import DirectoryStore, MemoryStore, RedisStore
 from pyllama.testing import write_tiny_model
 from tests.generating import TOLERANCE, alone, fresh_logits
 from tests.release.write_files import (
@@ -22,16 +20,19 @@ from tests.release.write_files import (
     CONVERSATION,
     LONG_PROMPT,
     PROMPT,
-    SAMPLING,
-    SCHEMA,
+    converse,
     picture_options,
     picture_prompt,
-    values,
+    state_of,
 )
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-RELEASES = sorted(file.parent.name for file in FIXTURES.glob("*/api.txt"))
+RELEASES = sorted(file.parent.name for file in FIXTURES.glob("*/llama-cpp-version.txt"))
 with_format_2 = pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+
+
+def decoded(file):
+    return base64.decodebytes(file.read_bytes())
 
 
 class Release:
@@ -42,10 +43,7 @@ class Release:
         self.same_llama_cpp = version == build.version
 
     def stored(self, name):
-        return base64.decodebytes((self.folder / f"{name}.base64").read_bytes())
-
-    def unpickled(self, name):
-        return pickle.loads(self.stored(f"pickles/{name}"))
+        return decoded(self.folder / f"{name}.base64")
 
 
 @pytest.fixture(params=RELEASES)
@@ -57,11 +55,6 @@ def release(request):
 def model(tmp_path_factory):
     with Model(write_tiny_model(tmp_path_factory.mktemp("release") / "tiny.gguf")) as model:
         yield model
-
-
-@pytest.fixture(scope="module")
-def today(model):
-    return values(model)
 
 
 def assert_continues(release, model, state):
@@ -134,7 +127,7 @@ def test_a_chat_goes_on_as_if_it_had_not_been_saved(release, model, tmp_path):
 
 
 @with_format_2
-def test_and_so_does_one_with_a_picture(release, vision_paths, tmp_path):
+def test_a_chat_with_a_picture_goes_on_as_if_it_had_not_been_saved(release, vision_paths, tmp_path):
     options, data = (
         picture_options(vision_paths["idefics3"], tmp_path),
         release.stored("chat-picture"),
@@ -149,7 +142,7 @@ def test_and_so_does_one_with_a_picture(release, vision_paths, tmp_path):
 
 
 def assert_conversation_is_found(release, model, store):
-    prompt = [*PROMPT, *release.unpickled("Result").tokens, 65]
+    prompt = [*PROMPT, *converse(model, MemoryStore(2**20)).tokens, 65]
     with Engine(model, 256, store=store, n_threads=1) as engine:
         result = engine.submit(prompt, 4, conversation=CONVERSATION).result()
         assert (engine.stats().store_hits, engine.stats().store_errors) == (1, 0)
@@ -173,75 +166,22 @@ def test_a_redis_store(release, model, redis_server):
 
 
 def test_a_pickled_state(release, model):
-    assert_continues(release, model, release.unpickled("State"))
+    assert_continues(release, model, pickle.loads(release.stored("pickles/State")))
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [("Sampling", SAMPLING), ("Sampling-schema", {"json_schema": SCHEMA, "seed": 7})],
-)
-def test_a_pickled_sampling(release, model, name, settings):
-    old, new = release.unpickled(name), Sampling(**settings)
-    assert (old, hash(old)) == (new, hash(new))
-    assert alone(model, PROMPT, 4, old) == alone(model, PROMPT, 4, new)
+@pytest.mark.parametrize("name", ["tokens-with-pixels", "tokens-with-embeddings"])
+def test_a_pickled_list_of_tokens_with_a_picture(vision_paths, name):
+    """These have the second release's module names.
 
-
-def test_a_pickled_result(release, today):
-    old, new = release.unpickled("Result"), today["Result"]
-    assert dataclasses.replace(old, logprobs=new.logprobs) == new
-    for token, expected in zip(old.logprobs, new.logprobs, strict=True):
-        assert type(token) is pyllama.Token
-        assert token.id == expected.id
-        assert token.logprob == pytest.approx(expected.logprob, abs=TOLERANCE)
-        np.testing.assert_allclose(token.top, expected.top, atol=TOLERANCE)
-
-
-@pytest.mark.parametrize("name", ["SpecialTokens", "Drawn", "Feed", "StressReport"])
-def test_a_pickled_value(release, today, name):
-    old = release.unpickled(name)
-    assert (type(old), old) == (type(today[name]), today[name])
-
-
-@pytest.mark.parametrize(
-    ("name", "field"),
-    [("EngineStats", "generated_tokens"), ("Performance", "prompt_tokens")],
-)
-def test_pickled_measurements(release, today, name, field):
-    old = release.unpickled(name)
-    assert type(old) is type(today[name])
-    assert dataclasses.asdict(old)[field] == 3  # asdict reads every field that it has today
-
-
-def test_a_pickled_system_info(release, today):
-    old, new = release.unpickled("SystemInfo"), today["SystemInfo"]
-    assert (type(old), type(old.devices[0])) == (type(new), type(new.devices[0]))
-    assert dataclasses.asdict(old)["devices"][0]["name"] == "CPU"
-
-
-def test_a_pickled_batch(release, model):
-    batch = release.unpickled("Batch")
-    assert (batch.capacity, len(batch), batch.add(65)) == (8, 3, 3)
-    with Context(model, 256, n_threads=1) as context:
-        context.decode(batch)
-        expected = fresh_logits(model, [*PROMPT, 65])
-        np.testing.assert_allclose(context.logits(), expected, atol=TOLERANCE)
-
-
-def test_a_pickled_directory_store(release, tmp_path, monkeypatch):
-    # It names its folder in full, and a pickle holds that as one string for each part.
-    folder = b"\x8c\x01/\x94\x8c\x03tmp"
-    data = release.stored("pickles/DirectoryStore")
-    assert data.count(folder) == 1
-    monkeypatch.chdir(tmp_path)
-    store = pickle.loads(data.replace(folder, folder.replace(b"/", b".")))
-    store.put("key", b"data")
-    assert DirectoryStore(tmp_path / "tmp" / "pyllama-store").get("key") == b"data"
-    with pytest.raises(ValueError, match="which is 100"):
-        store.put("key", bytes(101))
-
-
-def test_pickled_errors(release, today):
-    old = release.unpickled("errors")
-    assert len(old) >= 16
-    assert {type(error) for error in old} <= {type(error) for error in today["errors"]}
-    assert {error.args for error in old} == {("why",)}
+    A token pickles its picture's pixels until the picture is encoded, and then its embeddings.
+    """
+    tokens = pickle.loads(decoded(Path(__file__).with_name("pickles") / f"{name}.base64"))
+    path, projector = vision_paths["idefics3"]
+    with Model(path, mmproj=projector) as model:
+        expected = model.prompt_tokens(picture_prompt())
+        assert [max(token, -1) for token in tokens] == [max(token, -1) for token in expected]
+        if Release("bd38f0a").same_llama_cpp:  # another one refuses the pixels, with advice
+            assert tokens == expected
+            logits = state_of(model, tokens).logits
+            saved = State.from_bytes(Release("bd38f0a").stored("state-picture"))
+            np.testing.assert_allclose(logits, saved.logits, atol=TOLERANCE)

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 import pyllama
-from pyllama import Batch, Context, Engine, Feed, Image, Model, Sampler, Sampling, Session, errors
+from pyllama import Engine, Image, Model, Sampling, Session
 from pyllama.stores import DirectoryStore, RedisStore
-from pyllama.testing import StressFailure, StressReport, write_tiny_model
+from pyllama.testing import write_tiny_model
 from tests.models import write_model
 from tests.pictures import picture, write_vision_pair
 from tests.redis_server import RedisServer
@@ -19,8 +19,7 @@ PROMPT = [281, 72, 105]
 LONG_PROMPT = [281, *range(65, 85)]  # long enough for a recurrent model to take a checkpoint
 CONVERSATION = "Zoë's chat"
 SAMPLING = {"temperature": 0.5, "seed": 7, "logit_bias": {65: 2.0}, "logprobs": 2}
-SCHEMA = {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}
-# Small, as the file holds the cache.
+# The chat is short, because its file holds the cache.
 CHAT = ["chat", "--threads", "1", "--temperature", "0", "--max-tokens", "2"]
 
 
@@ -35,7 +34,7 @@ def picture_prompt():
 
 
 def picture_options(paths, folder):
-    """Those of a chat that sees pictures. The last two show it one."""
+    """The command-line options for a chat with a vision model. The last two give a picture."""
     import PIL.Image
 
     PIL.Image.fromarray(picture(1)).save(folder / "picture.png")
@@ -51,34 +50,7 @@ def saved_chat(options, file):
 
 def converse(model, store):
     with Engine(model, 256, store=store, n_threads=1) as engine:
-        result = engine.submit(PROMPT, 3, Sampling(**SAMPLING), conversation=CONVERSATION).result()
-    return result, engine.stats()
-
-
-def values(model):
-    """All else that can be pickled, by name."""
-    batch = Batch(8)
-    batch.add(PROMPT)
-    with Context(model, 256, n_threads=1) as context, Sampler(model) as sampler:
-        (drawn,) = context.generate([Feed(PROMPT, sampler=sampler, limit=2)])
-        performance = context.performance()
-    result, stats = converse(model, None)
-    kinds = [kind for kind in vars(errors).values() if isinstance(kind, type)]
-    return {
-        "State": state_of(model),
-        "Sampling": Sampling(**SAMPLING),
-        "Sampling-schema": Sampling(json_schema=SCHEMA, seed=7),
-        "Result": result,
-        "SpecialTokens": model.special_tokens,
-        "EngineStats": stats,
-        "Performance": performance,
-        "Drawn": drawn,
-        "Feed": Feed(PROMPT, seq=1, limit=2, draft=[5], pause_at=b"\n"),
-        "Batch": batch,
-        "SystemInfo": pyllama.system_info(),
-        "StressReport": StressReport(1, 2, 0.5, {"decode": 3}, True),
-        "errors": [kind("why") for kind in [*kinds, StressFailure, pyllama.bindgen.BindgenError]],
-    }
+        return engine.submit(PROMPT, 3, Sampling(**SAMPLING), conversation=CONVERSATION).result()
 
 
 def files(scratch):
@@ -93,15 +65,13 @@ def files(scratch):
     yield "chat-picture", saved_chat(picture_options(paths, scratch), scratch / "chat-picture")
     with Model(write_tiny_model(scratch / "tiny.gguf")) as model:
         yield "state-plain", state_of(model).to_bytes()
-        for name, value in values(model).items():
-            yield f"pickles/{name}", pickle.dumps(value)
+        yield "pickles/State", pickle.dumps(state_of(model))
 
         yield "chat", saved_chat(["--model", model.path], scratch / "chat")
 
         converse(model, DirectoryStore(scratch / "store"))
         for file in (scratch / "store").iterdir():
             yield f"directory/{file.name}", file.read_bytes()
-        yield "pickles/DirectoryStore", pickle.dumps(DirectoryStore("/tmp/pyllama-store", 100))
 
         with RedisServer(scratch) as server, redis.Redis.from_url(server.url) as client:
             converse(model, RedisStore(server.url))

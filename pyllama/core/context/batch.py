@@ -16,7 +16,7 @@ class Run(NamedTuple):
     size: int
     outputs: int
     end: int  # the batch's length after it
-    media: Sequence[MediaChunk] = ()  # a batch that was pickled may lack it
+    media: Sequence[MediaChunk]
 
 
 class Batch:

@@ -1,3 +1,1 @@
 """Models, their vocabularies and adapters, and their files."""
-
-from pyllama.core.model.vocabulary import SpecialTokens as SpecialTokens  # where pickles look

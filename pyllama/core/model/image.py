@@ -1,0 +1,3 @@
+"""A list of tokens with pictures that the second release pickled names this module."""
+
+from pyllama.core.media.image import Image as Image
