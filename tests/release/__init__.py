@@ -1,1 +1,1 @@
-"""What was released keeps working: its API, and the files that it wrote."""
+"""What was released keeps working: the API that its manual shows, and the files that it wrote."""

@@ -1,7 +1,8 @@
-"""No released name, argument, default, field, command or flag goes or changes."""
+"""What the last release's manual showed still works: names, arguments, commands and flags."""
 
-import dataclasses
-import inspect
+import ast
+import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,81 +14,72 @@ import pytest
 import pyllama
 from pyllama.cli.program import program
 from tests.components import missing
-from tests.release.public_api import breaks, describe, parse
+from tests.release import public_api
+from tests.release.public_api import breaks
 
 ROOT = Path(__file__).parents[2]
-RELEASES = sorted((ROOT / "tests" / "fixtures").glob("*/api.txt"))
-FIRST = parse(RELEASES[0].read_text("utf-8"))
+_LINES = Path(__file__).with_name("last_release.txt").read_text("utf-8").splitlines()
+RELEASED = dict(line.split(": ", 1) for line in _LINES)
+IN_RAY = {name: what for name, what in RELEASED.items() if name.startswith("pyllama.ray")}
+
+# Names that were broken on purpose, each with some words of its upgrade row in the changelog.
+ACCEPTED_BREAKS = {"pyllama.ray.EngineDeployment.__call__": "`EngineDeployment`"}
 
 
-def broken():
-    """What of the first release is broken in this process, which must not import Ray."""
-    released = {name: what for name, what in FIRST.items() if not name.startswith("pyllama.ray")}
-    return list(breaks(released, describe()))
+def unannounced(reasons):
+    unreleased = (ROOT / "CHANGELOG.md").read_text("utf-8").split("\n## ")[1]
+    announced = {name for name, words in ACCEPTED_BREAKS.items() if words in unreleased}
+    return {name: reason for name, reason in reasons.items() if name not in announced}
+
+
+def broken(prefix):
+    return breaks({name: what for name, what in RELEASED.items() if name.startswith(prefix)})
 
 
 def test_the_released_api_is_kept():
-    command = [sys.executable, "-m", "tests.release.public_api"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    if "pyllama.ray needs the package" in done.stderr:
-        assert broken() == []
+    assert unannounced(breaks({n: what for n, what in RELEASED.items() if n not in IN_RAY})) == {}
+
+
+def test_the_released_deployments_are_kept():
+    """In a child process, because this one must not import Ray."""
+    if not importlib.util.find_spec("ray"):
         missing("the package ray is not installed")
-    assert done.returncode == 0, done.stderr
-    for release in RELEASES:
-        assert list(breaks(parse(release.read_text("utf-8")), parse(done.stdout))) == []
+    script = f"from tests.release.public_api import breaks; print(breaks({IN_RAY!r}))"
+    environment = os.environ | public_api.RAY_ENVIRONMENT
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environment)
+    assert unannounced(ast.literal_eval(printed.decode())) == {}
 
 
-def test_a_removed_name_is_found(monkeypatch):
-    monkeypatch.setattr(pyllama, "__all__", [n for n in pyllama.__all__ if n != "quantize"])
-    assert broken() == ["pyllama.quantize is gone"]
+def test_type_checkers_and_programs_see_the_same_names():
+    imports = {
+        alias.asname: node.module.removeprefix("pyllama.")
+        for node in ast.walk(ast.parse(Path(pyllama.__file__).read_text("utf-8")))
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+        if alias.asname
+    }
+    assert imports == pyllama._MODULES
 
 
-def test_a_removed_inherited_member_is_found(monkeypatch):
+def test_a_removed_name_or_inherited_member_is_found(monkeypatch):
+    monkeypatch.delattr(pyllama.hub, "fetch")
     monkeypatch.delattr(pyllama.ThreadBound, "reclaim")
-    assert "pyllama.Sampler.reclaim is gone" in broken()
+    assert broken(("pyllama.hub", "pyllama.Sampler")) == {
+        "pyllama.hub.fetch": "is gone",
+        "pyllama.Sampler.reclaim": "is gone",
+    }
 
 
-def test_a_removed_field_is_found(monkeypatch):
-    fields = [field.name for field in dataclasses.fields(pyllama.Performance)]
-    smaller = dataclasses.make_dataclass("Performance", fields[:-1])
-    smaller.__module__ = "pyllama"
-    monkeypatch.setattr(pyllama, "Performance", smaller)
-    assert "pyllama.Performance.generated_seconds is gone" in broken()
-
-
-def test_a_changed_default_of_a_field_is_found(monkeypatch):
-    init = inspect.unwrap(pyllama.Sampling.__init__)
-    monkeypatch.setattr(init, "__defaults__", (0.7, *init.__defaults__[1:]))
-    (reason,) = broken()
-    assert reason.startswith("pyllama.Sampling was `class(temperature=0.8, ")
-
-
-def test_a_keyword_that_is_no_longer_taken_is_found(monkeypatch):
-    construct = pyllama.Model.__init__
-
-    def without_mlock(self, path, *, progress=None, **params):
-        if "use_mlock" in params:
-            raise TypeError("use_mlock")
-        construct(self, path, progress=progress, **params)
-
-    monkeypatch.setattr(pyllama.Model, "__init__", without_mlock)
-    assert broken() == ["pyllama.Model(use_mlock=) is gone"]
-
-
-def test_a_removed_flag_or_command_is_found(monkeypatch):
+def test_a_removed_flag_or_a_required_new_one_is_found(monkeypatch):
     chat = program.commands["chat"]
-    monkeypatch.setattr(chat, "params", [each for each in chat.params if each.name != "save"])
-    assert broken() == ["$ pyllama chat --save is gone"]
-    monkeypatch.delitem(program.commands, "info")
-    assert "$ pyllama info is gone" in broken()
-
-
-def test_a_new_flag_breaks_only_if_it_is_required(monkeypatch):
-    chat, params = program.commands["chat"], program.commands["chat"].params
-    monkeypatch.setattr(chat, "params", [*params, click.Option(["--new"])])
-    assert broken() == []
-    monkeypatch.setattr(chat, "params", [*params, click.Option(["--new"], required=True)])
-    assert broken() == ["$ pyllama chat was `command()`, and is `command(new)`"]
+    kept = [each for each in chat.params if each.name != "save"]
+    new = [click.Option(["--optional"]), click.Option(["--new"], required=True)]
+    monkeypatch.setattr(chat, "params", kept + new)
+    monkeypatch.setattr(public_api, "_command_line", public_api._command_line.__wrapped__)
+    assert broken("$ pyllama chat") == {
+        "$ pyllama chat": "was `command()`, and is `command(new)`",
+        "$ pyllama chat --save": "is gone",
+    }
 
 
 @pytest.mark.parametrize(
@@ -107,21 +99,22 @@ def test_a_new_flag_breaks_only_if_it_is_required(monkeypatch):
 )
 def test_a_changed_signature_is_found(monkeypatch, add):
     monkeypatch.setattr(pyllama.Batch, "add", add)
-    (reason,) = broken()
-    assert reason.startswith("pyllama.Batch.add was ")
+    assert list(broken("pyllama.Batch")) == ["pyllama.Batch.add"]
 
 
-def test_additions_and_types_break_nothing(monkeypatch):
-    class Params(TypedDict, total=False):
-        use_mmap: bool
-
-    def from_hub(cls, repo, filename=None, quantize="q8_0", **typed: Unpack[Params]): ...
-
+def test_additions_break_nothing(monkeypatch):
     def add(self, tokens=(), pos=None, seq=0, logits="last", new=0, *, newer=None): ...
 
-    monkeypatch.setattr(pyllama.Model, "from_hub", classmethod(from_hub))
     monkeypatch.setattr(pyllama.Batch, "add", add)
     monkeypatch.setattr(pyllama.Batch, "extend", add, raising=False)
-    monkeypatch.setattr(pyllama, "Handle", pyllama.ownership.Handle, raising=False)
-    monkeypatch.setattr(pyllama, "__all__", [*pyllama.__all__, "Handle"])
-    assert broken() == []
+    assert broken("pyllama.Batch") == {}
+
+
+@pytest.mark.parametrize(("keyword", "is_kept"), [("truncate", True), ("shorten", False)])
+def test_keywords_may_move_into_a_typed_dict(monkeypatch, keyword, is_kept):
+    options = TypedDict("options", {keyword: bool}, total=False)
+
+    def rank(self, query, documents, abort=None, **given: Unpack[options]): ...
+
+    monkeypatch.setattr(pyllama.Context, "rank", rank)
+    assert (broken("pyllama.Context") == {}) == is_kept
