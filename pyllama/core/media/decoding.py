@@ -1,4 +1,7 @@
-"""From a file or a PIL image to the RGB pixels that a viewer would show."""
+"""From a file or a PIL image to the RGB pixels that a viewer would show.
+
+Only this module imports Pillow, so that an `Image` can be made from an array without it.
+"""
 
 import contextlib
 import io
@@ -6,43 +9,52 @@ from collections.abc import Iterator
 
 import numpy as np
 import PIL.Image
-from PIL import (  # noqa: F401  (each registers its format)
+from PIL import (  # noqa: F401  (importing a plugin registers its format)
     AvifImagePlugin,
     BmpImagePlugin,
     GifImagePlugin,
+    ImageOps,
     JpegImagePlugin,
     PngImagePlugin,
     PpmImagePlugin,
     TiffImagePlugin,
     WebPImagePlugin,
 )
-from PIL.ExifTags import Base
-from PIL.Image import Image, Transpose
+from PIL.Image import Image
 
-from pyllama.core.media.limits import check_pixels
-
-# Pillow knows many more. Some start other programs, and some decode before their size is known.
+# Pillow knows many more formats. But some of those start other programs, and some decode the
+# pixels before their number can be checked.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF", "PPM")
-_UPRIGHT = {
-    2: Transpose.FLIP_LEFT_RIGHT,
-    3: Transpose.ROTATE_180,
-    4: Transpose.FLIP_TOP_BOTTOM,
-    5: Transpose.TRANSPOSE,
-    6: Transpose.ROTATE_270,
-    7: Transpose.TRANSVERSE,
-    8: Transpose.ROTATE_90,
-}
 
 
-def decode(source: bytes | Image) -> tuple[int, int, bytes]:
-    """The width, the height and the pixels. A PIL image is left as it is."""
-    picture = _open(source) if isinstance(source, bytes) else source
-    check_pixels(*picture.size)
+def open_file(data: bytes) -> Image:
+    """Read only the header, so that the caller can check the size before anything is decoded.
+
+    `PIL.Image.open` would do the same, but it warns about a huge picture, or refuses it in words
+    of its own.
+    """
+    for name in _FORMATS:
+        factory, accepts = PIL.Image.OPEN[name]
+        if accepts and (verdict := accepts(data[:16])):
+            if isinstance(verdict, str):  # this build of Pillow lacks the codec, and says so
+                raise ValueError(f"{verdict}; convert the picture to JPEG or PNG")
+            with _damage_reported():
+                return factory(io.BytesIO(data), "")
+    raise ValueError(
+        f"this is not a picture in one of the formats {', '.join(_FORMATS)}; convert it to one"
+    )
+
+
+def decode(source: Image, may_change: bool) -> tuple[int, int, bytes]:
+    """The width, the height and the RGB pixels. `may_change` spares a copy of `source`."""
     with _damage_reported():
-        picture.load()
+        source.load()
+        picture = source if may_change else source.copy()
+        # A viewer shows a picture whose EXIF data is damaged, so we do too. Pillow may also fail
+        # when it writes that data back, and `in_place` has turned the pixels by then.
+        with contextlib.suppress(Exception):
+            ImageOps.exif_transpose(picture, in_place=True)
         shown = _on_white(_in_eight_bits(picture), picture.info.get("icc_profile"))
-        if (turn := _turn(picture)) is not None:
-            shown = shown.transpose(turn)
         return shown.width, shown.height, shown.tobytes()
 
 
@@ -56,29 +68,12 @@ def _damage_reported() -> Iterator[None]:
         raise ValueError(f"the picture cannot be read; it may be damaged: {error}") from error
 
 
-def _open(data: bytes) -> Image:
-    """Only the header is read. PIL.Image.open would warn of a size that is to be refused."""
-    for name in _FORMATS:
-        factory, accepts = PIL.Image.OPEN[name]
-        if accepts and (verdict := accepts(data[:16])):
-            if isinstance(verdict, str):  # this build of Pillow lacks the codec
-                raise ValueError(f"{verdict}; convert the picture to JPEG or PNG")
-            with _damage_reported():
-                return factory(io.BytesIO(data), "")
-    raise ValueError(
-        f"this is not a picture in one of the formats {', '.join(_FORMATS)}; convert it to one"
-    )
-
-
-def _turn(picture: Image) -> Transpose | None:
-    try:
-        return _UPRIGHT.get(picture.getexif().get(Base.Orientation, 1))
-    except Exception:  # a viewer shows a picture whose EXIF data is damaged
-        return None
-
-
 def _in_eight_bits(picture: Image) -> Image:
-    """Pillow would clip deep grey to white, where it has to be scaled."""
+    """Scale a grey picture of 16 or 32 bits down to 8. Pillow would clip it, mostly to white.
+
+    The mode does not give the range of the values. Floats up to 1 are taken as fractions of white,
+    and 32-bit integers past 255 as 16-bit values.
+    """
     if not picture.mode.startswith(("I", "F")):
         return picture
     deep = np.asarray(picture)
@@ -93,6 +88,7 @@ def _in_eight_bits(picture: Image) -> Image:
 
 
 def _on_white(picture: Image, profile: bytes | None) -> Image:
+    """The picture in sRGB, with white behind its transparent parts."""
     if not picture.has_transparency_data:
         return _in_srgb(picture, profile)
     is_grey = picture.mode in ("1", "L", "LA", "La")
@@ -109,7 +105,7 @@ def _in_srgb(picture: Image, profile: bytes | None) -> Image:
     if profile:
         from PIL import ImageCms
 
-        # A viewer also ignores a profile that is damaged, or is for other colours.
+        # Like a viewer, ignore a profile that is damaged, or is for another colour space.
         with contextlib.suppress(ImageCms.PyCMSError, OSError):
             given = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             srgb = ImageCms.createProfile("sRGB")

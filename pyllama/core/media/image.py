@@ -10,10 +10,12 @@ import numpy as np
 import numpy.typing as npt
 
 from pyllama._support.extras import needs_extra
-from pyllama.core.media.limits import MAX_FILE, check_file_size, check_pixels
 
 if TYPE_CHECKING:
     import PIL.Image
+
+MAX_PIXELS = 2**26  # enough for a phone's 64 megapixels, and below the count that Pillow warns of
+MAX_FILE = 2**28
 
 Source: TypeAlias = (
     "str | os.PathLike[str] | bytes | bytearray | memoryview | PIL.Image.Image"
@@ -34,7 +36,8 @@ class Image:
     _width: int
     _height: int
 
-    def __new__(cls, source: Source) -> "Image":  # not __init__, which can be called again
+    def __new__(cls, source: Source) -> "Image":
+        # This is not `__init__`, because calling that a second time would change the picture.
         if isinstance(source, Image):
             return source
         self = super().__new__(cls)
@@ -54,7 +57,7 @@ class Image:
         return self._height
 
     def __native__(self) -> tuple[bytes, bytes]:
-        """The rows of RGB pixels, and the SHA-256 of the size and those."""
+        """The rows of RGB pixels, and the SHA-256 of the width, the height and those rows."""
         return self._pixels, self._digest
 
     def __eq__(self, other: object) -> bool:
@@ -71,6 +74,21 @@ class Image:
         return f"<Image {self._width}x{self._height} {self._digest.hex()[:8]}>"
 
 
+def check_file_size(size: int) -> None:
+    if size > MAX_FILE:
+        raise ValueError(f"the picture is past the limit of {MAX_FILE} bytes; scale it down")
+
+
+def _check_pixels(width: int, height: int) -> None:
+    if width < 1 or height < 1:
+        raise ValueError(f"the picture is empty: it has {width} x {height} pixels")
+    if width * height > MAX_PIXELS:
+        raise ValueError(
+            f"the picture has {width} x {height} pixels, past the limit of {MAX_PIXELS}; "
+            "scale it down"
+        )
+
+
 def _read_array(array: Any) -> tuple[int, int, bytes]:
     if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3:
         raise ValueError(
@@ -78,7 +96,7 @@ def _read_array(array: Any) -> tuple[int, int, bytes]:
             f"not {array.dtype} of the shape {array.shape}; convert it, or give a PIL image"
         )
     height, width, _ = array.shape
-    check_pixels(width, height)
+    _check_pixels(width, height)
     return width, height, array.tobytes()
 
 
@@ -88,14 +106,17 @@ def _decode(source: Any) -> tuple[int, int, bytes]:
     if isinstance(source, bytes | bytearray | memoryview):
         check_file_size(memoryview(source).nbytes)
         source = bytes(source)
+    # Pillow may not be installed. Whoever has a PIL image has imported it already.
     elif not isinstance(source, getattr(sys.modules.get("PIL.Image"), "Image", ())):
         raise TypeError(
             "an Image is made from a path, the bytes of a file, a PIL image or an RGB array, "
             f"not a {type(source).__name__}"
         )
     with needs_extra("image", "Reading a picture"):
-        from pyllama.core.media.decoding import decode
-    return decode(source)
+        from pyllama.core.media.decoding import decode, open_file
+    picture = open_file(source) if isinstance(source, bytes) else source
+    _check_pixels(*picture.size)
+    return decode(picture, may_change=picture is not source)
 
 
 def _read_file(path: "str | os.PathLike[str]") -> bytes:
@@ -103,4 +124,4 @@ def _read_file(path: "str | os.PathLike[str]") -> bytes:
         raise ValueError(f"{path!r:.60} is a URL, which Image does not open; give it the bytes")
     with open(path, "rb") as file:
         check_file_size(os.fstat(file.fileno()).st_size)
-        return file.read(MAX_FILE + 1)  # a device or a pipe has no size
+        return file.read(MAX_FILE + 1)  # a device or a pipe reports no size, and may never end

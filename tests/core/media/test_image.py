@@ -78,6 +78,22 @@ def test_a_photo_is_turned_upright(kind, orientation, quarters):
     assert Image(PIL.Image.open(io.BytesIO(data))) == Image(data)
 
 
+def test_damaged_exif_data_is_no_error():
+    picture = halves("RGB", RED, BLUE)
+    assert_halves(Image(saved(picture, "PNG", exif=b"Exif\0\0nonsense")), RED, BLUE)
+    # The orientation is 3, upside down. The next tag holds text, where a number belongs.
+    tags = struct.pack("<HHIIHHI4sI", 0x0112, 3, 1, 3, 0x011A, 2, 2, b"x", 0)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags
+    assert_halves(Image(saved(picture, "PNG", exif=exif)), BLUE, RED)
+
+
+def test_a_pil_image_is_not_turned_itself():
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    given = PIL.Image.open(io.BytesIO(saved(halves("RGB", RED, BLUE), "JPEG", exif=exif)))
+    assert (Image(given).width, given.width, given.getexif()[0x0112]) == (16, 32, 6)
+
+
 def test_what_is_transparent_is_white():
     rgba = halves("RGBA", (0, 0, 0, 0), (255, 0, 0, 128))
     assert_halves(Image(saved(rgba, "PNG")), WHITE, (255, 127, 127))
