@@ -100,9 +100,7 @@ class Model(SharedHandle[NativeModel]):
                 del entries  # kept until now for llama.cpp
                 native.read(file, values, overrides)
                 file.check_unchanged()
-                for names, reason in native.without_effect(values):
-                    for name in filter(values.get, names):
-                        warn_no_effect(name, f"here: {reason}")
+                native.warn_of_unused_params()
                 if mmproj is not None:
                     on_gpu = native.on_gpu and values.get("n_gpu_layers") != 0
                     native.projector = Projector(

@@ -1,10 +1,11 @@
 """What a `Model` owns: llama.cpp's model, and the facts about it that the core goes by."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from pyllama._support.no_effect import warn_no_effect
 from pyllama._support.system.machine import lockable_memory
 from pyllama.core.media.chunks import MediaChunk
 from pyllama.core.model.fingerprint import Fingerprint
@@ -113,17 +114,23 @@ class NativeModel:
                     "this picture's tokens are another model's or projector's; give the Image again"
                 )
 
-    def without_effect(self, given: Mapping[str, Any]) -> Iterator[tuple[list[str], str]]:
-        """The parameters that would do nothing if they were set, and why."""
-        placing = ["main_gpu", "tensor_split", "no_host"]
+    def warn_of_unused_params(self) -> None:
+        """Warn of each parameter that asked for something which this load could not give."""
+        given = self.params
+        for_gpu = ["main_gpu", "tensor_split", "no_host"]
         if given.get("split_mode") == lib.LLAMA_SPLIT_MODE_ROW:
-            placing.append("split_mode")
+            for_gpu.append("split_mode")
+        reasons = {}
         if self.vocab_only:
-            yield [*placing, "use_mlock", "check_tensors"], "vocab_only=True loads no weights"
+            for_weights = [*for_gpu, "use_mlock", "check_tensors"]
+            reasons = dict.fromkeys(for_weights, "vocab_only=True loads no weights")
         elif not self.on_gpu:
+            # Programs ask for all layers to mean "use a GPU if there is one", which is no mistake.
             if 0 < given.get("n_gpu_layers", 0) < lib.llama_model_n_layer(self.raw):
-                placing.append("n_gpu_layers")
-            yield placing, "llama.cpp finds no GPU"
+                for_gpu.append("n_gpu_layers")
+            reasons = dict.fromkeys(for_gpu, "llama.cpp finds no GPU")
             limit = lockable_memory() if given.get("use_mlock") else None
             if limit is not None and limit < lib.llama_model_size(self.raw):
-                yield ["use_mlock"], f"this process may lock {limit} bytes; raise `ulimit -l`"
+                reasons["use_mlock"] = f"this process may lock {limit} bytes; raise `ulimit -l`"
+        for name in filter(given.get, reasons):
+            warn_no_effect(name, f"here: {reasons[name]}")

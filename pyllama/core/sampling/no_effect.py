@@ -1,9 +1,18 @@
-"""Finds the sampling settings that other settings leave without effect."""
+"""Finds the sampling settings that other settings leave without effect.
+
+There are two rules, and both follow from the table of stages in docs/settings.md:
+
+- A setting that tunes a stage has no effect while that stage is off. `Sampling(dry_base=3)` gives
+  `(["dry_base"], "without dry_multiplier")`.
+- A stage that chooses the token skips the stages after it. `Sampling(mirostat=2, top_k=5)` gives
+  `(["top_k"], "with mirostat, which chooses the token by itself")`.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_TUNING = {
+# For the setting that switches a stage on, the settings that tune the stage.
+_TUNED_BY = {
     "repeat_penalty": ("penalty_last_n",),
     "dry_multiplier": ("dry_base", "dry_allowed_length", "dry_last_n", "dry_breakers"),
     "mirostat": ("mirostat_tau", "mirostat_eta"),
@@ -11,38 +20,42 @@ _TUNING = {
     "temperature_range": ("temperature_exponent",),
     "adaptive_target": ("adaptive_decay",),
 }
-_CUTS = ("top_n_sigma", "top_k", "typical_p", "top_p", "min_p")
-_RESHAPING = ("xtc_probability", "infill", "temperature_range", "adaptive_target")
+_TRUNCATION = ("top_n_sigma", "top_k", "typical_p", "top_p", "min_p")
+_LATER_STAGES = ("xtc_probability", "infill", "temperature_range", "adaptive_target")
+# The value that switches a stage off, where that is not the default.
 _OFF = {"top_k": 0, "top_p": 1, "min_p": 0, "penalty_last_n": 0, "dry_last_n": 0}
-_HIGHEST_XTC_THRESHOLD = 0.5  # XTC acts only when two tokens are above it
 
 
 def without_effect(
     values: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> Iterator[tuple[list[str], str]]:
-    """For each cause, the settings and the reason. A default, or "off", asks for nothing."""
+    """Groups of settings that have no effect, each with the reason. No setting is in two groups.
+
+    A setting at its default, or switched off, asks for nothing and so is never reported.
+    """
     asked = {
         name
         for name, default in defaults.items()
         if values[name] not in (default, _OFF.get(name, default))
     }
-    for names, reason in _causes(values, asked):
-        if idle := [name for name in names if name in asked]:
-            yield idle, reason
-            asked.difference_update(idle)
+    for names, reason in _rules_that_apply(values, asked):
+        if unused := [name for name in names if name in asked]:
+            yield unused, reason
+            asked.difference_update(unused)
 
 
-def _causes(values: Mapping[str, Any], asked: set[str]) -> list[tuple[tuple[str, ...], str]]:
-    causes: list[tuple[tuple[str, ...], str]] = []
-    if values["temperature"] == 0:  # a cut or a seed is no mistake here: the best token is kept
-        causes.append((("mirostat", *_RESHAPING), "with temperature=0, which takes the best token"))
+def _rules_that_apply(
+    values: Mapping[str, Any], asked: set[str]
+) -> list[tuple[tuple[str, ...], str]]:
+    rules: list[tuple[tuple[str, ...], str]] = []
+    if values["temperature"] == 0:
+        # Clients often send top_p or a seed as well. That is harmless, so it is not reported.
+        skipped = ("mirostat", *_LATER_STAGES)
+        rules.append((skipped, "with temperature=0, which takes the best token"))
     elif values["mirostat"]:
-        causes.append(((*_CUTS, *_RESHAPING), "with mirostat, which chooses the token by itself"))
-    if values["penalty_last_n"] == 0:
-        causes.append((("repeat_penalty",), "with penalty_last_n=0"))
-    if values["dry_last_n"] <= values["dry_allowed_length"]:
-        causes.append((("dry_multiplier",), "unless dry_last_n is above dry_allowed_length"))
-    if values["xtc_threshold"] > _HIGHEST_XTC_THRESHOLD:
-        causes.append((("xtc_probability",), f"with xtc_threshold above {_HIGHEST_XTC_THRESHOLD}"))
-    causes += ((names, f"without {main}") for main, names in _TUNING.items() if main not in asked)
-    return causes
+        skipped = (*_TRUNCATION, *_LATER_STAGES)
+        rules.append((skipped, "with mirostat, which chooses the token by itself"))
+    for switch, window in (("repeat_penalty", "penalty_last_n"), ("dry_multiplier", "dry_last_n")):
+        if values[window] == 0:
+            rules.append(((switch,), f"with {window}=0"))
+    return rules + [(names, f"without {on}") for on, names in _TUNED_BY.items() if on not in asked]

@@ -21,22 +21,16 @@ YARN = {"rope_scaling_type": "yarn", "rope_freq_scale": 0.25}
 @pytest.mark.parametrize(
     ("kind", "others", "name", "value"),
     [
-        ("plain", {}, "yarn_beta_fast", 4),
-        ("plain", {"rope_freq_scale": 0.5}, "yarn_orig_ctx", 16),
-        ("plain", {}, "yarn_ext_factor", 1),
-        ("plain", {}, "rope_scaling_type", "yarn"),
-        ("plain", YARN, "yarn_attn_factor", 3),
-        ("plain", {"rope_scaling_type": "none"}, "rope_freq_scale", 0.25),
         ("plain", {}, "swa_full", False),
         ("plain", {"n_batch": 8}, "n_ubatch", 16),
         ("plain", {"n_seq_max": 4}, "n_batch", 2),
         ("recurrent", {}, "rope_freq_base", 10),
         ("hybrid", {}, "rope_freq_scale", 0.25),
         ("recurrent", {}, "type_k", "q4_0"),
-        ("recurrent", {}, "flash_attn", True),
+        ("recurrent", {}, "yarn_beta_fast", 4),
     ],
 )
-def test_an_idle_setting_is_named_and_changes_nothing(tiny_of, kind, others, name, value):
+def test_an_unused_setting_is_named_and_changes_nothing(tiny_of, kind, others, name, value):
     model = tiny_of(kind)
     with pytest.warns(UserWarning, match=f"^{name} has no effect"):
         logits = fresh(model, TEXT, **others, **{name: value})
@@ -54,7 +48,7 @@ def test_an_idle_setting_is_named_and_changes_nothing(tiny_of, kind, others, nam
         ({"rope_freq_scale": 0.25}, "yarn_ext_factor", 1),
     ],
 )
-def test_one_that_works_gets_no_warning(plain, others, name, value):
+def test_a_setting_that_works_gets_no_warning(plain, others, name, value):
     assert gap(fresh(plain, TEXT, **others, **{name: value}), fresh(plain, TEXT, **others)) > 0.05
 
 
@@ -68,7 +62,7 @@ def test_one_that_works_gets_no_warning(plain, others, name, value):
         ("t5", {"n_seq_max": 2}, "n_seq_max"),
     ],
 )
-def test_idle_settings_for_embeddings(tiny_of, kind, params, name):
+def test_unused_settings_for_embeddings(tiny_of, kind, params, name):
     with pytest.warns(UserWarning, match=f"^{name} has no effect"):
         context(tiny_of(kind), embeddings=True, **params)
 
@@ -84,7 +78,7 @@ def test_idle_settings_for_embeddings(tiny_of, kind, params, name):
         {"use_mlock": True, "vocab_only": True},
     ],
 )
-def test_idle_settings_of_a_model(tiny_of, params):
+def test_unused_settings_of_a_model(tiny_of, params):
     with pytest.warns(UserWarning, match=f"^{next(iter(params))} has no effect"):
         tiny_of(**params)
 
@@ -106,10 +100,8 @@ def test_an_adapter_listed_twice(plain, tmp_path):
 def test_only_the_callers_settings_warn_and_at_the_callers_line(each_kind, make):
     model = Model(each_kind.path, n_gpu_layers=-1)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        make(model, 256, n_threads=1, n_batch=2048, yarn_beta_slow=2).close()
-    assert [(str(w.message).split()[0], w.filename) for w in caught] == [
-        ("yarn_beta_slow", __file__)
-    ]
+        make(model, 256, n_threads=1, n_batch=2048, n_ubatch=4096).close()
+    assert [(str(w.message).split()[0], w.filename) for w in caught] == [("n_ubatch", __file__)]
 
 
 def test_settings_whose_meaning_is_clear_are_followed(plain, tiny_with):

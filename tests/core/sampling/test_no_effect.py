@@ -6,7 +6,7 @@ import pytest
 
 from pyllama import Model, Sampler, Sampling
 
-IDLE = [
+UNUSED = [
     ({"penalty_last_n": 0}, {"repeat_penalty": 2}),
     ({"presence_penalty": 3}, {"penalty_last_n": 8}),
     ({}, {"penalty_last_n": 8}),
@@ -15,20 +15,19 @@ IDLE = [
     ({}, {"mirostat_tau": 1, "mirostat_eta": 1}),
     ({"mirostat": 2}, {"top_k": 1, "top_p": 0.1, "min_p": 0.9, "temperature_range": 0.5}),
     ({}, {"xtc_threshold": 0.3}),
-    ({"xtc_threshold": 0.6}, {"xtc_probability": 1}),
     ({}, {"temperature_exponent": 3}),
     ({}, {"adaptive_decay": 0.1}),
     ({"temperature": 0}, {"mirostat": 2, "xtc_probability": 1, "temperature_range": 2}),
 ]
 
 
-@pytest.mark.parametrize(("base", "idle"), IDLE)
-def test_an_idle_setting_warns_once_at_the_caller_and_is_idle(tiny_paths, base, idle):
+@pytest.mark.parametrize(("base", "unused"), UNUSED)
+def test_an_unused_setting_warns_once_at_the_caller_and_changes_nothing(tiny_paths, base, unused):
     with pytest.warns(UserWarning, match="has no effect") as caught:
-        sampling = Sampling(seed=1, **base, **idle)
+        sampling = Sampling(seed=1, **base, **unused)
     [warning] = caught
     assert warning.filename == __file__
-    assert all(name in str(warning.message) for name in idle)
+    assert all(name in str(warning.message) for name in unused)
 
     with warnings.catch_warnings(action="ignore"):
         plain = Sampling(seed=1, **base)
@@ -66,7 +65,7 @@ def recommending(tiny_with, **settings):
 
 
 @pytest.mark.filterwarnings("error")
-def test_idle_settings_in_a_models_file_do_not_warn(tiny_with):
+def test_unused_settings_in_a_models_file_do_not_warn(tiny_with):
     model = recommending(tiny_with, xtc_probability=0.5, mirostat_tau=3.0, penalty_last_n=2**17)
     assert Sampling.from_model(model) == Sampling(xtc_probability=0.5)
     assert Sampling.from_model(model, temperature=0) == Sampling(temperature=0)
