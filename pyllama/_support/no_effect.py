@@ -5,7 +5,9 @@ import inspect
 import warnings
 from typing import Any
 
-_BETWEEN = ("pyllama", "dataclasses")  # the second has replace()
+# A warning points past the frames of these packages. `dataclasses.replace(sampling, ...)` stands
+# between the program and `Sampling`, which warns.
+_SKIPPED_PACKAGES = ("pyllama", "dataclasses")
 _LONGEST_MESSAGE = 2000
 _MOST_REMEMBERED = 256
 
@@ -15,14 +17,15 @@ def warn_no_effect(argument: str, reason: str) -> None:
 
 
 def warn(message: str) -> None:
-    """Warn at the line that called pyllama, however deep inside it this is.
+    """Give a `UserWarning` at the line of the program that called pyllama.
 
-    `warnings.warn` would keep every different message for ever, to show it only once. Ours may
-    quote a request, so the clients of a server could fill its memory that way.
+    `warnings.warn` remembers every different message for ever, in order to show each only once.
+    Our messages may quote a request, so the clients of a server could fill its memory that way.
+    We therefore give `warnings` a registry of our own, and keep only the recent registries.
     """
     frame = inspect.currentframe()
     assert frame
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _BETWEEN:
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _SKIPPED_PACKAGES:
         frame = frame.f_back
     message, file, line = message[:_LONGEST_MESSAGE], frame.f_code.co_filename, frame.f_lineno
     module = frame.f_globals.get("__name__", "<string>")
@@ -31,5 +34,5 @@ def warn(message: str) -> None:
 
 @functools.lru_cache(maxsize=_MOST_REMEMBERED)
 def _registry(message: str, file: str, line: int) -> dict[Any, Any]:
-    """Where `warnings` notes that it has shown this warning. Only the recent ones keep theirs."""
+    """The dict in which `warnings` notes that it has shown this warning at this line."""
     return {}

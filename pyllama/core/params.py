@@ -1,4 +1,12 @@
-"""Keyword parameters: their types and checks, and writing them into llama.cpp's structs."""
+"""Keyword parameters: their types and checks, and writing them into llama.cpp's structs.
+
+Each parameter is declared once, in a `TypedDict`, as `Annotated[type, check]`. A type checker reads
+the type. At run time, `check(name, value)` validates a value and converts it for llama.cpp:
+
+    values = checked("Context", {"type_k": "q8_0", "n_batch": None}, CONTEXT)
+    assert values == {"type_k": lib.GGML_TYPE_Q8_0}
+    struct = fill(lib.llama_context_default_params(), values)
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -18,6 +26,8 @@ Struct = TypeVar("Struct")
 
 
 def _enum(prefix: str, names: str) -> Check:
+    """A check that takes one of the space-separated `names`, and gives llama.cpp's enum member."""
+
     def check(name: str, value: Any) -> Any:
         member = getattr(lib, prefix + choice(name, value, names.split()).upper(), None)
         if member is None:
@@ -61,7 +71,11 @@ class ModelParams(TypedDict, total=False):
 
 
 class CacheParams(TypedDict, total=False):
-    """Those that change what the cache holds for given tokens. Saved states hash them in order."""
+    """The parameters that change what the cache holds for given tokens.
+
+    A saved state has a hash of their values in this order. So adding or moving a parameter here
+    makes every saved cache unusable, and those states' tokens are decoded again.
+    """
 
     type_k: Annotated[str | None, _cache_type]
     type_v: Annotated[str | None, _cache_type]
@@ -76,6 +90,8 @@ class CacheParams(TypedDict, total=False):
 
 
 class ComputeParams(CacheParams, total=False):
+    """The parameters of a context that an `Engine` leaves to its caller."""
+
     n_batch: _BatchSize
     n_ubatch: _BatchSize
     n_threads_batch: Annotated[int | None, _threads]
@@ -104,14 +120,17 @@ CONTEXT: dict[str, Check] = {
     "n_threads": _threads,
     **_checks(ContextParams),
 }
-_FIELDS = {"flash_attn": "flash_attn_type", "pooling": "pooling_type"}
+_STRUCT_FIELDS = {"flash_attn": "flash_attn_type", "pooling": "pooling_type"}
 
 
 def checked(
-    owner: str, given: Mapping[str, Any], checks: Mapping[str, Check], *also: str
+    owner: str, given: Mapping[str, Any], checks: Mapping[str, Check], *other_names: str
 ) -> dict[str, Any]:
-    """The values as llama.cpp takes them, less those that are None."""
-    known_names(owner, given, [*checks, *also])
+    """The `given` values as llama.cpp takes them. A value of None is left out.
+
+    `other_names` are the remaining parameters of `owner`, which an error may suggest for a typo.
+    """
+    known_names(owner, given, [*checks, *other_names])
     return {name: checks[name](name, value) for name, value in given.items() if value is not None}
 
 
@@ -122,12 +141,14 @@ def with_checkpoints(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def fill(struct: Struct, values: Mapping[str, Any]) -> Struct:
+    """Write checked values into one of llama.cpp's structs of parameters, and return it."""
     values = dict(values)
+    # Newer versions of llama.cpp have one enum in place of these two flags.
     if hasattr(struct, "load_mode") and values.keys() & {"use_mmap", "use_mlock"}:
         parts = ["MMAP"] * values.pop("use_mmap", True) + ["MLOCK"] * values.pop("use_mlock", False)
         struct.load_mode = getattr(lib, "LLAMA_LOAD_MODE_" + ("_".join(parts) or "NONE"))
     for name, value in values.items():
-        field = _FIELDS.get(name, name)
+        field = _STRUCT_FIELDS.get(name, name)
         if not hasattr(struct, field):
             raise ValueError(f"{name} needs a newer llama.cpp than {build.version}; leave it out")
         setattr(struct, field, value)

@@ -30,7 +30,7 @@ def _text(c_string: Any) -> str:
 
 
 def _features(backend: ggml_backend_reg_p) -> dict[str, str]:
-    # llama_print_system_info has them too, but in a static buffer that threads would race for.
+    # llama_print_system_info lists the features too, but in a static buffer that threads share.
     address = lib.ggml_backend_reg_get_proc_address(backend, b"ggml_backend_get_features")
     features: dict[str, str] = {}
     if address:
@@ -50,14 +50,16 @@ def _device(device: ggml_backend_device_p) -> Device:
 
 
 def release_threads() -> None:
-    """End the workers that llama.cpp keeps for the calling thread; its next decode starts more.
+    """End the worker threads that llama.cpp keeps for the calling thread.
 
-    Idle ones slow other threads' decodes down. `Session` and `Engine` call this themselves.
+    Idle workers slow down the decodes of other threads. The next decode on this thread starts new
+    workers. `Session` and `Engine` call this themselves.
     """
     lib.pyllama_release_team()
 
 
 def system_info() -> SystemInfo:
+    """llama.cpp's version, the features of its back ends, and the devices that it finds."""
     lib.pyllama_start_backends()
     backends = map(lib.ggml_backend_reg_get, range(lib.ggml_backend_reg_count()))
     devices = map(lib.ggml_backend_dev_get, range(lib.ggml_backend_dev_count()))

@@ -8,7 +8,7 @@ from pyllama.raw import ffi
 
 
 class Abort(Unique):
-    """A flag that llama.cpp looks at between the operations of a decode that was given it.
+    """A flag that stops a decode. llama.cpp checks it between the operations of its graph.
 
     Any thread may set it, as may a signal handler or a finalizer.
     """
@@ -19,7 +19,7 @@ class Abort(Unique):
         self.__native__ = ffi.new("int32_t *")
 
     def set(self) -> None:
-        """Have every call that is given it raise `AbortedError`, until `clear`."""
+        """Make every call that is given this flag raise `AbortedError`, until `clear`."""
         self.__native__[0] = 1
 
     def clear(self) -> None:
@@ -30,4 +30,5 @@ class Abort(Unique):
 
 
 def flag_of(abort: Abort | None) -> Any:
+    """The pointer that native functions take for an optional `Abort`."""
     return ffi.NULL if abort is None else instance("abort", abort, Abort).__native__

@@ -10,21 +10,26 @@ from pyllama.core.params import MAX_SEQUENCES
 
 
 class Run(NamedTuple):
-    tokens: bytes
+    """What one `Batch.add` added: consecutive tokens of one sequence."""
+
+    tokens: bytes  # as int32
     seq: int
-    pos: int
+    pos: int  # of the first token; -1 continues the sequence
     size: int
-    outputs: int
-    end: int  # the batch's length after it
+    outputs: int  # how many tokens at the end of the run get logits
+    end: int  # the length of the batch up to and including this run
     media: Sequence[MediaChunk]
 
 
 class Batch:
-    """Plain data with no owner: a context copies it, and then checks the copy."""
+    """Up to `capacity` tokens to decode together, for one sequence or several.
+
+    Any thread may use a batch, because a context takes a copy before it checks and decodes it.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = integer("capacity", capacity, 1, MAX_TOKENS)
-        self._runs: list[Run] = []  # of immutable runs, so that copying the list is a snapshot
+        self._runs: list[Run] = []  # a run is immutable, so a copy of this list is a snapshot
 
     @property
     def capacity(self) -> int:
@@ -45,8 +50,8 @@ class Batch:
     ) -> int:
         """Add tokens to a sequence, and return the index of the last one in the batch.
 
-        `pos` is the position of the first; None continues the sequence. `logits` says which get
-        logits: "last", "all" or "none".
+        `pos` is the position of the first token; None continues the sequence. `logits` says which
+        tokens get logits: "last", "all" or "none".
         """
         listed: Any = [tokens] if isinstance(tokens, numbers.Integral) else tokens
         ids = token_array(listed)

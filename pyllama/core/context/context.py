@@ -1,4 +1,4 @@
-"""Where a model computes."""
+"""`Context`, which runs a model: it holds sequences of tokens, and decodes more into them."""
 
 import contextlib
 from collections.abc import Generator, Sequence
@@ -13,14 +13,20 @@ from pyllama._support.checks import Logits, Prompt, Tokens, flag, instance, toke
 from pyllama.core import params as parameters
 from pyllama.core.context.abort import Abort, flag_of
 from pyllama.core.context.batch import Batch
-from pyllama.core.context.embeddings import Inputs
+from pyllama.core.context.embeddings import EmbeddingInputs
 from pyllama.core.context.footprint import room_for_context
 from pyllama.core.context.memory import Memory
 from pyllama.core.context.native import NativeContext
 from pyllama.core.context.settings import cache_layout, pools_last_token, resolve
 from pyllama.core.context.step import Drawn, Feed, Step
 from pyllama.core.loans import lend
-from pyllama.core.model.adapter import Adapter, Adapters, native_adapter, scaled, weights_hash
+from pyllama.core.model.adapter import (
+    Adapter,
+    Adapters,
+    fingerprint_with,
+    native_adapter,
+    shared_with_scales,
+)
 from pyllama.core.model.model import Model, free_native, native_model
 from pyllama.core.sampling.logprobs import log_softmax
 from pyllama.core.sampling.sampler import Sampler
@@ -32,7 +38,7 @@ from pyllama.raw.types import llama_context_p
 
 @dataclass(frozen=True)
 class Performance:
-    """llama.cpp's counters. It counts a batch of one token as generation, and others as prompt."""
+    """llama.cpp's counters. A batch of one token counts as generated, and any other as prompt."""
 
     prompt_tokens: int
     prompt_seconds: float
@@ -67,20 +73,22 @@ class Context(Handle[NativeContext]):
                 "max_checkpoint_bytes": values.pop("max_checkpoint_bytes", 0),
                 "position_table": base.has_position_table,
                 "pools_last_token": pools_last_token(base, values),
-                # n_ctx is rounded up, and past its trained length an embedder is quietly wrong.
+                # Past its trained length an embedder is wrong, with no error. So a text may be
+                # longer only if the caller asked for that, and not because n_ctx was rounded up.
                 "longest": max(n_ctx or 0, base.n_ctx_train)
                 if values.get("embeddings") and base.n_ctx_train
                 else 0,
             }
             settings = parameters.fill(lib.llama_context_default_params(), values)
-            wanted, layout = dict(scaled(adapters, base)), cache_layout(base, values)
+            wanted, layout = dict(shared_with_scales(adapters, base)), cache_layout(base, values)
             with room_for_context(base, values) as compute_bytes:
                 options["compute_bytes"] = compute_bytes
                 pointer = lib.pyllama_context_new(base.pointer, settings, options)
                 native = NativeContext(pointer, base, layout)
                 super().__init__(native, free_native, depends_on=[model])
             self._model = model.share()
-        # Read once: every native call lets the GIL go, and getting it back can take milliseconds.
+        # These are read once, because every native call releases the GIL, and getting it back from
+        # a busy thread takes milliseconds.
         self._max_length: int = pointer.max_length
         self._n_ctx = lib.llama_n_ctx(native.raw)
         self._n_seq_max = lib.llama_n_seq_max(native.raw)
@@ -116,12 +124,14 @@ class Context(Handle[NativeContext]):
         self._raw_adapters = native.pointer.raw_adapters
 
     def _follow_raw_settings(self) -> None:
-        with contextlib.suppress(OwnershipError):  # in mid-call or on loan, the last values stand
+        """Take note of threads and adapters that were set through a borrowed raw pointer."""
+        # While the context is busy or is another thread's, we keep the values that we last read.
+        with contextlib.suppress(OwnershipError):
             self._read_raw_settings()
 
     @property
     def model(self) -> Model:
-        """A new handle on the model, which works even if the one that was given is closed."""
+        """A new handle on the model. It works even if the caller has closed its own handle."""
         return self._model.share()
 
     @property
@@ -137,12 +147,12 @@ class Context(Handle[NativeContext]):
 
     @property
     def memory(self) -> Memory:
-        """Its sequences, to read, edit, save and restore."""
+        """The context's sequences, to read, edit, save and restore."""
         return Memory(self)
 
     @property
     def can_generate(self) -> bool:
-        """Whether it continues text by `decode` alone, with no encoder and not for embeddings."""
+        """Whether `decode` alone continues a text. False for embeddings, or with an encoder."""
         return self._can_generate
 
     @property
@@ -161,7 +171,7 @@ class Context(Handle[NativeContext]):
 
     @property
     def n_batch(self) -> int:
-        """A larger batch is split to this size."""
+        """The most tokens in one call to llama.cpp. A larger batch is split."""
         return self._n_batch
 
     @property
@@ -178,7 +188,7 @@ class Context(Handle[NativeContext]):
     @property
     @borrows
     def fingerprint(self, native: NativeContext) -> str:
-        """Names the weights and adapters. Contexts with the same one open each other's states."""
+        """A hash of the weights and adapters. Contexts that share it open each other's states."""
         return native.fingerprint.hex()
 
     @borrows
@@ -197,7 +207,9 @@ class Context(Handle[NativeContext]):
                 raise next(each.error for each in drawn if each.error is not None)
             return [each.tokens[0] for each in drawn]
         finally:
-            del drawn  # or the error's traceback would hold this frame, and this frame the error
+            # The error's traceback holds this frame. If the frame held the error too, that cycle
+            # would keep the context alive until the garbage collector runs.
+            del drawn
 
     @borrows
     def generate(
@@ -205,8 +217,9 @@ class Context(Handle[NativeContext]):
     ) -> list[Drawn]:
         """A step for several sequences, giving a `Drawn` for each feed that has a sampler.
 
-        While every feed may go on, it decodes what it sampled and samples again, for at most
-        100 ms, and only for as long as returning to Python would be a noticeable cost.
+        As long as no feed has reached its `limit` or has to stop, the call decodes the sampled
+        tokens and samples again. It does so for at most 100 ms, and returns sooner if coming back
+        to Python costs little.
         """
         return Step.of_feeds(feeds).run(native, abort)
 
@@ -216,7 +229,7 @@ class Context(Handle[NativeContext]):
         return native.logits(index)
 
     def logprobs(self, index: int = -1) -> Logits:
-        """The same row as log-probabilities."""
+        """The log-probabilities of the next token, from `logits(index)`."""
         return log_softmax(self.logits(index))
 
     @borrows
@@ -272,17 +285,21 @@ class Context(Handle[NativeContext]):
         inputs.add_pairs(query, documents)
         labels = lib.llama_model_n_cls_out(native.model.raw)
         scores = inputs.compute(labels, abort)
-        # A decoder's labels are "yes" and "no".
+        # A decoder that ranks has the labels "yes" and "no", and its score is the first of them.
         return scores[:, 0].copy() if labels == 1 or native.model.causal else scores
 
-    def _inputs(self, native: NativeContext, truncate: bool) -> Inputs:
-        advice = "split it, or pass truncate=True"
-        if self._max_length not in (native.model.n_ctx_train, parameters.MAX_BATCH):
-            in_the_way = ["n_ctx"] if self._n_ctx == self._max_length else []
-            in_the_way += self._batch_sizes_given if self._n_ubatch == self._max_length else []
-            sizes = " and ".join(in_the_way) or "n_ctx"  # llama.cpp may have padded it
-            advice = f"split it, pass truncate=True, or raise {sizes}"
-        return Inputs(native, flag("truncate", truncate), advice)
+    def _inputs(self, native: NativeContext, truncate: bool) -> EmbeddingInputs:
+        return EmbeddingInputs(native, flag("truncate", truncate), self._sizes_to_raise(native))
+
+    def _sizes_to_raise(self, native: NativeContext) -> list[str]:
+        """The argument that would let a longer text be embedded, for a `ContextFullError`."""
+        if self._max_length in (native.model.n_ctx_train, parameters.MAX_BATCH):
+            return []  # no setting helps
+        limiting = ["n_ctx"] if self._n_ctx == self._max_length else []
+        limiting += self._batch_sizes_given if self._n_ubatch == self._max_length else []
+        # Sizes that are equal must be raised together, so they are one piece of advice. If no size
+        # equals the limit, the limit is the n_ctx that was asked for, before it was rounded up.
+        return [" and ".join(limiting) or "n_ctx"]
 
     def set_adapters(self, adapters: Adapters) -> None:
         """Apply these adapters and no others. Each sequence is replayed when next decoded."""
@@ -290,15 +307,15 @@ class Context(Handle[NativeContext]):
 
     @borrows
     def _apply_adapters(self, native: NativeContext, adapters: Adapters, keep_caches: bool) -> None:
-        wanted, before = scaled(adapters, native.model), self._adapters
+        wanted, before = shared_with_scales(adapters, native.model), self._adapters
         loaded = [native_adapter(adapter) for adapter, _ in wanted]
         pointers, scales = [each.raw for each in loaded], [scale for _, scale in wanted]
-        fingerprints = weights_hash(native.model, wanted)
+        fingerprints = fingerprint_with(native.model, wanted)
         try:
             lib.pyllama_context_set_adapters(
                 native.pointer, pointers, scales, len(wanted), keep_caches
             )
-        finally:  # they are set before anything in that call can fail
+        finally:  # even a call that fails has applied the adapters, since it does that first
             self._adapters, native.fingerprints = wanted, fingerprints
             self._raw_adapters = False
         for adapter, _ in before:
@@ -307,12 +324,12 @@ class Context(Handle[NativeContext]):
     @borrows
     def performance(self, native: NativeContext, reset: bool = False) -> Performance:
         """llama.cpp's token counts and times, since the start or the last `reset`."""
-        lib.llama_synchronize(native.raw)  # which is when llama.cpp counts
+        lib.llama_synchronize(native.raw)  # llama.cpp updates its counters only here
         counters = lib.llama_perf_context(native.raw)
         if reset:
             lib.llama_perf_context_reset(native.raw)
         return Performance(
-            counters.n_p_eval if counters.t_p_eval_ms else 0,  # it never reports fewer than one
+            counters.n_p_eval if counters.t_p_eval_ms else 0,  # llama.cpp reports 0 tokens as 1
             counters.t_p_eval_ms / 1000,
             counters.n_eval if counters.t_eval_ms else 0,
             counters.t_eval_ms / 1000,

@@ -1,4 +1,10 @@
-"""Texts to vectors, and pairs of texts to scores."""
+"""Texts to vectors, and pairs of texts to scores.
+
+A reranker reads a query and a document as one text. For BERT that is
+`[CLS] query [SEP] document [SEP]`, and a model with a rerank template has that filled in. With
+`truncate`, a pair that is too long loses the end of its document and keeps the tokens that close
+it, here the last `[SEP]`, because the model was trained to see those and may pool them.
+"""
 
 import re
 from array import array
@@ -19,19 +25,22 @@ from pyllama.raw import ffi, lib
 _PLACEHOLDER = re.compile(r"(\{query\}|\{document\})")
 
 
-class Inputs:
-    """The tokens of each text of one call. `advice` is for a text that is too long."""
+class EmbeddingInputs:
+    """Collects the tokens of each text for one `embed` or `rank`, and then computes them.
 
-    def __init__(self, native: NativeContext, truncate: bool, advice: str) -> None:
+    `sizes_to_raise` are the context's arguments that the error for a long text suggests.
+    """
+
+    def __init__(self, native: NativeContext, truncate: bool, sizes_to_raise: list[str]) -> None:
         self._native, self._tokenizer = native, native.model.tokenizer
         self._room: int = native.pointer.max_length
-        self._truncate, self._advice = truncate, advice
+        self._truncate, self._sizes_to_raise = truncate, sizes_to_raise
         self._tokens, self._lengths = array("i"), list[int]()
 
     def add_texts(self, texts: Sequence[Prompt]) -> None:
         if isinstance(texts, str | bytes):
             raise TypeError("embed takes a list of texts; put a single one in a list")
-        _, closing = _frame(self._native.model)
+        _, closing = _special_tokens_around(self._native.model)
         for index, text in enumerate(texts):
             name, is_text = f"text {index}", isinstance(text, str | bytes)
             if isinstance(text, str | bytes):
@@ -40,7 +49,7 @@ class Inputs:
             if not ids:
                 raise ValueError(f"{name} is empty, and has no embedding")
             if self._truncate and len(ids) > self._room:
-                kept = closing if is_text else []  # it may be the very token that is pooled
+                kept = closing if is_text else []  # the model may pool this very token
                 ids[self._room - len(kept) :] = array("i", kept)
             self._add(name, ids)
 
@@ -73,10 +82,13 @@ class Inputs:
         return rows
 
     def _longest_that_fits(self, whole: list[int], empty: list[int]) -> list[int]:
-        """Tokens go from the end of the document, which is where it parts from the empty one."""
+        """Cut the end off the document in the pair `whole`, and keep the tokens that follow it.
+
+        `empty` is the same pair with an empty document. What both end with is not the document's.
+        """
         if len(empty) >= self._room:
             raise ContextFullError(
-                f"the query takes all the {self._room} tokens that this context has; shorten it"
+                f"the query takes all the {self._room} tokens that this context has", ["shorten it"]
             )
         closing = 0
         while closing < len(empty) - 1 and whole[-1 - closing] == empty[-1 - closing]:
@@ -84,6 +96,7 @@ class Inputs:
         return whole[: self._room - closing] + whole[len(whole) - closing :]
 
     def _bounded(self, name: str, text: str | bytes) -> str | bytes:
+        """Refuse or cut a text that cannot possibly fit, before time is spent on tokenizing it."""
         longest = self._tokenizer.longest_text(self._room)
         if len(text) <= longest:
             return text
@@ -99,26 +112,26 @@ class Inputs:
         self._lengths.append(len(ids))
 
     def _too_long(self, name: str, size: str) -> ContextFullError:
-        return ContextFullError(
-            f"{name} has {size}, and this context embeds up to {self._room} tokens; {self._advice}"
-        )
+        problem = f"{name} has {size}, and this context embeds up to {self._room} tokens"
+        return ContextFullError(problem, ["split it"], ["truncate", *self._sizes_to_raise])
 
 
-def _frame(model: NativeModel) -> tuple[list[int], list[int]]:
+def _special_tokens_around(model: NativeModel) -> tuple[list[int], list[int]]:
     """The special tokens that go before and after a text."""
     both = model.tokenizer.encode("", add_special=True)
     is_word_piece = lib.llama_vocab_type(model.pointer.vocab) == lib.LLAMA_VOCAB_TYPE_WPM
+    # WordPiece always opens with [CLS], whatever the file says about adding BOS.
     opening = 1 if is_word_piece else len(model.tokenizer.start)
     return both[:opening], both[opening:]
 
 
 def _pair_format(model: NativeModel, query: str) -> Callable[[str], list[int]]:
-    """What makes the tokens for the query with a document."""
+    """A function from a document to the tokens of the query paired with that document."""
     encode, vocab = model.tokenizer.encode, model.pointer.vocab
     if template := model.metadata.get("tokenizer.chat_template.rerank"):
-        fill = partial(_filled, model, Markers(model.vocabulary, template), template)
+        fill = partial(_fill_template, model, Markers(model.vocabulary, template), template)
         return lambda document: fill({"{query}": query, "{document}": document})
-    opening, closing = _frame(model)
+    opening, closing = _special_tokens_around(model)
     first = opening + encode(query) + closing
     # RoBERTa's family doubles the separator, and BERT's does not.
     is_word_piece = lib.llama_vocab_type(vocab) == lib.LLAMA_VOCAB_TYPE_WPM
@@ -127,10 +140,14 @@ def _pair_format(model: NativeModel, query: str) -> Callable[[str], list[int]]:
     return lambda document: first + encode(document) + closing
 
 
-def _filled(
+def _fill_template(
     model: NativeModel, markers: Markers, template: str, texts: dict[str, str]
 ) -> list[int]:
-    """The template's markers are found before the texts go in, so the texts can make none."""
+    """The tokens of the template, with `texts` in place of its placeholders.
+
+    The template's markers become tokens before the texts go in. So a document that spells a
+    marker, such as `<|im_end|>`, stays text.
+    """
     parts = markers.split(template, partial(_PLACEHOLDER.sub, lambda found: texts[found[0]]))
     tokens: list[int] = []
     for index, part in enumerate(parts):

@@ -1,4 +1,14 @@
-"""Whether a context, or the logits of a batch, fit in memory beside all that is there already."""
+"""Whether a context, or the logits of a batch, fit in the memory that is still free.
+
+The check for a context has two steps, because measuring is slow:
+
+1. Estimate its size from the model's metadata. SmolLM2-135M has 30 layers, each with 3 key heads
+   and 3 value heads of width 64. In f16, its cache for 4,096 cells takes
+   4096 * 30 * 2 * 3 * 64 * 2 bytes, or 90 MB. If the whole estimate fits four times over, that is
+   the end of the check.
+2. Otherwise measure the size by a dry run (see `core/model/footprint.py`), and compare each part
+   with the free memory of the host or the GPU that it would lie in.
+"""
 
 import contextlib
 import math
@@ -16,10 +26,10 @@ from pyllama.raw import lib
 
 CACHE_PADDING = 256
 _FLOAT = 4
-_SMALL = 64 << 20
+_SMALL = 64 << 20  # bytes that are not worth a lock, or a look at the free memory
 _ESTIMATE_MARGIN = 4  # for layers that are wider than the metadata says
-_STATE_PER_WIDTH = 1024 * _FLOAT  # bytes of a recurrent layer, generously, for each unit of n_embd
-_RECORD_PER_CELL = 64  # llama.cpp's note of a cell's position and sequences
+_STATE_PER_WIDTH = 1024 * _FLOAT  # a generous size for a recurrent layer's state, per n_embd
+_RECORD_PER_CELL = 64  # the bytes in which llama.cpp notes a cell's position and sequences
 
 # Two threads that each make a large context must not both count on the same free memory.
 _making = PerProcess(threading.RLock)
@@ -27,9 +37,11 @@ _making = PerProcess(threading.RLock)
 
 @block
 def room_for_context(model: NativeModel, values: dict[str, Any]) -> Generator[int, None, None]:
-    """Make the context in this block, which raises unless it fits.
+    """Raise unless the context fits. Make the context inside this block.
 
-    It gives the bytes of the host's memory that the context will write to only when it computes.
+    The block gives the size of the context's compute buffers in the host's memory. Nothing is
+    written to those before the first decode, so the kernel still counts them as free, and the
+    caller has to record them as reserved.
     """
     cache = _attention_estimate(model, values) + _recurrent_estimate(model, values)
     with holding(_making.get()) if cache > _SMALL else contextlib.nullcontext():
@@ -37,6 +49,7 @@ def room_for_context(model: NativeModel, values: dict[str, Any]) -> Generator[in
 
 
 def _check_context_fits(model: NativeModel, values: dict[str, Any], cache: int) -> int:
+    """`cache` is the estimate of the cache. Returns the size of the host's compute buffers."""
     places = [host(), *(gpus() if model.on_gpu else ())]
     flash = values.get("flash_attn") != lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
     compute = 0 if model.on_gpu else _compute_estimate(model, values, flash)
@@ -47,8 +60,9 @@ def _check_context_fits(model: NativeModel, values: dict[str, Any], cache: int) 
 
     measured = _measure(model, values)
     if measured is None:
-        exact = _is_plain(model) and not model.on_gpu
-        measured = [Buffers(None, False, 0, cache if exact else 0, compute)]
+        exact = _cache_estimate_is_exact(model) and not model.on_gpu
+        known = cache if exact else 0  # an estimate that may be too high must not refuse a context
+        measured = [Buffers(None, mappable=False, weights=0, cache=known, compute=compute)]
     if len(places) > 2 and not model.params.get("tensor_split"):
         # llama.cpp divides layers among GPUs by their free memory, which has changed since the
         # load. So the dry run's shares are not the real ones, and a full GPU must refuse by itself.
@@ -80,9 +94,10 @@ def _advice(model: NativeModel, values: dict[str, Any], place: Place, mostly_cac
 
 
 def _measure(model: NativeModel, values: dict[str, Any]) -> list[Buffers] | None:
-    """By a dry run, unless the model's file is gone, or a model of another size is in its place."""
-    # The compute buffer has room for the logits of a whole micro-batch, and few batches ever
-    # write to that. `check_logits_fit` sees to those that do.
+    """The context's buffers, by a dry run. None if that fails, or the model's file has changed."""
+    # llama.cpp reserves room for the logits of a whole micro-batch, but most batches ask for one
+    # row a sequence and never write to the rest. So we measure for that many rows, and
+    # `check_logits_fit` checks each batch that asks for more.
     generates = model.causal and not values.get("embeddings")
     if generates and hasattr(lib.llama_context_default_params(), "n_outputs_max"):
         values = values | {"n_outputs_max": values["n_seq_max"]}
@@ -93,9 +108,13 @@ def _measure(model: NativeModel, values: dict[str, Any]) -> list[Buffers] | None
 
 
 def check_logits_fit(n_vocab: int, n_ubatch: int, rows: int, rows_before: int) -> None:
-    """`rows_before` is the most that the context has computed, for which it has memory already."""
+    """Raise unless there is memory for a batch with this many rows of logits.
 
-    def size(count: int) -> int:  # in the output buffer, and a micro-batch's in the compute buffer
+    `rows_before` is the most rows that the context has computed so far. It has their memory.
+    """
+
+    def size(count: int) -> int:
+        # All rows go to the output buffer. Those of one micro-batch are in the compute buffer too.
         return (count + min(count, n_ubatch)) * n_vocab * _FLOAT
 
     needed = size(rows) - size(rows_before)
@@ -107,17 +126,18 @@ def check_logits_fit(n_vocab: int, n_ubatch: int, rows: int, rows_before: int) -
 
 
 def _output_size(model: NativeModel, values: dict[str, Any], compute: float = math.inf) -> int:
-    """Of the buffer that results are copied to. `compute` is the size of the compute buffers."""
+    """The size of the buffer that results are copied to. `compute` is that of compute buffers."""
     if not values.get("embeddings"):
         return int(values["n_seq_max"] * model.vocabulary.size * _FLOAT)
     embeddings = _micro_batch(values) * lib.llama_model_n_embd_out(model.raw) * _FLOAT
-    # Some graphs give logits beside embeddings. Only then have the compute buffers room for them.
+    # Some graphs give logits as well as embeddings. If the compute buffers are too small to hold
+    # the logits, this graph is not one of them.
     logits = _micro_batch(values) * model.vocabulary.size * _FLOAT
     return embeddings + (logits if logits <= compute else 0)
 
 
-def _is_plain(model: NativeModel) -> bool:
-    """Whether the estimate of the cache is exact."""
+def _cache_estimate_is_exact(model: NativeModel) -> bool:
+    """It is if every layer keeps the same number of keys and values, for every cell."""
     unusual = model.is_recurrent or model.sliding_window or model.setting("attention.kv_lora_rank")
     heads = model.setting("attention.head_count") and model.setting("attention.head_count_kv")
     return bool(heads) and not unusual
@@ -133,16 +153,16 @@ def _micro_batch(values: dict[str, Any]) -> int:
 
 
 def _attention_estimate(model: NativeModel, values: dict[str, Any]) -> int:
-    """As if every layer kept keys and values for every cell."""
+    """The bytes of the KV cache, as if every layer kept keys and values for every cell."""
     if not model.causal:
         return 0
     n_embd = lib.llama_model_n_embd(model.raw)
     heads = max(int(model.setting("attention.head_count") or 1), 1)
-    shared = int(model.setting("attention.head_count_kv") or heads)
+    kv_heads = int(model.setting("attention.head_count_kv") or heads)
     size = 0
     for length, kind in (("attention.key_length", "type_k"), ("attention.value_length", "type_v")):
-        width = int(model.setting(length) or n_embd // heads) * shared
-        if not model.setting("attention.head_count"):  # it differs by layer
+        width = int(model.setting(length) or n_embd // heads) * kv_heads
+        if not model.setting("attention.head_count"):  # the file has a count for each layer
             width = max(width, n_embd)
         element = values.get(kind, lib.GGML_TYPE_F16)
         size += _cells(values) * width * lib.ggml_type_size(element) // lib.ggml_blck_size(element)

@@ -1,4 +1,14 @@
-"""The sequences that a context holds."""
+"""The sequences that a context holds: reading, editing, saving and restoring them.
+
+A sequence is its tokens. llama.cpp's cache covers some first part of them, and the next decode
+*replays* the rest, which means that it decodes them again. With 40 tokens in sequence 0:
+
+    memory.remove(0, 10, 20)
+    assert (memory.length(0), memory.cached(0)) == (30, 10)
+
+The last 20 tokens were computed with the removed ones in view, so their cache is dropped. The
+bookkeeping is in C++. This module checks arguments, and converts to and from `State`.
+"""
 
 import contextlib
 from collections.abc import Generator
@@ -29,13 +39,14 @@ def _tokens(native: NativeContext, seq: int) -> bytes:
 
 
 def _media(native: NativeContext, tokens: bytes) -> tuple[MediaChunk, ...]:
+    """The chunks of pictures that these token ids refer to, in order."""
     if not native.media:
         return ()
     ids = np.frombuffer(tokens, np.int32)
     return tuple(native.media[id_] for id_ in dict.fromkeys(ids[ids < 0].tolist()))
 
 
-def _require_state(native: NativeContext) -> None:
+def _require_savable(native: NativeContext) -> None:
     if not native.can_generate:
         raise ValueError("only a context that generates with no encoder has a state to keep")
 
@@ -48,8 +59,8 @@ def check_state(_: Handle[NativeContext], native: NativeContext, state: State) -
 
 def _check_state(native: NativeContext, fingerprint: bytes, state: State) -> None:
     model = native.model
-    weights, _, tokens, logits, _, _, media = instance("state", state, State).__native__()
-    if weights not in (fingerprint, native.fingerprints.sampled):
+    saved_under, _, tokens, logits, _, _, media = instance("state", state, State).__native__()
+    if saved_under not in (fingerprint, native.fingerprints.sampled):
         raise StateError(
             "this state was saved with another model file or other adapters; load those, or "
             "start again from state.tokens if the vocabulary is the same"
@@ -69,10 +80,11 @@ def _check_state(native: NativeContext, fingerprint: bytes, state: State) -> Non
 
 
 class Memory(Part):
-    """`ctx.memory`. Unless a method says otherwise, a sequence answers as its tokens would afresh.
+    """The sequences of a context, as `ctx.memory`.
 
-    Where the model's cache cannot follow an edit, the next decode replays the tokens. An edit
-    discards the last batch's logits.
+    After an edit, a sequence gives the same logits as a new context with its tokens would, unless
+    the method says otherwise. Where the model's cache cannot follow the edit, the next decode
+    computes the tokens again. An edit discards the last batch's logits.
     """
 
     @block
@@ -84,11 +96,13 @@ class Memory(Part):
                 with lend(self, lib.llama_get_memory(native.raw)) as pointer:
                     yield pointer
             finally:
-                with contextlib.suppress(OwnershipError):  # a block that was dropped unfinished
+                # The garbage collector may end an abandoned block, on any thread and at any time.
+                with contextlib.suppress(OwnershipError):
                     self._resync(loan_begins=False)
 
     @borrows
     def _resync(self, native: NativeContext, loan_begins: bool) -> None:
+        """Bring our records of the sequences in line with what raw calls did to the cache."""
         lib.pyllama_context_resync(native.pointer, loan_begins)
 
     @borrows
@@ -96,13 +110,14 @@ class Memory(Part):
         """The position at which the sequence continues."""
         try:
             return lib.pyllama_query_length(native.pointer, seq)
-        except (TypeError, OverflowError):  # checked only now, as loops call this for every token
+        except (TypeError, OverflowError):
+            # Loops call this for every token, so `seq` is checked only once CFFI has refused it.
             integer("seq", seq)
             raise
 
     @borrows
     def cached(self, native: NativeContext, seq: int = 0) -> int:
-        """How many of its tokens the next decode will not have to replay."""
+        """How many of the sequence's tokens are cached. The next decode computes the rest."""
         return lib.pyllama_query_cached(native.pointer, integer("seq", seq))
 
     @borrows
@@ -134,8 +149,8 @@ class Memory(Part):
     ) -> None:
         """Remove the tokens from `start` up to `stop`. Later ones move down to close the gap.
 
-        They are then decoded again, unless `approximate` is set: that keeps their cache where the
-        model allows, and with it their memory of what was removed.
+        The later tokens are then decoded again. `approximate` keeps their cache instead, where the
+        model allows it. That is fast, but the cache still reflects the tokens that were removed.
         """
         keep_cache = flag("approximate", approximate)
         lib.pyllama_memory_remove(
@@ -154,7 +169,7 @@ class Memory(Part):
     @borrows
     def keep(self, native: NativeContext, seq: int) -> None:
         """Remove every other sequence."""
-        lib.pyllama_query_length(native.pointer, integer("seq", seq))
+        lib.pyllama_query_length(native.pointer, integer("seq", seq))  # raises for a bad `seq`
         for other in set(range(lib.llama_n_seq_max(native.raw))) - {seq}:
             lib.pyllama_memory_remove(native.pointer, other, 0, INT32_MAX, False)
 
@@ -167,7 +182,11 @@ class Memory(Part):
     def shift(
         self, native: NativeContext, seq: int, delta: int, start: int = 0, stop: int | None = None
     ) -> None:
-        """Add `delta` to a range of positions. From then on the sequence is only its cache."""
+        """Add `delta` to a range of positions.
+
+        No list of tokens would give such a cache. So from then on the sequence's tokens are
+        unknown, and it cannot be saved.
+        """
         delta = integer("delta", delta, -INT32_MAX)
         lib.pyllama_memory_shift(native.pointer, integer("seq", seq), *_span(start, stop), delta, 1)
 
@@ -175,7 +194,7 @@ class Memory(Part):
     def divide(
         self, native: NativeContext, seq: int, divisor: int, start: int = 0, stop: int | None = None
     ) -> None:
-        """Divide a range of positions, as self-extend does. The same caveat as for `shift`."""
+        """Divide a range of positions, as self-extend does. As with `shift`, tokens are lost."""
         divisor = integer("divisor", divisor, 1)
         lib.pyllama_memory_shift(
             native.pointer, integer("seq", seq), *_span(start, stop), 0, divisor
@@ -188,15 +207,16 @@ class Memory(Part):
     def save(self, seq: int = 0, logits: Logits | None = None) -> State:
         """The sequence as a `State`, with a row of `logits` to go along if one is given.
 
-        A state always answers as its tokens would, so an approximate cache is left out of it.
+        A restored state must give the same logits as its tokens, so an approximate cache is not
+        saved.
         """
         return self._save(seq, logits, self._fingerprint())
 
     @borrows
     def _save(
-        self, native: NativeContext, seq: int, logits: Logits | None, weights: bytes
+        self, native: NativeContext, seq: int, logits: Logits | None, fingerprint: bytes
     ) -> State:
-        _require_state(native)
+        _require_savable(native)
         tokens = _tokens(native, seq)
         row = b"" if logits is None else native.model.vocabulary.logits_row(logits).tobytes()
         cache = checkpoints = np.empty(0, np.uint8)
@@ -208,24 +228,25 @@ class Memory(Part):
             if lib.llama_state_seq_get_data(native.raw, room, len(cache), seq) != len(cache):
                 raise NativeError("llama.cpp could not write the sequence's cache out")
             save_checkpoints = partial(lib.pyllama_memory_save_checkpoints, native.pointer, seq)
-            checkpoints = np.empty(save_checkpoints(ffi.NULL), np.uint8)
+            checkpoints = np.empty(save_checkpoints(ffi.NULL), np.uint8)  # NULL asks for the size
             save_checkpoints(ffi.from_buffer("uint8_t[]", checkpoints))
         views = cache.data.toreadonly(), checkpoints.data.toreadonly()
-        return State(weights, native.layout, tokens, row, *views, _media(native, tokens))
+        return State(fingerprint, native.layout, tokens, row, *views, _media(native, tokens))
 
     def restore(self, state: State, seq: int = 0) -> None:
         """Replace the sequence with a saved one. If that is refused, nothing changes."""
         self._restore(state, seq, self._fingerprint())
 
     @borrows
-    def _restore(self, native: NativeContext, state: State, seq: int, weights: bytes) -> None:
-        _require_state(native)
-        _check_state(native, weights, state)
+    def _restore(self, native: NativeContext, state: State, seq: int, fingerprint: bytes) -> None:
+        _require_savable(native)
+        _check_state(native, fingerprint, state)
         saved_under, layout, tokens, _, cache, checkpoints, media = state.__native__()
         if media:
             native.add_media(list(media), ffi.NULL)
-        # A state with the sampled fingerprint may be a fine-tune's, so its tokens are replayed.
-        same = saved_under == weights and layout == native.layout
+        # `_check_state` also lets the sampled fingerprint pass, which a fine-tune of this model may
+        # share. The cache of such a state is not used, and its tokens are decoded again.
+        same = saved_under == fingerprint and layout == native.layout
         cache_fits = same and native.computes_as_fingerprinted
         lib.pyllama_memory_restore(
             native.pointer,

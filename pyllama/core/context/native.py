@@ -1,4 +1,4 @@
-"""What a `Context` owns: llama.cpp's context, and the facts about it that the core goes by."""
+"""What a `Context` owns: llama.cpp's context, and the facts about it that the core needs."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -9,7 +9,7 @@ import numpy as np
 from pyllama._support.checks import Logits, integer
 from pyllama.core.context.footprint import check_logits_fit
 from pyllama.core.media.chunks import MediaChunk
-from pyllama.core.model.adapter import weights_hash
+from pyllama.core.model.adapter import fingerprint_with
 from pyllama.core.model.native import NativeModel
 from pyllama.core.sampling.native import LogitsSource, NativeSampler
 from pyllama.raw import ffi, lib
@@ -17,6 +17,7 @@ from pyllama.raw.types import llama_context_p, pyllama_context_p
 
 
 def check_micro_batch(chunks: Iterable[MediaChunk], n_ubatch: int) -> None:
+    """The tokens of a non-causal chunk all attend to each other, so they need one micro-batch."""
     for chunk in chunks:
         if chunk.shape.non_causal and chunk.shape.size > n_ubatch:
             raise ValueError(
@@ -31,10 +32,11 @@ class NativeContext(LogitsSource):
         self.raw: llama_context_p = pointer.raw
         self.free = partial(lib.pyllama_context_free, pointer)
         self.can_generate: bool = pointer.can_generate
-        self.fingerprints = weights_hash(model, ())
+        self.fingerprints = fingerprint_with(model, ())
         self.n_ubatch: int = lib.llama_n_ubatch(self.raw)
-        self.media: dict[int, MediaChunk] = {}  # all that its sequences hold, and perhaps more
-        self._most_logits = 0  # rows in one batch so far
+        # By id, the chunks that C++ has pointers to. `add_media` drops those that no sequence has.
+        self.media: dict[int, MediaChunk] = {}
+        self._most_logits = 0  # the most rows of logits that one batch has asked for
 
     @property
     def fingerprint(self) -> bytes:
@@ -55,12 +57,16 @@ class NativeContext(LogitsSource):
             if lib.pyllama_query_drop_unused_media(self.pointer, id_):
                 del self.media[id_]
         for chunk in chunks:
-            self.media[chunk.id] = chunk  # first, so that nothing native ever outlives it
+            self.media[chunk.id] = chunk  # before C++ gets a pointer, which must not dangle
             lib.pyllama_query_add_media(self.pointer, chunk.pointer)
 
     @property
     def computes_as_fingerprinted(self) -> bool:
-        """Whether its cache fits other contexts with its fingerprint, and theirs fit it."""
+        """Whether it can exchange caches with other contexts that have the same fingerprint.
+
+        That ends when a raw call sets adapters or a control vector, or otherwise changes what the
+        context computes, since the fingerprint does not cover such changes.
+        """
         return not (self.pointer.raw_adapters or self.pointer.raw_computation)
 
     def logits(self, index: int) -> Logits:
@@ -69,14 +75,14 @@ class NativeContext(LogitsSource):
         return logits
 
     def sample(self, sampler: NativeSampler, index: int) -> int:
-        self.check(sampler)
+        self.check_sampler(sampler)
         if sampler.in_python:
             return sampler.choose(self.logits(index))
         token = lib.pyllama_sample(sampler.pointer, self.pointer, _checked_index(index))
         sampler.read_reports()
         return token
 
-    def check(self, sampler: NativeSampler) -> None:
+    def check_sampler(self, sampler: NativeSampler) -> None:
         if sampler.vocabulary is not self.model.vocabulary:
             raise ValueError("this sampler was made for another model than the context's")
 

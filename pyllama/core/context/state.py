@@ -1,4 +1,13 @@
-"""A saved sequence, and its format (docs/architecture.md)."""
+"""A saved sequence, and its stored format, which docs/architecture.md specifies.
+
+The bytes of a state of three tokens, with no logits, no cache and no sections, are:
+
+    header (60 bytes) | tokens (3 * 4 bytes) | checksum (16 bytes)
+
+Logits, the cache, and sections for checkpoints and pictures go before the checksum, in that order.
+
+Pickles name this module, so `State` must stay importable from it.
+"""
 
 import struct
 from array import array
@@ -17,7 +26,9 @@ _MAGIC = b"PYLLAMA\x00"
 _HEADER = struct.Struct("<8sI16s16sIIQ")
 _SECTION = struct.Struct("<4sQ")
 _CHECKPOINTS, _MEDIA = b"CKPT", b"MDIA"
-_FIRST_MEDIA = -2  # in the bytes, the ids of media chunks count down from here
+# A chunk's id means nothing in another process. So the stored tokens have -2 for the chunk in the
+# first media section, -3 for the next, and so on.
+_FIRST_MEDIA = -2
 _CHECKSUM_SIZE = 16
 
 
@@ -25,10 +36,10 @@ _CHECKSUM_SIZE = 16
 class State:
     """The tokens of a sequence, with a cache that spares decoding them again. Immutable."""
 
-    _weights: bytes
-    _layout: bytes
-    _tokens: bytes
-    _logits: bytes
+    _fingerprint: bytes  # of the weights and adapters that computed it
+    _layout: bytes  # see `cache_layout`
+    _tokens: bytes  # as int32
+    _logits: bytes  # as float32, or empty
     _cache: memoryview = field(repr=False)
     _checkpoints: memoryview = field(default=memoryview(b""), repr=False)
     _media: tuple[MediaChunk, ...] = ()
@@ -39,7 +50,7 @@ class State:
 
     @property
     def logits(self) -> npt.NDArray[np.float32] | None:
-        """Those that follow the last token, if they were saved."""
+        """The logits that follow the last token, if they were saved."""
         return np.frombuffer(self._logits, np.float32).copy() if self._logits else None
 
     @property
@@ -51,7 +62,7 @@ class State:
         self,
     ) -> tuple[bytes, bytes, bytes, bytes, memoryview, memoryview, tuple[MediaChunk, ...]]:
         return (
-            self._weights,
+            self._fingerprint,
             self._layout,
             self._tokens,
             self._logits,
@@ -67,7 +78,10 @@ class State:
         return type(self).from_bytes, (self.to_bytes(),)
 
     def _parts(self) -> list[bytes | memoryview]:
-        """In the oldest format that can hold it, so that older releases open what they can."""
+        """The stored bytes, without the checksum.
+
+        A state with no sections is written in format 1, so that the first release opens it too.
+        """
         sections: list[bytes | memoryview] = []
         if self._checkpoints:
             sections += [_SECTION.pack(_CHECKPOINTS, len(self._checkpoints)), self._checkpoints]
@@ -76,7 +90,8 @@ class State:
             sections += [_SECTION.pack(_MEDIA, sum(map(len, saved))), *saved]
         numbers = {chunk.id: _FIRST_MEDIA - at for at, chunk in enumerate(self._media)}
         sizes = len(self._tokens) // 4, len(self._logits) // 4, len(self._cache)
-        header = _HEADER.pack(_MAGIC, 2 if sections else 1, self._weights, self._layout, *sizes)
+        version = 2 if sections else 1
+        header = _HEADER.pack(_MAGIC, version, self._fingerprint, self._layout, *sizes)
         return [header, _renumbered(self._tokens, numbers), self._logits, self._cache, *sections]
 
     def to_bytes(self) -> bytes:
@@ -91,18 +106,18 @@ class State:
         """Raises `StateError` unless `data` is, byte for byte, what `to_bytes` gave."""
         if not isinstance(data, bytes | bytearray | memoryview):
             raise TypeError(f"a saved state is bytes, not a {type(data).__name__}")
-        view = memoryview(bytes(data))  # no copy of bytes, and no view of what could change
+        view = memoryview(bytes(data))  # this copies only what the caller could still change
         if len(view) < _HEADER.size + _CHECKSUM_SIZE or view[: len(_MAGIC)] != _MAGIC:
             raise StateError("these bytes are not a saved pyllama state, or only the start of one")
         body = view[:-_CHECKSUM_SIZE]
         if xxhash.xxh3_128_digest(body) != view[-_CHECKSUM_SIZE:]:
             raise StateError("the saved state is damaged or cut off: its checksum does not match")
-        _, version, weights, layout, n_tokens, n_logits, cache_size = _HEADER.unpack_from(body)
+        _, version, fingerprint, layout, n_tokens, n_logits, cache_size = _HEADER.unpack_from(body)
         if version not in (1, 2):
             raise StateError(f"the saved state has format {version}; upgrade pyllama to open it")
         logits_at = _HEADER.size + 4 * n_tokens
         cache_at = logits_at + 4 * n_logits
-        end = at = cache_at + cache_size
+        cache_end = at = cache_at + cache_size
         checkpoints, media = body[:0], list[MediaChunk]()
         while version == 2 and at + _SECTION.size <= len(body):
             tag, size = _SECTION.unpack_from(body, at)
@@ -120,17 +135,18 @@ class State:
         tokens, logits = bytes(body[_HEADER.size : logits_at]), bytes(body[logits_at:cache_at])
         ids = {_FIRST_MEDIA - at: chunk.id for at, chunk in enumerate(media)}
         tokens = _renumbered(tokens, ids)
-        return cls(weights, layout, tokens, logits, body[cache_at:end], checkpoints, tuple(media))
+        cache = body[cache_at:cache_end]
+        return cls(fingerprint, layout, tokens, logits, cache, checkpoints, tuple(media))
 
 
-def state_of_tokens(weights: bytes, tokens: list[int]) -> State:
-    """One with no cache."""
-    return State(weights, bytes(16), array("i", tokens).tobytes(), b"", memoryview(b""))
+def state_of_tokens(fingerprint: bytes, tokens: list[int]) -> State:
+    """A state with no cache, whose tokens are decoded when it is restored."""
+    return State(fingerprint, bytes(16), array("i", tokens).tobytes(), b"", memoryview(b""))
 
 
 def relabelled(state: State, old: bytes, new: bytes) -> State:
     """The state under the fingerprint `new`, if it was saved under `old`."""
-    return replace(state, _weights=new) if state.__native__()[0] == old else state
+    return replace(state, _fingerprint=new) if state.__native__()[0] == old else state
 
 
 def _renumbered(tokens: bytes, ids: dict[int, int]) -> bytes:

@@ -1,4 +1,14 @@
-"""The step: one native call that decodes a batch and samples its outputs."""
+"""The step: one native call that decodes a batch and samples its outputs.
+
+`Step` lays out that call's arguments: one array of all tokens, and a `pyllama_run` for each run of
+consecutive tokens in one sequence. For `Feed([10, 11], sampler=sampler, limit=3, draft=[12, 13])`:
+
+    tokens: [10, 11, 12, 13]
+    run:    count=4, drafted=2, outputs=3, limit=3
+
+The sampler draws from the logits after 11. If it draws 12, the draft was right, and it draws again
+from the logits after 12, which are there already. The step removes a wrong draft from the sequence.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -29,9 +39,9 @@ class Feed:
     seq: int = 0
     sampler: Sampler | None = None
     limit: int = 1
-    """The most tokens to sample. Fewer may come, and none after one that ends generation."""
+    """The most tokens to sample. Fewer may come, and sampling stops at an end-of-text token."""
     draft: Sequence[int] = ()
-    """A guess at the tokens that will be sampled. A right one saves time; none changes them."""
+    """A guess at the next tokens. It saves time if it is right, and never changes the result."""
     pause_at: bytes = b""
     """Sample no further after a token whose text or spelling has one of these bytes."""
 
@@ -41,7 +51,7 @@ class Drawn(NamedTuple):
 
     tokens: list[int]
     error: BaseException | None = None
-    """The sampler's own failure, after those tokens, all of which are then in the sequence."""
+    """Set if the sampler failed after drawing `tokens`. All of them are then in the sequence."""
 
 
 class Step:
@@ -51,7 +61,8 @@ class Step:
         self._array: pyllama_run_p = ffi.new("struct pyllama_run[]", count)
         self._runs: list[pyllama_run] = list(self._array)
         self._tokens = array("i")
-        self._sampled: list[tuple[pyllama_run, int]] = []  # each with its last token's index
+        # For each of `_samplers`, its run, and the index in `_tokens` of that run's last token.
+        self._sampled: list[tuple[pyllama_run, int]] = []
         self._samplers: list[Sampler] = []
         self._media: list[MediaChunk] = []
 
@@ -87,7 +98,7 @@ class Step:
         tokens = token_array(feed.tokens)
         if not tokens:
             raise ValueError("a feed needs at least one token")
-        if len(tokens) > 1 or tokens[0] < 0:
+        if len(tokens) > 1 or tokens[0] < 0:  # the usual feed, one text token, skips the search
             self._media += chunks_in(feed.tokens)
         run.seq, run.pos = integer("seq", feed.seq), -1
         if feed.sampler is not None:
@@ -99,7 +110,7 @@ class Step:
                 tokens += (draft := token_array(feed.draft)[: run.limit - 1])
                 run.drafted = len(draft)
             for byte in instance("pause_at", feed.pause_at, bytes):
-                run.pause |= 1 << byte % 64
+                run.pause |= 1 << byte % 64  # bytes share bits, which at worst pauses too early
             run.outputs = run.drafted + 1
             self._sampled.append((run, len(self._tokens) + len(tokens) - 1))
         elif (feed.limit, len(feed.draft), feed.pause_at) != (1, 0, b""):
@@ -113,7 +124,7 @@ class Step:
         def with_samplers(samplers: list[NativeSampler]) -> list[Drawn]:
             pairs = list(zip(self._sampled, samplers, strict=True))
             for (run, _), sampler in pairs:
-                context.check(sampler)
+                context.check_sampler(sampler)
                 run.sampler = ffi.NULL if sampler.in_python else sampler.pointer
             tokens = ffi.from_buffer("llama_token[]", self._tokens)
             lib.pyllama_step(context.pointer, self._array, len(self._runs), tokens, flag_of(abort))
@@ -126,6 +137,7 @@ class Step:
 
 
 def _drawn(context: NativeContext, run: pyllama_run, index: int, sampler: NativeSampler) -> Drawn:
+    """What the sampler of a finished run drew. A sampler with a `custom` stage draws only here."""
     tokens = ffi.unpack(run.sampled, run.n_sampled) if run.n_sampled else []
     try:
         if sampler.in_python:
@@ -135,7 +147,8 @@ def _drawn(context: NativeContext, run: pyllama_run, index: int, sampler: Native
         if run.failed:
             lib.pyllama_sampler_raise(sampler.pointer)
     except BaseException as error:
-        # Only on the main thread can that be Ctrl-C, and not the sampler's own doing.
+        # Ctrl-C stops the whole call, but it arrives only on the main thread. On any other thread
+        # a KeyboardInterrupt came from `custom`, and is this one sampler's failure.
         if isinstance(error, KeyboardInterrupt) and current_thread() is main_thread():
             raise
         return Drawn(tokens, detached(error))

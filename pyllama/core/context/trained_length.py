@@ -1,4 +1,9 @@
-"""How long a sequence a model can read. Past that its answers decay, and nothing fails."""
+"""The longest sequence that a model can read. Past it, answers get worse, with no error.
+
+That is usually the `context_length` in the model's file. But a file with a `context_length` of
+32,768 may also have YaRN switched on, with an original length of 32,768 and a factor of 4. Such a
+model reads 131,072 tokens.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +19,8 @@ def trained_length(model: NativeModel, context_params: Mapping[str, Any]) -> int
     """None if the file gives no length, or if the caller has scaled RoPE in order to pass it."""
     if not model.n_ctx_train or _scaling_was_asked_for(model, context_params):
         return None
-    # Most files count their own scaling into their length. Those that had YaRN switched on
-    # afterwards, as Qwen advises, still give the original length there.
+    # In most files, n_ctx_train already includes the file's own RoPE scaling. But where YaRN was
+    # switched on after training, as Qwen advises, n_ctx_train is still the original length.
     original = int(model.setting("rope.scaling.original_context_length") or 0)
     if (context_params.get("rope_scaling_type") or model.setting("rope.scaling.type")) == "none":
         return model.n_ctx_train

@@ -2,7 +2,12 @@
 
 A projector cuts a picture into chunks, such as tiles. In a list of tokens a chunk stands as one
 `MediaToken` for each cell that it takes, so lengths, slices and comparisons work as for text.
-Audio would be another source of chunks.
+With a picture that is one chunk of three cells, and whose chunk got the id -7:
+
+    tokens = [281, 72, -7, -7, -7, 65]  # each -7 is a MediaToken, which keeps the chunk alive
+    assert chunk_around(tokens, 3) == (2, 5)  # tokens[:3] would cut through the chunk
+
+Users may pickle such a list, so the classes here must stay importable under these names.
 """
 
 import itertools
@@ -20,27 +25,37 @@ from pyllama.raw import ffi
 
 # No id is used twice. The start is random so that another process's ids mean nothing here.
 _ids = itertools.count(-(2**29) - secrets.randbelow(2**29), -1)
+# The chunks that exist, so that the same picture gets the same ids, and so shares cached cells.
 _alive: "weakref.WeakValueDictionary[Shape, MediaChunk]" = weakref.WeakValueDictionary()
-_SAVED = struct.Struct("<16s16sIII??")
-_POSITION_BYTES = 32  # for each token
+_SAVED_SHAPE = struct.Struct("<16s16sIII??")
+_POSITION_BYTES = 32  # under M-RoPE, each token has eight int32 (see `struct pyllama_media`)
 
 
 class Shape(NamedTuple):
-    """All about a chunk but its embeddings, which follow from it."""
+    """Everything about a chunk except its embeddings. Equal shapes have equal embeddings."""
 
     projector: bytes
+    """The fingerprint of the model and the projector."""
     content: bytes
     """A hash of the pixels, of how they were cut, and of which chunk this is."""
     size: int
+    """The number of tokens, each of which takes a cell."""
     n_positions: int
+    """How far the chunk advances the position. Under M-RoPE that may be less than `size`."""
     width: int
+    """The number of floats in one token's embedding."""
     non_causal: bool
+    """Whether each of its tokens also attends to its later tokens."""
     positions: bytes
-    """Empty without M-RoPE."""
+    """Each token's place in the picture, for M-RoPE. Otherwise it is empty."""
 
 
 class MediaChunk:
-    """Shared by all threads. Its embeddings are written once, and then never change."""
+    """A part of a picture that is decoded whole or not at all. All threads share it.
+
+    A new chunk has its `image`, and no embeddings yet. The projector writes the embeddings once,
+    which sets `encoded`, and then lets go of the image.
+    """
 
     def __init__(self, shape: Shape, image: Image | None) -> None:
         self.shape, self.image, self.id = shape, image, next(_ids)
@@ -57,7 +72,9 @@ class MediaChunk:
 
     @classmethod
     def of(cls, shape: Shape, image: Image | None) -> "MediaChunk":
-        # Two threads may each make one. That costs sharing, and confuses nothing.
+        """The existing chunk of this shape, or else a new one."""
+        # Two threads may each make a chunk. The two have different ids, so they merely do not
+        # share cached cells.
         return _alive.get(shape) or _alive.setdefault(shape, cls(shape, image))
 
     @property
@@ -68,20 +85,22 @@ class MediaChunk:
         return [MediaToken(self)] * self.shape.size
 
     def saved(self) -> list[bytes | memoryview]:
-        """As a section of a `State` has it (docs/architecture.md). It must be encoded."""
-        *head, positions = self.shape
-        return [_SAVED.pack(*head, bool(positions)), positions, self._embeddings.data.cast("B")]
+        """The bytes of an encoded chunk, for a section of a `State`. `load` reads them."""
+        *fields, positions = self.shape
+        header = _SAVED_SHAPE.pack(*fields, bool(positions))
+        return [header, positions, self._embeddings.data.cast("B")]
 
     @classmethod
     def load(cls, data: bytes | memoryview) -> "MediaChunk":
         damaged = StateError("the saved state is damaged: a picture in it does not add up")
-        if len(data) < _SAVED.size:
+        if len(data) < _SAVED_SHAPE.size:
             raise damaged
-        projector, content, size, n_positions, width, non_causal, mrope = _SAVED.unpack_from(data)
-        start = _SAVED.size + _POSITION_BYTES * size * mrope
+        fields = _SAVED_SHAPE.unpack_from(data)
+        projector, content, size, n_positions, width, non_causal, mrope = fields
+        start = _SAVED_SHAPE.size + _POSITION_BYTES * size * mrope
         if not (0 < n_positions <= size and width and len(data) == start + 4 * size * width):
             raise damaged
-        positions = bytes(data[_SAVED.size : start])
+        positions = bytes(data[_SAVED_SHAPE.size : start])
         shape = Shape(projector, content, size, n_positions, width, non_causal, positions)
         chunk = cls.of(shape, None)
         if not 0 <= chunk.pointer.last_position < n_positions:
@@ -92,7 +111,7 @@ class MediaChunk:
         return chunk
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        if image := self.image:  # which is let go of only once it is encoded
+        if image := self.image:  # a chunk has its image until it has embeddings
             return MediaChunk.of, (self.shape, image)
         return MediaChunk.load, (b"".join(self.saved()),)
 
@@ -115,27 +134,30 @@ class MediaToken(int):
 
 
 def chunks_in(tokens: Iterable[object]) -> list[MediaChunk]:
-    """Each once, in their order."""
+    """The chunks among these tokens, each once, in order."""
     if isinstance(tokens, np.ndarray) or MediaToken not in map(type, tokens):
         return []
     return list({token.chunk: None for token in tokens if type(token) is MediaToken})
 
 
 def with_media(ids: list[int], chunks: Iterable[MediaChunk]) -> list[int]:
-    """The ids, with those of these chunks as tokens that keep them alive."""
+    """The ids, with a `MediaToken` in place of each plain id of one of these chunks."""
     tokens = {chunk.id: MediaToken(chunk) for chunk in chunks}
     return [tokens.get(each, each) for each in ids] if tokens else ids
 
 
 def chunk_around(tokens: Sequence[int], length: int) -> tuple[int, int]:
-    """The start and end of the chunk that `tokens[:length]` would cut; else `length` twice."""
+    """The start and the end of the chunk that `tokens[:length]` would cut through.
+
+    If the cut goes through no chunk, both are `length`.
+    """
     last = tokens[length - 1] if length else None
     if type(last) is not MediaToken:
         return length, length
     start, size = length - 1, last.chunk.shape.size
     while start and tokens[start - 1] == last:
         start -= 1
-    inside = (length - start) % size
+    inside = (length - start) % size  # the same chunk may stand several times in a row
     return length - inside, length + -inside % size
 
 
@@ -145,7 +167,7 @@ def refuse_cut(tokens: Sequence[int], length: int) -> None:
         raise ValueError(f"index {length} is inside a picture's tile; cut at {start} or {stop}")
 
 
-def refuse_parts(tokens: Sequence[int]) -> None:
+def check_whole_chunks(tokens: Sequence[int]) -> None:
     """Every token must be an id that is not negative, or belong to a whole chunk."""
     for token, run in itertools.groupby(tokens):
         if token >= 0:

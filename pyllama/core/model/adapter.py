@@ -58,15 +58,19 @@ class Adapter(SharedHandle[NativeAdapter]):
 
 @reads
 def native_adapter(_: Adapter, native: NativeAdapter) -> NativeAdapter:
-    """For a caller that holds a handle of its own for as long as it uses the pointer."""
+    """The caller must keep a handle on the adapter open for as long as it uses the pointer."""
     return native
 
 
 Adapters: TypeAlias = Mapping[Adapter, float] | Iterable[Adapter]
 
 
-def scaled(adapters: Adapters, model: NativeModel) -> list[tuple[Adapter, float]]:
-    """Handles of our own on the adapters, so that closing the caller's cannot free them."""
+def shared_with_scales(adapters: Adapters, model: NativeModel) -> list[tuple[Adapter, float]]:
+    """Check an `adapters` argument, and give a new handle on each adapter, with its scale.
+
+    The new handles keep the adapters alive if the user closes the ones that were passed. An adapter
+    with a scale of 0 is left out.
+    """
     if not isinstance(adapters, Iterable):
         raise TypeError("adapters must be a list of Adapter, or a dict from Adapter to its scale")
     if isinstance(adapters, Mapping):
@@ -85,7 +89,8 @@ def scaled(adapters: Adapters, model: NativeModel) -> list[tuple[Adapter, float]
     return [(adapter.share(), float(scale)) for adapter, scale in scales.items() if scale]
 
 
-def weights_hash(model: NativeModel, adapters: Iterable[tuple[Adapter, float]]) -> Fingerprint:
+def fingerprint_with(model: NativeModel, adapters: Iterable[tuple[Adapter, float]]) -> Fingerprint:
+    """The fingerprint of the model with these adapters at these scales, in whatever order."""
     parts = [
         (native_adapter(each).fingerprint, struct.pack("<f", scale)) for each, scale in adapters
     ]
@@ -100,8 +105,8 @@ class AdapterSet:
 
     def __init__(self, model: Model, adapters: Adapters) -> None:
         base = native_model(model)
-        self.scales = dict(scaled(adapters, base))
-        self.fingerprint, self.sampled_fingerprint = weights_hash(base, self.scales.items())
+        self.scales = dict(shared_with_scales(adapters, base))
+        self.fingerprint, self.sampled_fingerprint = fingerprint_with(base, self.scales.items())
 
     def close(self) -> None:
         for adapter in self.scales:

@@ -8,10 +8,11 @@ from typing import NamedTuple, Self
 
 import xxhash
 
-# Each read lets the GIL go, and getting it back from a busy thread takes 5 ms, so reads are large.
+# Each read releases the GIL, and getting it back from a busy thread takes 5 ms, so reads are large.
 _READ_SIZE = 8 << 20
 
-# Old states carry the sampled hash, so these four numbers are part of their format.
+# The sampled hash of a file over 512 MiB covers its first 32 MiB, and 8,192 evenly spread blocks of
+# 4 KiB. Stored states carry that hash, so these four numbers must never change.
 _SAMPLED_ABOVE = 512 << 20
 _HEAD = 32 << 20
 _SAMPLES = 8192
@@ -20,17 +21,17 @@ _SAMPLE_SIZE = 4096
 
 class Fingerprint(NamedTuple):
     whole: bytes
-    """A hash of every byte. States are saved under this one."""
+    """A hash of every byte. New states are saved under this hash."""
     sampled: bytes
-    """What earlier releases saved states under. It is the same for a file of up to 512 MiB.
+    """The hash that earlier releases saved states under. Up to 512 MiB, it equals `whole`.
 
-    Of a larger file it covers the metadata but only samples of the weights, so a fine-tune may
-    share it. The tokens of such a state are therefore right, but its cache may not be.
+    For a larger file it covers the metadata, but only samples of the weights, so a fine-tune may
+    have the same hash. A state with this hash has usable tokens, but its cache may be wrong.
     """
 
     @classmethod
     def of_files(cls, files: Sequence[tuple[int, int]], stopped: Callable[[], bool]) -> Self:
-        """`files` has the descriptor and the size of each part."""
+        """Hash the parts of a model, each given as `(descriptor, size)`, unless `stopped()`."""
         whole, sampled = xxhash.xxh3_128(), xxhash.xxh3_128()
         for descriptor, size in files:
             samples = _samples(size)
@@ -45,7 +46,11 @@ class Fingerprint(NamedTuple):
         return cls(whole.digest(), sampled.digest())
 
     def followed_by(self, whole: bytes, sampled: bytes) -> Self:
-        """The fingerprint of these weights together with something that changes their results."""
+        """The fingerprint of these weights together with something that changes their results.
+
+        That may be an adapter, a projector or overridden metadata. Each argument is hashed into
+        the field of the same name.
+        """
         digest = xxhash.xxh3_128_digest
         return type(self)(digest(self.whole + whole), digest(self.sampled + sampled))
 

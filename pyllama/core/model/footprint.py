@@ -1,7 +1,9 @@
 """Whether something fits in memory, known before it is made.
 
 The kernel grants more memory than it has, and kills the process once that is written to. So an
-allocation that succeeds proves nothing, and what llama.cpp will need is measured by a dry run.
+allocation that succeeds proves nothing, and what llama.cpp will need is measured by a *dry run*:
+llama.cpp loads the model and makes a context without allocating their buffers, and reports how
+large each buffer would be.
 """
 
 from collections.abc import Iterator, Mapping
@@ -31,13 +33,14 @@ class Buffers(NamedTuple):
 
 
 class Place(NamedTuple):
-    """The host's memory, or a GPU's."""
+    """Where buffers lie, and the bytes free there. With `gpu=None` it is the host's memory."""
 
     gpu: ggml_backend_device_p | None
     free: int
 
     def holds(self, buffers: Buffers) -> bool:
-        if self.gpu is None and buffers.gpu is not None:  # an integrated GPU uses the host's
+        if self.gpu is None and buffers.gpu is not None:
+            # The buffers of an integrated GPU take up the host's memory.
             return lib.ggml_backend_dev_type(buffers.gpu) == lib.GGML_BACKEND_DEVICE_TYPE_IGPU
         return buffers.gpu == self.gpu
 
@@ -53,12 +56,12 @@ def megabytes(size: int) -> str:
 
 
 def host() -> Place:
-    """What is available, less what contexts have allocated and have yet to write to."""
+    """The host's available memory, less what contexts have allocated and not yet written to."""
     return Place(None, max(available_memory() - lib.pyllama_query_reserved_memory(), 0))
 
 
 def gpus() -> Iterator[Place]:
-    """Those that report their memory."""
+    """The memory of each GPU, except the GPUs that do not report theirs."""
     lib.pyllama_start_backends()
     free, total = ffi.new("size_t *"), ffi.new("size_t *")
     for device in map(lib.ggml_backend_dev_get, range(lib.ggml_backend_dev_count())):
@@ -79,7 +82,7 @@ def dry_run(
     """What a model and one context of it would allocate. None if llama.cpp cannot make them."""
     unmapped = {**params, "use_mmap": False, "use_mlock": False}
     loading = parameters.fill(lib.llama_model_default_params(), unmapped)
-    loading.kv_overrides = _entries = native_overrides(overrides)
+    loading.kv_overrides = _entries = native_overrides(overrides)  # `_entries` keeps them alive
     settings = parameters.fill(lib.llama_context_default_params(), context)
     rows = ffi.new("struct pyllama_buffers[]", _MOST_BUFFER_TYPES)
     count = lib.pyllama_dry_run(file.names[0], loading, settings, rows, len(rows))
@@ -96,9 +99,14 @@ def dry_run(
 
 
 def check_weights_fit(file: GgufFile, params: Mapping[str, Any], overrides: Overrides) -> None:
-    """Mapped weights need no room: the kernel drops their pages, and reads them again."""
+    """Raise unless the weights that would be copied into memory fit there.
+
+    Weights that are mapped from the file need no room, because the kernel can drop their pages and
+    read them again.
+    """
     places, size = [host(), *gpus()], sum(file.sizes)
-    # A dry run reads the vocabulary, which is slow. The margin is for a tensor that is held twice.
+    # A dry run reads the vocabulary, which is slow, so a model that clearly fits gets none. The
+    # factor of two allows for tensors that llama.cpp holds twice.
     if params.get("vocab_only") or all(2 * size <= place.free for place in places):
         return
     maps = params.get("lazy_mode") or (params["use_mmap"] and not params.get("use_mlock"))
@@ -124,7 +132,10 @@ def _advice(params: Mapping[str, Any], place: Place) -> str:
 
 
 def check_file_fits(file: GgufFile, on_gpu: bool) -> None:
-    """For an adapter or a projector, which is read whole. A full GPU refuses it by itself."""
+    """Raise unless an adapter or a projector, which is read whole, fits in the host's memory.
+
+    A GPU needs no check, because there an allocation that does not fit fails at once.
+    """
     if not on_gpu and (size := sum(file.sizes)) > (place := host()).free:
         raise ModelLoadError(
             f"cannot load {file.path}: it needs {megabytes(size)}, but only {place}; "

@@ -1,4 +1,14 @@
-"""A GGUF file on disk, held open so that what is loaded and what is hashed are the same file."""
+"""A GGUF file on disk, held open so that what is loaded and what is hashed are the same file.
+
+Someone may replace `model.gguf` while it loads. llama.cpp would then read one file, we would hash
+another, and saved states would carry a wrong fingerprint. So we open the file once, and give
+llama.cpp a path that names our descriptor (under `OPEN_FILES`), which no rename can redirect:
+
+    with open_gguf("model.gguf") as file:
+        ...  # llama.cpp loads file.names[0]
+        fingerprint = file.fingerprint()
+        file.check_unchanged()  # raises if the file was written to meanwhile
+"""
 
 import contextlib
 import os
@@ -27,11 +37,11 @@ _FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf", re.DOTALL)
 class _Part(NamedTuple):
     path: Path
     descriptor: int
-    opened: os.stat_result
+    opened: os.stat_result  # as it was when the file was opened
 
 
 class GgufFile:
-    """The open parts of a file. `names` are the paths to give to llama.cpp for them."""
+    """An open file, or all parts of a split one. `names` are the paths to give to llama.cpp."""
 
     def __init__(self, parts: list[_Part], names: list[Path]) -> None:
         self._parts = parts
@@ -55,7 +65,7 @@ class GgufFile:
             Workers("pyllama-fingerprint").start(job)
 
     def fingerprint(self) -> Fingerprint:
-        """Call it once."""
+        """The file's hashes. Call this only once: `start_fingerprint` delivers a single result."""
         found = self._hash() if self._hashed is None else self._hashed.get()
         if isinstance(found, BaseException):
             raise found
@@ -76,11 +86,13 @@ class GgufFile:
         return any(lib.pyllama_file_has_tensor(name, tensor.encode()) for name in self.names)
 
     def check_unchanged(self) -> None:
-        """Call it after the last read: it shows that all reads saw the same bytes."""
+        """Raise if a part has changed since it was opened. Call this after the last read."""
         for (path, _, opened), name in zip(self._parts, self.names, strict=True):
             now = os.stat(name)
             same = now.st_size == opened.st_size and now.st_mtime_ns == opened.st_mtime_ns
-            if name == os.fsencode(path):  # a rename away and back leaves only this trace
+            if name == os.fsencode(path):
+                # llama.cpp was given the real path. If the file was renamed away and back, it may
+                # have read another file, and only the ctime shows that.
                 same = same and now.st_ctime_ns == opened.st_ctime_ns
             if not (same and os.path.samestat(now, opened)):
                 raise ModelLoadError(f"{path} changed while it was being read; try again")
@@ -97,23 +109,27 @@ def open_gguf(path: PathLike) -> Iterator[GgufFile]:
         parts = [_open(each, cleanup) for each in paths]
         try:
             names = _stable_names(parts, cleanup)
-        except OSError:  # no such names or no temporary folder: `check_unchanged` notices a rename
+        except OSError:
+            # This system has no paths for descriptors, or no temporary folder. A rename cannot be
+            # made harmless then, but `check_unchanged` notices it.
             names = paths
         file = GgufFile(parts, names)
         try:
             yield file
         except ModelLoadError as error:
+            # The message quotes llama.cpp's log, which knows the file only by our stand-in names.
             message = str(error)
             for name, each in zip(names, paths, strict=True):
                 message = message.replace(str(name), str(each))
             error.args = (message,)
             raise
         finally:
-            file.closed = True  # which ends a hash that nobody waits for any more
+            file.closed = True  # stops the hashing thread, if a failed load left it running
 
 
 def _open(path: Path, cleanup: contextlib.ExitStack) -> _Part:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a pipe would wait for a writer
+    # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     cleanup.callback(os.close, descriptor)
     opened = os.fstat(descriptor)
     if not stat.S_ISREG(opened.st_mode):
@@ -126,12 +142,12 @@ def _open(path: Path, cleanup: contextlib.ExitStack) -> _Part:
 
 
 def _stable_names(parts: list[_Part], cleanup: contextlib.ExitStack) -> list[Path]:
-    """Paths that no rename can turn to another file: llama.cpp opens each more than once."""
+    """Paths that always lead to the open parts, however often llama.cpp opens them."""
     names = [OPEN_FILES / str(part.descriptor) for part in parts]
-    names[0].stat()
+    names[0].stat()  # raises OSError on a system without such paths
     if len(parts) == 1:
         return names
-    # llama.cpp finds the later parts by the name of the first.
+    # llama.cpp derives the later parts' names from the first, so the parts need their real names.
     folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pyllama-"))
     links = [Path(folder, part.path.name) for part in parts]
     for link, name in zip(links, names, strict=True):

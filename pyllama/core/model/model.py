@@ -25,7 +25,9 @@ from pyllama.ownership import SharedHandle, reads
 from pyllama.raw import lib
 from pyllama.raw.types import llama_model_p
 
-free_native = methodcaller("free")  # all in C, so that no Ctrl-C can land on the way
+# Calls `native.free()`. That is a `partial` of a C function, so no Python code runs on the way, and
+# no KeyboardInterrupt can land between deciding to free an object and freeing it.
+free_native = methodcaller("free")
 
 
 class _HubParams(parameters.ModelParams, total=False):
@@ -34,14 +36,16 @@ class _HubParams(parameters.ModelParams, total=False):
     kv_overrides: Overrides | None
 
 
+# The parameters that `Model.__init__` checks itself, because `parameters.MODEL` does not have them.
 _OWN_PARAMS = ("progress", "max_image_tokens", "kv_overrides")
 
 
-def _reading_by_default(values: dict[str, Any]) -> dict[str, Any]:
+def _without_mmap_by_default(values: dict[str, Any]) -> dict[str, Any]:
     """Have the weights read into memory, unless the caller asks for them to be mapped.
 
     Mapped weights change when their file is overwritten, and end the process with SIGBUS when it
-    is cut short. Left to itself llama.cpp maps them, and maps huge tensors even when told not to.
+    is cut short. By default llama.cpp maps them. Even with `use_mmap=False` it maps huge tensors,
+    unless `lazy_mode` is off too.
     """
     defaults: dict[str, Any] = {"use_mmap": False}
     if not values.get("use_mmap") and hasattr(lib, "LLAMA_LAZY_MODE_OFF"):
@@ -71,24 +75,21 @@ class Model(SharedHandle[NativeModel]):
         values = parameters.checked("Model", params, parameters.MODEL, *_OWN_PARAMS, "mmproj")
         if progress is not None and not callable(progress):
             raise TypeError(f"progress must be a function of one float, not {progress!r:.80}")
-        values = _reading_by_default(values)
+        values = _without_mmap_by_default(values)
         struct = parameters.fill(lib.llama_model_default_params(), values)
-        struct.kv_overrides = entries = native_overrides(
-            overrides := checked_overrides(kv_overrides)
-        )
-        image_tokens = (
-            0
-            if max_image_tokens is None
-            else integer("max_image_tokens", max_image_tokens, 1, 2**16)
-        )
+        overrides = checked_overrides(kv_overrides)
+        struct.kv_overrides = entries = native_overrides(overrides)
+        image_tokens = 0  # the projector's own limit
+        if max_image_tokens is not None:
+            image_tokens = integer("max_image_tokens", max_image_tokens, 1, 2**16)
         if mmproj is None and image_tokens:
             warn_no_effect("max_image_tokens", "without mmproj")
         elif mmproj is not None and values.get("vocab_only"):
             raise ValueError("mmproj needs the model's weights; leave out vocab_only=True")
         elif mmproj is not None:
-            os.stat(os.fspath(mmproj))  # before the long load
+            os.stat(os.fspath(mmproj))  # report a missing projector before the long load
         check_gpu_is_usable()
-        callback = 0 if progress is None else id(progress)
+        callback = 0 if progress is None else id(progress)  # C++ takes an object by its address
         with open_gguf(path) as file:
             self._path = file.path
             check_weights_fit(file, values, overrides)
@@ -97,7 +98,7 @@ class Model(SharedHandle[NativeModel]):
             native = NativeModel(lib.pyllama_model_load(file.names[0], struct, callback))
             super().__init__(native, free_native)
             try:
-                del entries  # kept until now for llama.cpp
+                del entries  # `struct` only points to them, so they had to outlive the load
                 native.read(file, values, overrides)
                 file.check_unchanged()
                 native.warn_of_unused_params()
@@ -129,6 +130,7 @@ class Model(SharedHandle[NativeModel]):
         """
         from pyllama.hub import fetch, fetch_projector
 
+        # A bad parameter is refused before the download, and not after it.
         own: dict[str, parameters.Check] = dict.fromkeys(_OWN_PARAMS, lambda *_: None)
         parameters.checked("Model", params, parameters.MODEL | own)
         if not isinstance(mmproj, bool | str):
@@ -140,8 +142,10 @@ class Model(SharedHandle[NativeModel]):
         try:
             if mmproj and not params.get("vocab_only") and (projector := find_projector()):
                 return cls(path, mmproj=projector, **params)
-        except ModelLoadError as error:  # it was not asked for by name, and text works without it
-            model = cls(path, **params)  # first, because the fault may be the model's own
+        except ModelLoadError as error:
+            # The caller did not name this projector, and text works without it. We load the model
+            # before we warn, because the error may have come from the model itself.
+            model = cls(path, **params)
             warn_no_effect("the repository's projector", f"here ({error}); pass mmproj=False")
             return model
         return cls(path, **params)
@@ -200,7 +204,7 @@ class Model(SharedHandle[NativeModel]):
     @property
     @reads
     def size(self, native: NativeModel) -> int:
-        """Of the weights, in bytes."""
+        """The size of the weights, in bytes."""
         return lib.llama_model_size(native.raw)
 
     @property
@@ -246,7 +250,11 @@ class Model(SharedHandle[NativeModel]):
         add_special: bool = True,
         parse_special: bool = False,
     ) -> list[int]:
-        """Add BOS and EOS as the model asks; turn spelled-out control tokens into real ones."""
+        """The tokens of a text.
+
+        `add_special` adds BOS and EOS if the model asks for them. `parse_special` turns the
+        spelling of a control token, such as `<|im_end|>`, into that token.
+        """
         flags = flag("add_special", add_special), flag("parse_special", parse_special)
         return native.tokenizer.encode(text, *flags)
 
@@ -261,8 +269,9 @@ class Model(SharedHandle[NativeModel]):
     ) -> list[int]:
         """The checked token ids for a prompt: text, ids, or a list that mixes them with `Image`.
 
-        Text that comes `first` gets BOS if the model asks for it; other text joins on with nothing
-        between. More than `limit` tokens are a `ContextFullError`, found early for huge text.
+        With `first`, the prompt starts a sequence, and its text gets BOS if the model asks for it.
+        Otherwise it continues earlier tokens, with no space put between. More than `limit` tokens
+        are a `ContextFullError`, and a huge text is refused without being tokenized.
         """
         room = None if limit is None else integer("limit", limit)
         return prompt_tokens(native, prompt, flag("first", first), room)
@@ -310,5 +319,5 @@ class Model(SharedHandle[NativeModel]):
 
 @reads
 def native_model(_: Model, native: NativeModel) -> NativeModel:
-    """For a caller that holds a handle of its own for as long as it uses the pointer."""
+    """The caller must keep a handle on the model open for as long as it uses the pointer."""
     return native

@@ -1,4 +1,4 @@
-"""What a `Model` owns: llama.cpp's model, and the facts about it that the core goes by."""
+"""What a `Model` owns: llama.cpp's model, and the facts about it that the core needs."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +10,7 @@ from pyllama._support.system.machine import lockable_memory
 from pyllama.core.media.chunks import MediaChunk
 from pyllama.core.model.fingerprint import Fingerprint
 from pyllama.core.model.gguf_file import GgufFile
-from pyllama.core.model.overrides import Overrides, applied
+from pyllama.core.model.overrides import Overrides, applied_overrides
 from pyllama.core.model.projector import Projector
 from pyllama.core.model.tokenizer import Tokenizer
 from pyllama.core.model.vocabulary import Vocabulary
@@ -26,7 +26,7 @@ def read_string(function: Callable[..., int], *args: Any) -> str:
     return str(ffi.string(buffer), errors="replace")
 
 
-_gpu_pids: set[int] = set()
+_gpu_pids: set[int] = set()  # the processes that loaded a model on a GPU; a child inherits this
 
 
 def check_gpu_is_usable() -> None:
@@ -46,7 +46,11 @@ class NativeModel:
         self.projector: Projector | None = None
 
     def read(self, file: GgufFile, params: Mapping[str, Any], overrides: Overrides) -> None:
-        """Read once: every native call lets the GIL go, and getting it back can take long."""
+        """Check the loaded model, and copy the facts about it into attributes.
+
+        They are read once, because every native call releases the GIL, and getting it back from a
+        busy thread takes milliseconds.
+        """
         raw, self.path, self.params = self.raw, file.path, params
         self.vocab_only = vocab_only = bool(params.get("vocab_only"))
         self.absolute_path, self.file_sizes = file.path.absolute(), file.sizes
@@ -55,7 +59,7 @@ class NativeModel:
             _gpu_pids.add(os.getpid())
         self.vocabulary = Vocabulary(self.pointer)
         self.tokenizer = Tokenizer(self.pointer, self.vocabulary)
-        self.n_ctx_train = lib.llama_model_n_ctx_train(raw)  # a YaRN context overwrites it
+        self.n_ctx_train = lib.llama_model_n_ctx_train(raw)  # later, a YaRN context changes it
         self.is_recurrent = lib.llama_model_is_recurrent(raw) or lib.llama_model_is_hybrid(raw)
         self.sliding_window = lib.llama_model_n_swa(raw)
         self.has_encoder = lib.llama_model_has_encoder(raw)
@@ -65,23 +69,36 @@ class NativeModel:
             for index in range(lib.llama_model_meta_count(raw))
         }
         self.overrides = overrides
-        changed = applied(overrides, str(ffi.string(self.pointer.override_log), errors="replace"))
+        log = str(ffi.string(self.pointer.override_log), errors="replace")
+        changed = applied_overrides(overrides, log)
         self.metadata |= changed
         self.architecture = self.metadata.get("general.architecture")
         self.causal = self.setting("attention.causal") != "false"
-        if not float(self.setting("rope.freq_base") or 1) >= 0:
-            raise ModelLoadError(f"cannot load {self.path}: its RoPE base is not positive")
-        for key, value in self.metadata.items():  # such a one aborts inside the graph
-            if key.endswith("epsilon") and value.startswith(("-", "nan")):
-                raise ModelLoadError(f"cannot load {self.path}: its {key} is {value}")
-        # Hashed now, because later nothing could tell a touched file from a rewritten one.
+        self._check_metadata()
+        # The file is hashed now, because later it may no longer hold the weights that were loaded.
         self.fingerprint = Fingerprint(b"", b"") if vocab_only else file.fingerprint()
         if changed and not vocab_only:
             text = repr(changed).encode()
             self.fingerprint = self.fingerprint.followed_by(text, text)
-        # Labels alone do not show a head. Elsewhere cls.weight is a pooler, as embedders have too.
+        self._find_optional_tensors(file)
+
+    def _check_metadata(self) -> None:
+        """llama.cpp loads these values, and then computes NaN, or aborts on a compute thread."""
+        if not float(self.setting("rope.freq_base") or 1) >= 0:
+            raise ModelLoadError(f"cannot load {self.path}: its RoPE base is not positive")
+        for key, value in self.metadata.items():
+            if key.endswith("epsilon") and value.startswith(("-", "nan")):
+                raise ModelLoadError(f"cannot load {self.path}: its {key} is {value}")
+
+    def _find_optional_tensors(self, file: GgufFile) -> None:
+        """Whether the model has a classification head, and a table of learned positions.
+
+        Each search reads the file's header again, so we look only in models that may have them.
+        """
+        vocab_only = self.vocab_only
+        # The metadata may list labels for a model with no head, so only the tensor can tell. Other
+        # architectures than Jina's use cls.weight for a pooler, which embedders have too.
         head = "cls.weight" if self.architecture == "jina-bert-v2" else "cls.output.weight"
-        # Looking for a tensor reads the file's header again, so it is done only where it may be.
         ranks = self.setting("pooling_type") == str(lib.LLAMA_POOLING_TYPE_RANK)
         self.classifies = not vocab_only and (ranks or not self.causal) and file.has_tensor(head)
         self.has_position_table = (
@@ -91,6 +108,7 @@ class NativeModel:
         )
 
     def setting(self, key: str) -> str | None:
+        """The metadata under the architecture's name: `llama.block_count` for "block_count"."""
         return self.metadata.get(f"{self.architecture}.{key}")
 
     def require_tokenizer(self) -> None:
@@ -108,7 +126,8 @@ class NativeModel:
     def check_media(self, chunks: Iterable[MediaChunk]) -> None:
         for chunk in chunks:
             own = self.require_projector()
-            # An old state has a picture's embeddings but not its pixels, so they have to serve.
+            # Either hash of the fingerprint will do. A state saved under the sampled hash has a
+            # picture's embeddings but not its pixels, so we could not encode the picture again.
             if chunk.shape.projector not in own.fingerprint or chunk.shape.width != own.width:
                 raise ValueError(
                     "this picture's tokens are another model's or projector's; give the Image again"

@@ -10,7 +10,8 @@ from pyllama.raw import ffi, lib
 
 Overrides: TypeAlias = Mapping[str, bool | int | float | str]
 
-_LONGEST = 127  # bytes, of a key or a string
+_LONGEST = 127  # the bytes that llama.cpp has room for in a key, and in a string value
+# pyllama reads these keys itself. They never go to llama.cpp, so their values may be longer.
 _READ_BY_PYLLAMA = ("tokenizer.chat_template", "general.sampling.")
 
 
@@ -27,7 +28,7 @@ def checked_overrides(given: object) -> Overrides:
             _check_text(f"kv_overrides[{key!r}]", value, key.startswith(_READ_BY_PYLLAMA))
         elif isinstance(value, float):
             number(f"kv_overrides[{key!r}]", value, -3e38, 3e38)
-        elif isinstance(value, int):  # llama.cpp would cut off the rest of a larger one
+        elif isinstance(value, int):  # llama.cpp would silently cut it to 32 bits
             integer(f"kv_overrides[{key!r}]", int(value), -(2**31), 2**32 - 1)
         else:
             raise TypeError(
@@ -44,7 +45,7 @@ def _check_text(name: str, text: object, any_length: bool = False) -> None:
 
 
 def native_overrides(overrides: Overrides) -> Any:
-    """llama.cpp's list, which an empty key ends."""
+    """The overrides as llama.cpp takes them: an array that ends with an empty key."""
     own = {key: value for key, value in overrides.items() if not key.startswith(_READ_BY_PYLLAMA)}
     if not own:
         return ffi.NULL
@@ -62,8 +63,12 @@ def native_overrides(overrides: Overrides) -> Any:
     return entries
 
 
-def applied(overrides: Overrides, log: str) -> dict[str, str]:
-    """Those that took effect, as metadata. llama.cpp passes over the rest, and only logs that."""
+def applied_overrides(overrides: Overrides, log: str) -> dict[str, str]:
+    """The overrides that took effect, with their values as text, like the rest of the metadata.
+
+    llama.cpp ignores an override that has the wrong type or an unknown key. Its `log` of the load
+    is the only place where it says which overrides it used.
+    """
     if wrong := re.search(r"override type for key '(.*)', expected (\w+)", log):
         key, kind = wrong.groups()
         raise TypeError(f"kv_overrides[{key!r}] must be of the type {kind}, not {overrides[key]!r}")

@@ -1,6 +1,14 @@
 """A model's multimodal projector, which turns pictures into embeddings.
 
 The model owns it, so whoever holds a handle on the model may use it, from any thread.
+
+A picture takes two steps. `tokens` is quick: mtmd, llama.cpp's library for pictures, splits it into
+a *layout* of text tokens and chunks. For SmolVLM that is like
+
+    [<fake_token_around_image> <row_1_col_1>], tile, ..., [... <global-img>], whole picture, [...]
+
+`encode` is slow, and computes the chunks' embeddings. It runs only when a chunk is to be decoded,
+so a picture whose tokens are already cached is never encoded again.
 """
 
 from collections.abc import Iterable
@@ -19,7 +27,8 @@ from pyllama.errors import ModelLoadError, NativeError
 from pyllama.raw import build, ffi, lib
 from pyllama.raw.types import pyllama_model_p
 
-Layout: TypeAlias = list[list[int] | Shape]
+Part: TypeAlias = list[int] | Shape
+"""Text tokens, or a chunk of a picture."""
 
 _LAYOUTS_KEPT = 256
 
@@ -46,14 +55,15 @@ class Projector:
             )
         self.width: int = lib.llama_model_n_embd_inp(model.raw)
         self._mrope = lib.mtmd_decode_use_mrope(self._raw)
-        self._cutting = f"{build.identity} {max_image_tokens}".encode()
-        self._layouts: dict[bytes, Layout] = {}
+        # Beside the pixels, these decide how a picture is split, so they go into each chunk's hash.
+        self._split_settings = f"{build.identity} {max_image_tokens}".encode()
+        self._layouts: dict[bytes, list[Part]] = {}  # by the picture's digest
 
     def tokens(self, image: Image) -> list[int]:
         """The picture's chunks, among the tokens that its model wants around them."""
         _, digest = image.__native__()
         if not (layout := self._layouts.get(digest)):
-            layout = [part for part, _ in self._cut(image)[1]]
+            layout = [part for part, _ in self._split(image)[1]]
             if len(self._layouts) >= _LAYOUTS_KEPT:
                 self._layouts.clear()
             self._layouts[digest] = layout
@@ -63,12 +73,12 @@ class Projector:
         return tokens
 
     def encode(self, chunks: Iterable[MediaChunk], abort_flag: Any) -> None:
-        """Compute the missing embeddings. It takes seconds; an abort keeps whole chunks."""
-        cut_from = None
+        """Compute the missing embeddings, which takes seconds. An abort keeps finished chunks."""
+        split_image = None
         for chunk in chunks:
             if (image := chunk.image) and not chunk.encoded:
-                if image != cut_from:
-                    cut_from, (_owner, parts) = image, self._cut(image)
+                if image != split_image:  # a picture's chunks come in a row, and share one split
+                    split_image, (_owner, parts) = image, self._split(image)
                 raw = next((raw for part, raw in parts if part == chunk.shape), None)
                 if raw is None:
                     raise ValueError(
@@ -78,17 +88,20 @@ class Projector:
                 lib.pyllama_projector_encode(self._model, raw, chunk.pointer, abort_flag)
             chunk.image = None
 
-    def _cut(self, image: Image) -> tuple[object, list[tuple[list[int] | Shape, Any]]]:
-        """What keeps mtmd's chunks alive, and each of them with its description."""
+    def _split(self, image: Image) -> tuple[object, list[tuple[Part, Any]]]:
+        """Have mtmd split the picture. Returns an owner, and each part with mtmd's pointer to it.
+
+        The pointers are valid only while the caller keeps the owner.
+        """
         pixels, digest = image.__native__()
         bitmap = ffi.gc(
             lib.mtmd_bitmap_init(image.width, image.height, pixels), lib.mtmd_bitmap_free
         )
         chunks = ffi.gc(lib.mtmd_input_chunks_init(), lib.mtmd_input_chunks_free)
-        # mtmd sees its own marker and nothing else, so a marker in a user's text stays text.
+        # mtmd takes its marker in any text for a picture. So it gets no text but that one marker.
         marker = lib.mtmd_default_marker()
         text: Any = ffi.new("mtmd_input_text *", {"text": marker, "parse_special": True})
-        if hasattr(text, "text_len"):
+        if hasattr(text, "text_len"):  # older versions of llama.cpp have no such field
             text.text_len = len(ffi.string(marker))
         refusal = f"the projector cannot take a picture of {image.width}x{image.height}; resize it"
         try:
@@ -103,7 +116,7 @@ class Projector:
             raise ValueError(refusal)
         return chunks, parts
 
-    def _describe(self, raw: Any, digest: bytes, index: int) -> list[int] | Shape:
+    def _describe(self, raw: Any, digest: bytes, index: int) -> Part:
         if lib.mtmd_input_chunk_get_type(raw) == lib.MTMD_INPUT_CHUNK_TYPE_TEXT:
             count = ffi.new("size_t *")
             first = lib.mtmd_input_chunk_get_tokens_text(raw, count)
@@ -114,7 +127,7 @@ class Projector:
             lib.pyllama_media_positions(raw, positions)
         return Shape(
             self.fingerprint.whole,
-            xxhash.xxh3_128_digest(digest + index.to_bytes(4) + self._cutting),
+            xxhash.xxh3_128_digest(digest + index.to_bytes(4) + self._split_settings),
             size,
             lib.mtmd_input_chunk_get_n_pos(raw),
             self.width,

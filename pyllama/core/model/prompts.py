@@ -1,4 +1,8 @@
-"""A prompt of any kind as checked tokens: text, ids, pictures, or a list that mixes them."""
+"""A prompt of any kind as checked tokens: text, ids, pictures, or a list that mixes them.
+
+A mixed list is read in runs of one kind. `["Look", ": ", image, 13, [5, 6]]` is the text "Look: ",
+which is tokenized as one, then the picture's tokens, then the ids 13, 5 and 6.
+"""
 
 import itertools
 import numbers
@@ -6,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pyllama._support.checks import Prompt
-from pyllama.core.media.chunks import MediaToken, chunks_in, refuse_parts
+from pyllama.core.media.chunks import MediaToken, check_whole_chunks, chunks_in
 from pyllama.core.media.image import Image
 from pyllama.core.model.native import NativeModel
 
@@ -14,6 +18,7 @@ _IDS = {int, bool}
 
 
 def prompt_tokens(model: NativeModel, prompt: Prompt, first: bool, room: int | None) -> list[int]:
+    """See `Model.prompt_tokens`. `room` is the most tokens to allow, or None for no limit."""
     tokenizer = model.tokenizer
     parts: Sequence[Any] = [prompt] if isinstance(prompt, Image) else prompt  # type: ignore[assignment]
     if not isinstance(parts, list | tuple) or _IDS.issuperset(map(type, parts)):
@@ -35,7 +40,7 @@ def prompt_tokens(model: NativeModel, prompt: Prompt, first: bool, room: int | N
             for ids in group:
                 tokens += _ids(model, ids, room)
         tokenizer.check_fits(len(tokens), room)
-    refuse_parts(tokens)
+    check_whole_chunks(tokens)
     return tokens
 
 
@@ -46,11 +51,12 @@ def _kind(part: object) -> type:
             "give a picture's file as Image(data)"
         )
     if isinstance(part, numbers.Number) or part is None:
-        return int
+        return int  # even a float or None, so that the error says that ids must be integers
     return str if isinstance(part, str) else Image if isinstance(part, Image) else list
 
 
 def _ids(model: NativeModel, ids: Any, room: int | None) -> list[int]:
+    """Check a list of ids, which may have the tokens of pictures among them."""
     if not isinstance(ids, Sequence) and not hasattr(ids, "dtype"):
         raise TypeError(
             f"a list prompt holds text, token ids and pyllama.Image, not a {type(ids).__name__}"
@@ -58,7 +64,6 @@ def _ids(model: NativeModel, ids: Any, room: int | None) -> list[int]:
     if not (chunks := chunks_in(ids)):
         return model.tokenizer.encode_prompt(ids, False, room)
     model.check_media(chunks)
-    model.tokenizer.encode_prompt(
-        [each for each in ids if type(each) is not MediaToken], False, room
-    )
+    text_ids = [each for each in ids if type(each) is not MediaToken]
+    model.tokenizer.encode_prompt(text_ids, False, room)  # only for its checks
     return [each if type(each) is MediaToken else int(each) for each in ids]

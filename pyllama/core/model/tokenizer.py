@@ -1,4 +1,10 @@
-"""Text to tokens and back."""
+"""Text to tokens and back, by llama.cpp's tokenizer, with two of its surprises taken out.
+
+- SentencePiece and WordPiece put a space before any text. So "foot" and "ball", tokenized one
+  after the other, would read "foot ball". `encode_continuation("ball")` leaves that space out.
+- A vocabulary may have no token for some byte, and llama.cpp then drops the character. That would
+  make "105" of "10\\x1d5". `encode` writes U+FFFD in place of such a character.
+"""
 
 import numpy as np
 
@@ -8,7 +14,9 @@ from pyllama.errors import ContextFullError, NativeError
 from pyllama.raw import ffi, lib
 from pyllama.raw.types import pyllama_model_p
 
-_ALWAYS_TOKENIZED = 1 << 18  # characters; with white space dropped, so many may be a few tokens
+# A text of up to this many characters is never refused by its length alone. Some tokenizers drop
+# white space, so even a long text may be only a few tokens.
+_ALWAYS_TOKENIZED = 1 << 18
 
 
 def _utf8(text: object) -> bytes:
@@ -17,7 +25,7 @@ def _utf8(text: object) -> bytes:
     data = text.encode() if isinstance(text, str) and len(text) <= MAX_TEXT else text
     if isinstance(data, str) or len(data) > MAX_TEXT:
         raise ValueError(f"the text is past the limit of {MAX_TEXT} bytes; split or shorten it")
-    if data is text:
+    if data is text:  # the caller gave bytes
         try:
             data.decode()
         except UnicodeDecodeError as error:  # llama.cpp would replace the bytes, or throw
@@ -30,12 +38,13 @@ class Tokenizer:
         self._model, self._vocabulary = model, vocabulary
         self._n_ctx_train = lib.llama_model_n_ctx_train(model.raw)
         bos = vocabulary.special.bos
+        # The tokens that begin a sequence: BOS if the model asks for it, or else none.
         self.start = [bos] if bos is not None and lib.llama_vocab_get_add_bos(model.vocab) else []
-        # The other kinds of tokenizer give their unknown token for what they cannot spell.
+        # Only these two kinds drop what they cannot spell. The others give their unknown token.
         spells_bytes = lib.LLAMA_VOCAB_TYPE_BPE, lib.LLAMA_VOCAB_TYPE_SPM
         drops_bytes = lib.llama_vocab_type(model.vocab) in spells_bytes
         self._missing_bytes = vocabulary.missing_bytes if drops_bytes else b""
-        # SentencePiece and WordPiece tokenizers put a space before any text.
+        # Find out whether this tokenizer puts a space before a text, by trying it.
         try:
             probe = self.encode("a")
         except (ValueError, NativeError):  # no tokenizer, or one with no letters
@@ -46,7 +55,7 @@ class Tokenizer:
         return self._tokenize(self._with_losses_marked(_utf8(text)), add_special, parse)
 
     def _with_losses_marked(self, data: bytes) -> bytes:
-        """Replace the characters that llama.cpp would drop, so that "10\\x1d5" is not "105"."""
+        """Replace each character that llama.cpp would drop by U+FFFD, or failing that by "?"."""
         missing = self._missing_bytes
         if not missing or len(data.translate(None, missing)) == len(data):
             return data
@@ -60,18 +69,20 @@ class Tokenizer:
         raise ValueError(f"this model has no token for {min(lost)!r}; take it out of the text")
 
     def _loses(self, character: str) -> bool:
+        """Whether tokenizing would drop this character, or some of its bytes."""
         data = character.encode()
         if set(data).isdisjoint(self._missing_bytes):
             return False
-        if character.isspace() and b" " in self._missing_bytes:  # it splits words at white space
-            return False
+        if character.isspace() and b" " in self._missing_bytes:
+            return False  # a tokenizer with no token for a space drops white space by design
         try:  # a longer token may still spell the whole character
             return not b"".join(map(self._vocabulary.spelling, self._tokenize(data))).decode()
-        except (UnicodeDecodeError, NativeError):  # a part of it is left, or SentencePiece throws
+        except (UnicodeDecodeError, NativeError):  # some bytes are gone, or SentencePiece throws
             return True
 
     def _tokenize(self, data: bytes, add_special: bool = False, parse: bool = False) -> list[int]:
-        count = -(len(data) + 8)  # enough, unless the tokenizer spells some bytes out
+        # A negative count is the room that is needed. A token for each byte mostly does.
+        count = -(len(data) + 8)
         while count < 0:
             tokens = np.empty(-count, np.int32)
             room = ffi.from_buffer("llama_token[]", tokens)
@@ -82,21 +93,26 @@ class Tokenizer:
 
     def encode_continuation(self, text: object) -> list[int]:
         """Tokens that join on to earlier ones with nothing between."""
-        # The space goes before a placeholder, which is then cut off again.
+        # We put a character before the text, to take the added space, and then cut off its tokens.
+        # That fails if the character merges with the text into one token, so there are two to try.
         for placeholder in (b"\n", b"\x01") if self._adds_space else ():
-            lead, tokens = self.encode(placeholder), self.encode(placeholder + _utf8(text))
-            if tokens[: len(lead)] == lead:
-                return tokens[len(lead) :]
+            prefix, tokens = self.encode(placeholder), self.encode(placeholder + _utf8(text))
+            if tokens[: len(prefix)] == prefix:
+                return tokens[len(prefix) :]
         return self.encode(text)
 
     def encode_part(self, text: str, follows_text: bool) -> list[int]:
-        """A text of a prompt, which either follows a marker or goes on from another text."""
+        """Tokenize one text of a templated prompt.
+
+        After a marker, the text gets the tokenizer's usual leading space, as it would if llama.cpp
+        tokenized the whole prompt. After other text it does not.
+        """
         return self.encode_continuation(text) if follows_text else self.encode(text)
 
     def decode(self, tokens: Tokens, special: bool) -> str:
         ids = token_array(tokens)
         source = ffi.from_buffer("llama_token[]", ids)
-        size = -(8 * len(ids) + 1)
+        size = -(8 * len(ids) + 1)  # a negative size is the room that is needed; this is a guess
         while size < 0:
             text = bytearray(-size)
             room = ffi.from_buffer(text)
@@ -105,7 +121,7 @@ class Tokenizer:
         return text[start:size].decode(errors="replace")
 
     def longest_text(self, room: int) -> int:
-        """The most characters that are worth tokenizing for `room` tokens."""
+        """A length in characters, past which a text is taken to have more than `room` tokens."""
         return max(room * self._vocabulary.longest_piece, _ALWAYS_TOKENIZED)
 
     def encode_prompt(self, prompt: Prompt, first: bool, room: int | None) -> list[int]:
@@ -126,7 +142,7 @@ class Tokenizer:
             raise self._no_room(f"{count} tokens", room)
 
     def _no_room(self, size: str, room: int) -> ContextFullError:
-        # At the trained length a larger context gives no more room, or room that is of no use.
+        # Raising n_ctx is no cure at the model's trained length, since it cannot read further.
         arguments = [] if room == self._n_ctx_train else ["n_ctx"]
         return ContextFullError(
             f"the prompt has {size}, and there is room for {room} tokens", ["shorten it"], arguments

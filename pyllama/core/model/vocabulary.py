@@ -1,4 +1,8 @@
-"""A model's tokens as Python data, so that reading them never releases the GIL."""
+"""A model's tokens as Python data, so that reading them never releases the GIL.
+
+A token's *spelling* is its bytes, and its *text* is what it adds to an answer. The two differ only
+for a control token, which has a spelling such as `<|im_end|>`, and an empty text.
+"""
 
 import re
 from collections.abc import Callable
@@ -34,11 +38,14 @@ class SpecialTokens:
     fim_sep: int | None
     decoder_start: int | None
     endings: frozenset[int]
-    """All that end generation."""
+    """Every token that ends generation."""
 
 
 class _OnFirstUse(Generic[Value]):
-    """A cached attribute with no lock for a forked child to inherit. A race computes it twice."""
+    """A cached property with no lock. Two threads may both compute it, and get the same object.
+
+    On Python 3.11 `functools.cached_property` takes a lock, which a forked child can inherit held.
+    """
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
         self._compute = compute
@@ -61,7 +68,7 @@ class Vocabulary:
         self.longest_piece = int(np.diff(self._offsets).max(initial=1))
         self.attributes = np.empty(self.size, np.int32)
         lib.pyllama_model_token_attributes(model, ffi.from_buffer("int32_t[]", self.attributes))
-        endings = frozenset(np.flatnonzero(self.attributes < 0).tolist())
+        endings = frozenset(np.flatnonzero(self.attributes < 0).tolist())  # the sign bit marks them
         control = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
         self.control: list[int] = np.flatnonzero(self.attributes & control).tolist()
         names = ["bos", "eos", "eot", "sep", "pad"]
@@ -72,6 +79,7 @@ class Vocabulary:
         self.special = SpecialTokens(**known, endings=endings)
 
     def logits_row(self, logits: npt.ArrayLike) -> Logits:
+        """A checked float32 copy of a caller's logits."""
         with np.errstate(over="ignore"):
             row = np.array(logits, np.float32)
         if row.shape != (self.size,):
@@ -104,6 +112,7 @@ class Vocabulary:
 
     @_OnFirstUse
     def control_pattern(self) -> re.Pattern[str]:
+        """Matches, and captures, the spelling of any control token."""
         longest_first = sorted(self.control_by_spelling, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -120,6 +129,7 @@ class Vocabulary:
         return spelled
 
     def find(self, spelling: str) -> int | None:
+        """The token with exactly this spelling, if there is one."""
         if spelling in self.control_by_spelling:
             return self.control_by_spelling[spelling]
         try:

@@ -24,7 +24,7 @@ def log_softmax(logits: npt.NDArray[np.float32]) -> npt.NDArray[np.float32]:
 
 
 def token_among(logprobs: npt.NDArray[np.float32], token: int, top: int) -> Token:
-    """`token` with its place in a row of log-probabilities, and the `top` likeliest of the row."""
+    """`token` with its log-probability in this row, and the `top` likeliest tokens of the row."""
     top = min(top, len(logprobs))
     best = np.argpartition(logprobs, -top)[-top:].tolist() if top else []
     pairs = [(each, float(logprobs[each])) for each in sorted(best)]

@@ -1,4 +1,4 @@
-"""Choosing tokens."""
+"""`Sampler`, which turns a `Sampling` into llama.cpp's chain of stages, and draws tokens."""
 
 import functools
 import os
@@ -28,22 +28,26 @@ Source = TypeVar("Source", bound=LogitsSource)
 
 GREEDY = Sampling(temperature=0)
 _NATIVE_SETTINGS = [name for name, _ in ffi.typeof("struct pyllama_sampling").fields or ()]
-_RANDOM_SEED = 2**32 - 1  # llama.cpp takes this one to mean "any"
-_COLDEST = 1e-6  # below this, dividing overflows, and the outcome is the greedy one anyway
-_CLONES_MIROSTAT_1 = hasattr(lib, "llama_process")  # older versions give a fresh one instead
+_RANDOM_SEED = 2**32 - 1  # to llama.cpp this seed means "random", so our seeds stay below it
+# Dividing by a lower temperature overflows, and the draw would be the greedy one anyway.
+_LOWEST_TEMPERATURE = 1e-6
+# An older llama.cpp, known by its lack of this function, resets mirostat 1 when it clones it.
+_CLONES_MIROSTAT_1 = hasattr(lib, "llama_process")
 
 
 def _native_settings(
     sampling: Sampling, arrays: dict[str, Any], texts: dict[str, Any]
 ) -> pyllama_sampling_p:
+    """The struct for `pyllama_sampler_new`. The caller keeps `arrays` and `texts` alive."""
     settings = {name: value for name, value in vars(sampling).items() if name in _NATIVE_SETTINGS}
     settings |= texts | arrays | {f"n_{name}": len(each) for name, each in arrays.items()}
     seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else sampling.seed
     settings["seed"] = seed % _RANDOM_SEED
-    if sampling.temperature < _COLDEST:
+    if sampling.temperature < _LOWEST_TEMPERATURE:
         settings["temperature"] = 0
     elif sampling.temperature_range >= sampling.temperature:
-        # The range stops just short of zero, where dividing by it would overflow.
+        # The temperature varies by `temperature_range` either way, so here it could reach zero,
+        # and dividing by it would overflow. We keep the top, and end the range just above zero.
         hottest = sampling.temperature + sampling.temperature_range
         settings["temperature"], settings["temperature_range"] = hottest / 2, hottest / 2.00001
     if sampling.adaptive_target is None:
@@ -54,13 +58,14 @@ def _native_settings(
 
 
 @functools.lru_cache(maxsize=8)  # a server's requests tend to share their grammars
-def _program(grammar: str, vocabulary: Vocabulary) -> "array[int]":
+def _compiled_grammar(grammar: str, vocabulary: Vocabulary) -> "array[int]":
     from pyllama.constraints.gbnf import compile_grammar
 
     return compile_grammar(grammar, vocabulary.find, vocabulary.size)
 
 
 def _lark_texts(sampling: Sampling, lark: Lark | None) -> dict[str, Any]:
+    """The struct's strings for llguidance, which enforces a JSON schema or a chat's `lark`."""
     schema = sampling.json_schema
     if lark and (schema is not None or sampling.grammar is not None or sampling.infill):
         raise ValueError(
@@ -81,6 +86,7 @@ def _lark_texts(sampling: Sampling, lark: Lark | None) -> dict[str, Any]:
 
 @borrows
 def _sample(_: Handle[Source], source: object, sampler: NativeSampler, index: int) -> int | None:
+    """Sample while the context is borrowed too. None if the handle is not a context."""
     return source.sample(sampler, index) if isinstance(source, LogitsSource) else None
 
 
@@ -108,14 +114,14 @@ class Sampler(Handle[NativeSampler]):
             base.require_tokenizer()
             vocabulary, grammar = base.vocabulary, sampling.grammar
             texts = _lark_texts(sampling, _lark)
-            program = array("i") if grammar is None else _program(grammar, vocabulary)
+            program = array("i") if grammar is None else _compiled_grammar(grammar, vocabulary)
             if sampling.infill and vocabulary.special.eot is None:
                 raise ValueError("infill=True needs a model with an end-of-turn token")
             uses_dry = sampling.dry_multiplier > 0
             breakers = [ffi.new("char[]", b.encode()) for b in sampling.dry_breakers if uses_dry]
             lookback = max(sampling.penalty_last_n, sampling.dry_last_n * uses_dry, 1)
             seen = token_array(prompt)
-            if chunks_in(prompt):
+            if chunks_in(prompt):  # the penalties do not count a picture's tokens
                 seen = array("i", [token for token in seen if token >= 0])
             arrays = {
                 "biases": ffi.new("llama_logit_bias[]", sampling.logit_bias),
@@ -132,7 +138,9 @@ class Sampler(Handle[NativeSampler]):
     def _own(self, native: NativeSampler, model: Model) -> None:
         super().__init__(native, free_native, depends_on=[model])
         self._model = model.share()
-        self._facts = native  # what can be read with no borrow, and so from a callback too
+        # For the properties that only read Python data. They take no borrow, so that they also work
+        # inside `custom`, while the sampler is busy.
+        self._unborrowed = native
 
     def close(self) -> None:
         super().close()
@@ -147,12 +155,12 @@ class Sampler(Handle[NativeSampler]):
 
     @property
     def sampling(self) -> Sampling:
-        return self._facts.sampling
+        return self._unborrowed.sampling
 
     @property
     def logprobs(self) -> Token | None:
         """The last sampled token with its log-probability, if `sampling.logprobs` is set."""
-        return next(reversed(self._facts.reports), None)
+        return next(reversed(self._unborrowed.reports), None)
 
     @borrows
     def sample(self, native: NativeSampler, ctx: Handle[Source], index: int = -1) -> int:
@@ -200,12 +208,15 @@ class Sampler(Handle[NativeSampler]):
 
 @borrows
 def forced_draft(_: Sampler, native: NativeSampler, room: int) -> list[int]:
-    """Up to `room` tokens that the constraint makes near certain, if a draft of them would pay."""
+    """Up to `room` next tokens that the grammar or schema all but dictates, to use as a draft.
+
+    The list is empty where such a draft would save no time.
+    """
     draft = ffi.new("llama_token[]", room)
     return list(ffi.unpack(draft, lib.pyllama_sampler_draft(native.pointer, draft, room)))
 
 
 @borrows
 def latest_logprobs(_: Sampler, native: NativeSampler) -> list[Token]:
-    """A `Token` for each token of the last step or draw that gave any."""
+    """The tokens of the last call that sampled any, each with its log-probabilities."""
     return native.reports

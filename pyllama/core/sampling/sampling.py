@@ -22,8 +22,9 @@ MAX_LOOKBACK = 2**16
 MAX_BIAS = 1e6
 MAX_LOGPROBS = 1000
 MAX_DRY_BREAKERS = 64
-MAX_INFILL_CANDIDATES = 1000  # it compares every pair of them
+MAX_INFILL_CANDIDATES = 1000  # the infill stage compares every pair of candidates
 
+# The lowest and the highest value of each number, and the highest of each integer.
 _NUMBERS = {
     "temperature": (0, 1e6),
     "top_p": (0, 1),
@@ -56,9 +57,10 @@ _INTEGERS = {
 }
 _FLAGS = ("ignore_eos", "infill")
 _SCALARS = (*_NUMBERS, *_INTEGERS, *_FLAGS)
-_IN_FILE = "general.sampling."
-_FILE_NAMES = {"temp": "temperature", "penalty_repeat": "repeat_penalty"}
 _OPTIONAL = {"seed", "logprobs", "prompt_logprobs", "adaptive_target"}
+# A model's file recommends settings under keys with this prefix, and has its own names for two.
+_METADATA_PREFIX = "general.sampling."
+_METADATA_NAMES = {"temp": "temperature", "penalty_repeat": "repeat_penalty"}
 
 
 @dataclass(frozen=True)
@@ -104,12 +106,13 @@ class Sampling:
     prompt_logprobs: int | None = None
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
+        # The generated `__init__` would refuse an unknown name too, but would suggest no other.
         known_names("Sampling", settings, [field.name for field in dataclasses.fields(cls)])
         return super().__new__(cls)
 
     @classmethod
     def from_model(cls, model: "Model", **settings: Any) -> Self:
-        """The defaults that the model's file recommends, under any `settings` that are given."""
+        """The settings that the model's file recommends, with the given `settings` on top."""
         from pyllama.core.model.model import Model
 
         recommended = _recommended(instance("model", model, Model).metadata)
@@ -164,12 +167,13 @@ def _checked(name: str, value: Any) -> float | None:
 
 
 def _recommended(metadata: Mapping[str, str]) -> dict[str, Any]:
-    """The settings in a model's file. One that cannot be used does not keep the model from use."""
+    """The settings in a model's metadata. An invalid setting is skipped, with a warning."""
     settings = {}
     for key, text in metadata.items():
-        if not key.startswith(_IN_FILE):
+        if not key.startswith(_METADATA_PREFIX):
             continue
-        name = _FILE_NAMES.get(key.removeprefix(_IN_FILE), key.removeprefix(_IN_FILE))
+        name = key.removeprefix(_METADATA_PREFIX)
+        name = _METADATA_NAMES.get(name, name)
         if name not in _NUMBERS and name not in _INTEGERS:
             warn_no_effect(f"the model's {key}", "here: Sampling has no such setting")
             continue
