@@ -30,8 +30,8 @@ def matching(names, patterns):
 def test_the_raw_only_list_is_true_and_whole():
     page = (ROOT / "docs/limits.md").read_text("utf-8")
     listed = re.findall(r"`((?:llama|mtmd)_[\w*]+)`", page.split("## Raw only")[1])
-    files = [*ROOT.glob("pyllama/core/**/*.py"), *ROOT.glob("llama_cpp_src/native/*")]
-    files.remove(ROOT / "llama_cpp_src/native/raw_calls.h")  # it names functions, and calls none
+    files = [*ROOT.glob("pyllama/core/**/*.py"), *ROOT.glob("llama_cpp_src/native/**/*.*")]
+    files = [path for path in files if path.name != "raw_calls.h"]  # it only names functions
     code = re.sub(r"(//|# ).*", "", "\n".join(path.read_text("utf-8") for path in files))
     used = set(re.findall(r"\bllama_\w+", code))
     assert matching(used, listed) == set()

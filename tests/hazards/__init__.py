@@ -1,4 +1,5 @@
 """Each way in which llama.cpp itself crashes, hangs or goes silently wrong when misused.
 
-A test's docstring says what llama.cpp would do. Those of grammars are in tests/constraints.
+A test's name says what pyllama does, and its docstring what llama.cpp alone would do. The hazards
+of grammars are in tests/constraints.
 """

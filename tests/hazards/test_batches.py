@@ -1,4 +1,4 @@
-"""Hazards 1 to 13, and 75: batches and decoding."""
+"""Hazards of batches and decoding."""
 
 import pytest
 
@@ -23,8 +23,8 @@ from tests.models import ENCODER_LENGTH
 TEXT = noise(20)
 
 
-def test_row_01_bad_ids_and_an_empty_batch(each_kind, unified):
-    """It returns -1 with no reason; older versions take a sequence past n_seq_max."""
+def test_bad_ids_and_an_empty_batch_are_refused(each_kind, unified):
+    """llama.cpp returns -1 with no reason; older versions take a sequence past n_seq_max."""
     ctx = holding(each_kind, TEXT, n_seq_max=2, kv_unified=unified)
     for batch, cause in [
         (batch_of([1, N_VOCAB]), f"token id {N_VOCAB}"),
@@ -38,8 +38,8 @@ def test_row_01_bad_ids_and_an_empty_batch(each_kind, unified):
 
 
 @pytest.mark.parametrize("positions", [[21], [5], [21, 20], [-1]])
-def test_row_02_positions_that_do_not_run_on(each_kind, positions):
-    """It returns -1; older versions take a reversed batch and answer wrongly."""
+def test_positions_that_do_not_continue_the_sequence_are_refused(each_kind, positions):
+    """llama.cpp returns -1; older versions take a reversed batch and answer wrongly."""
     ctx, batch = holding(each_kind, TEXT), Batch(2)
     with pytest.raises(ValueError, match=f"not {positions[0]}"):
         for position in positions:
@@ -48,7 +48,7 @@ def test_row_02_positions_that_do_not_run_on(each_kind, positions):
     assert_continues(ctx, TEXT)
 
 
-def test_row_03_a_repeated_position(each_kind):
+def test_a_repeated_position_is_refused(each_kind):
     """Positions 0, 1, 1, 2 give wrong logits."""
     ctx, batch = context(each_kind), Batch(4)
     batch.add([1, 2], pos=0)
@@ -58,16 +58,16 @@ def test_row_03_a_repeated_position(each_kind):
     assert_continues(ctx, [])
 
 
-def test_row_04_more_tokens_and_outputs_than_n_batch(each_kind):
-    """It aborts."""
+def test_a_batch_larger_than_n_batch_is_split(each_kind):
+    """llama.cpp aborts."""
     ctx = context(each_kind, n_batch=8)
     feed(ctx, TEXT, logits="all")
     for index in (0, 7, 8, 15, 19):
         assert_close(ctx.logits(index), fresh(each_kind, TEXT[: index + 1]))
 
 
-def test_row_05_an_overfilled_batch(plain):
-    """It writes past its arrays, and crashes on a token with no sequence."""
+def test_a_batch_cannot_be_overfilled(plain):
+    """llama.cpp writes past its arrays, and crashes on a token with no sequence."""
     ctx, batch = context(plain), Batch(3)
     batch.add([1, 2])
     with pytest.raises(ValueError, match="capacity 3"):
@@ -78,7 +78,7 @@ def test_row_05_an_overfilled_batch(plain):
     assert_continues(ctx, [1, 2])
 
 
-def test_row_06_a_refused_token_leaves_nothing_behind(each_kind):
+def test_a_refused_token_leaves_nothing_behind(each_kind):
     """A refused token leaves a blank entry, which fails the whole batch."""
     ctx, batch = context(each_kind), Batch(4)
     with pytest.raises(ValueError, match="vocabulary"):
@@ -90,7 +90,7 @@ def test_row_06_a_refused_token_leaves_nothing_behind(each_kind):
     assert_continues(ctx, [5, 6])
 
 
-def test_row_07_positions_left_out(each_kind):
+def test_positions_that_are_left_out_continue_the_sequence(each_kind):
     """On an empty sequence, all tokens land at position 0."""
     stepwise = context(each_kind)
     for position, token in enumerate(TEXT):
@@ -98,7 +98,7 @@ def test_row_07_positions_left_out(each_kind):
     assert_close(feed(context(each_kind), TEXT), logits)
 
 
-def test_row_08_a_batch_goes_to_any_context(plain):
+def test_a_batch_goes_to_any_context(plain):
     """A batch is checked against the context that made it, and crashes once that is freed."""
     batch = batch_of(TEXT, seq=1)
     with context(plain, n_seq_max=2) as first:
@@ -110,8 +110,8 @@ def test_row_08_a_batch_goes_to_any_context(plain):
     assert_continues(second, TEXT, seq=1)
 
 
-def test_row_09_a_full_sequence(each_kind):
-    """It returns 1, which is easily taken for success."""
+def test_a_full_sequence_raises_and_is_unchanged(each_kind):
+    """llama.cpp returns 1, which is easily taken for success."""
     ctx = holding(each_kind, TEXT)
     with pytest.raises(ContextFullError, match=r"257 tokens.*room for 256"):
         feed(ctx, noise(237))
@@ -120,7 +120,7 @@ def test_row_09_a_full_sequence(each_kind):
 
 
 @pytest.mark.parametrize("kind", ["plain", "sliding", "hybrid"])
-def test_row_09_a_cache_that_fills_halfway_through_a_batch(tiny_of, kind):
+def test_a_cache_that_fills_halfway_through_a_batch_is_unchanged(tiny_of, kind):
     ctx = holding(tiny_of(kind), noise(200), n_seq_max=2, n_batch=16)
     feed(ctx, TEXT, seq=1)
     with pytest.raises(ContextFullError, match="256 cells"):
@@ -144,19 +144,19 @@ def abort_midway(model, check):
 
 @pytest.mark.parametrize("check", [3, 50, 200])
 @pytest.mark.parametrize("kind", ["plain", "sliding"])
-def test_row_10_an_abort_in_an_attention_model(tiny_of, kind, check):
+def test_an_abort_leaves_an_attention_model_as_it_was(tiny_of, kind, check):
     """The finished micro-batches stay in the cache."""
     abort_midway(tiny_of(kind), check)
 
 
 @pytest.mark.parametrize("check", [3, 50, 200])
 @pytest.mark.parametrize("kind", ["recurrent", "hybrid"])
-def test_row_11_an_abort_in_a_recurrent_model(tiny_of, kind, check):
+def test_an_abort_leaves_a_recurrent_model_as_it_was(tiny_of, kind, check):
     """The unfinished micro-batch is counted as done, so going on is wrong."""
     abort_midway(tiny_of(kind), check)
 
 
-def test_row_12_an_abort_after_a_shift(plain):
+def test_a_shift_survives_an_abort(plain):
     """The shift is put off until the next decode, and is lost if that is aborted."""
     calm, aborted = holding(plain, TEXT), holding(plain, TEXT)
     for ctx in (calm, aborted):
@@ -172,7 +172,7 @@ def test_row_12_an_abort_after_a_shift(plain):
     del callback
 
 
-def test_row_13_a_text_past_the_table_of_positions(tiny_of):
+def test_a_text_past_the_table_of_positions_is_refused(tiny_of):
     """BERT aborts on a compute thread, where nothing can catch it."""
     ctx = context(tiny_of("encoder"), 512, n_threads=2, embeddings=True)
     with pytest.raises(ContextFullError, match=f"up to {ENCODER_LENGTH}"):
@@ -181,8 +181,8 @@ def test_row_13_a_text_past_the_table_of_positions(tiny_of):
 
 
 @pytest.mark.parametrize("guarded", [False, True], ids=["raw", "safe"])
-def test_row_75_a_window_and_several_micro_batches_in_one_call(tiny_of, guarded):
-    """Its dry run purges the window that the first micro-batch needs, and does not put it back."""
+def test_a_sliding_window_survives_several_micro_batches_in_one_call(tiny_of, guarded):
+    """llama.cpp's dry run purges the window that the first micro-batch needs, for good."""
     model, text = tiny_of("sliding"), noise(600)
     ctx = context(model, 1024, swa_full=False, n_ubatch=7)
     for part in (text[:50], text[50:300]):

@@ -1,4 +1,4 @@
-"""Hazards 23 to 37: editing, saving and restoring sequences."""
+"""Hazards of editing, saving and restoring sequences."""
 
 import dataclasses
 
@@ -28,7 +28,7 @@ def pair(each_kind, unified):
     return ctx
 
 
-def test_row_23_saving_or_restoring_after_a_copy(pair):
+def test_saving_and_restoring_see_an_earlier_copy(pair):
     """Between separate caches the data moves only at the next decode, so it is the wrong data."""
     other = pair.memory.save(1)
     pair.memory.copy(0, 1)
@@ -42,28 +42,28 @@ def test_row_23_saving_or_restoring_after_a_copy(pair):
 
 
 @pytest.mark.parametrize("length", [40, 256])
-def test_row_24_saving_after_a_shift(plain, length):
-    """It saves the new positions with keys that are not yet shifted."""
+def test_saving_sees_an_earlier_shift(plain, length):
+    """llama.cpp saves the new positions with keys that are not yet shifted."""
     ctx = holding(plain, noise(length), n_ctx=512, n_seq_max=2, kv_unified=False)
     ctx.memory.remove(0, 2, 12, approximate=True)
     ctx.memory.copy(0, 1)  # between separate caches, it saves one and loads the other
     assert_close(feed(ctx, [7], seq=1), feed(ctx, [7]))
 
 
-def test_row_25_copying_onto_a_sequence(pair):
+def test_a_copy_replaces_its_target(pair):
     """A unified cache merges the two."""
     pair.memory.copy(1, 0)
     assert_continues(pair, OTHER)
 
 
-def test_row_26_copying_a_part(pair):
+def test_a_part_of_a_sequence_can_be_copied(pair):
     """Separate caches abort, and a recurrent one copies everything."""
     pair.memory.copy(0, 1, 12)
     assert_continues(pair, TEXT[:12], seq=1)
     assert_continues(pair, TEXT)
 
 
-def test_row_27_shifting_shared_cells(each_kind):
+def test_shared_cells_are_never_shifted(each_kind):
     """They move for the other sequence too."""
     ctx = holding(each_kind, TEXT, n_seq_max=2)
     ctx.memory.copy(0, 1)
@@ -74,13 +74,13 @@ def test_row_27_shifting_shared_cells(each_kind):
     assert_continues(ctx, TEXT[:2] + TEXT[12:], seq=1)
 
 
-def test_row_28_removing_from_the_middle(pair):
+def test_removing_from_the_middle_is_exact(pair):
     """What follows still remembers what was removed."""
     pair.memory.remove(0, 2, 12)
     assert_continues(pair, TEXT[:2] + TEXT[12:])
 
 
-def test_row_28_unless_that_is_asked_for(plain):
+def test_an_approximate_remove_keeps_the_later_cache(plain):
     ctx = holding(plain, TEXT)
     ctx.memory.remove(0, 2, 30, approximate=True)
     assert ctx.memory.cached() == 12
@@ -88,7 +88,7 @@ def test_row_28_unless_that_is_asked_for(plain):
 
 
 @pytest.mark.parametrize(("length", "cached"), [(12, 0), (3, 0), (2, 2)])
-def test_row_28_and_then_no_state_passes_it_on(plain, length, cached):
+def test_an_approximate_cache_is_not_saved(plain, length, cached):
     ctx = holding(plain, TEXT, n_seq_max=2)
     ctx.memory.remove(0, 2, 30, approximate=True)
     ctx.memory.copy(0, 1, length)
@@ -97,7 +97,7 @@ def test_row_28_and_then_no_state_passes_it_on(plain, length, cached):
     assert_continues(ctx, (TEXT[:2] + TEXT[30:])[:length])
 
 
-def test_row_28_nor_after_a_raw_save_and_load(plain):
+def test_an_approximate_cache_is_not_saved_after_a_raw_save_and_load(plain):
     ctx = holding(plain, TEXT)
     ctx.memory.remove(0, 2, 30, approximate=True)
     with ctx.pointer() as raw:
@@ -110,8 +110,8 @@ def test_row_28_nor_after_a_raw_save_and_load(plain):
 
 
 @pytest.mark.parametrize("length", [5, 100, *range(340, 400, 7), 399])
-def test_row_29_truncating_past_a_sliding_window(tiny_of, length):
-    """It reports success, though the window that the new end needs is gone."""
+def test_truncating_past_a_sliding_window_is_exact(tiny_of, length):
+    """llama.cpp reports success, though the window that the new end needs is gone."""
     text = noise(400)
     ctx = holding(tiny_of("sliding"), text, n_ctx=512, n_ubatch=8, swa_full=False)
     kept = ctx.memory.can_truncate(0, length)
@@ -121,7 +121,7 @@ def test_row_29_truncating_past_a_sliding_window(tiny_of, length):
 
 
 @pytest.mark.parametrize("length", [5, 30, 38, 39])
-def test_row_30_truncating_a_restored_sliding_window(tiny_of, length):
+def test_truncating_a_restored_sliding_window_is_exact(tiny_of, length):
     """Only the last window was saved, even from a full cache."""
     model = tiny_of("sliding")
     ctx = context(model, swa_full=True)
@@ -132,16 +132,16 @@ def test_row_30_truncating_a_restored_sliding_window(tiny_of, length):
 
 @pytest.mark.parametrize("span", [(5, 9), (30, 40), (39, 40), (0, 40)])
 @pytest.mark.parametrize("kind", ["recurrent", "hybrid"])
-def test_row_31_removing_part_of_a_recurrent_sequence(tiny_of, kind, span):
-    """For a middle range it reports success and does nothing."""
+def test_removing_part_of_a_recurrent_sequence_is_exact(tiny_of, kind, span):
+    """For a middle range llama.cpp reports success and does nothing."""
     ctx = holding(tiny_of(kind), TEXT)
     ctx.memory.remove(0, *span, approximate=True)
     assert_continues(ctx, TEXT[: span[0]] + TEXT[span[1] :])
 
 
 @pytest.mark.parametrize("seq", [-1, 2, 2**31])
-def test_row_32_a_bad_sequence_id(pair, seq):
-    """It aborts, or a unified cache takes it."""
+def test_a_bad_sequence_id_is_refused(pair, seq):
+    """llama.cpp aborts, or a unified cache takes it."""
     memory = pair.memory
     calls = [memory.length, memory.cached, memory.tokens, memory.size, memory.remove]
     calls += [memory.keep, memory.save, lambda seq: memory.restore(memory.save(), seq)]
@@ -153,15 +153,15 @@ def test_row_32_a_bad_sequence_id(pair, seq):
     assert_continues(pair, TEXT)
 
 
-def test_row_33_dividing_by_zero(plain):
-    """SIGFPE."""
+def test_dividing_positions_by_zero_is_refused(plain):
+    """llama.cpp ends the process with SIGFPE."""
     ctx = holding(plain, TEXT)
     with pytest.raises(ValueError, match="divisor"):
         ctx.memory.divide(0, 0)
     assert_continues(ctx, TEXT)
 
 
-def test_row_34_damaged_bytes(pair):
+def test_a_damaged_state_is_refused(pair):
     """Damage to the cached data is accepted."""
     data = bytearray(pair.memory.save(1).to_bytes())
     data[len(data) // 2] ^= 0x40
@@ -170,7 +170,7 @@ def test_row_34_damaged_bytes(pair):
     assert_continues(pair, TEXT)
 
 
-def test_row_35_a_state_of_other_weights_or_another_rope_base(plain, tiny_with):
+def test_the_cache_of_other_weights_or_another_rope_base_is_not_used(plain, tiny_with):
     """Both are accepted, and give wrong logits."""
     state = holding(plain, TEXT).memory.save()
     ctx = holding(tiny_with(seed=1), OTHER)
@@ -191,21 +191,21 @@ def test_row_35_a_state_of_other_weights_or_another_rope_base(plain, tiny_with):
         {"n_ctx": 999},
     ],
 )
-def test_row_36_a_state_of_another_layout(each_kind, layout):
-    """It returns 0 with no reason."""
+def test_a_state_of_another_cache_layout_is_restored(each_kind, layout):
+    """llama.cpp returns 0 with no reason."""
     ctx = context(each_kind, **layout)
     ctx.memory.restore(holding(each_kind, TEXT).memory.save())
     assert_continues(ctx, TEXT)
 
 
-def test_row_36_or_one_that_is_too_long(each_kind):
+def test_a_state_that_is_too_long_is_refused(each_kind):
     ctx = holding(each_kind, TEXT)
     with pytest.raises(ContextFullError, match="300 tokens"):
         ctx.memory.restore(holding(each_kind, noise(300), n_ctx=512).memory.save())
     assert_continues(ctx, TEXT)
 
 
-def test_row_37_bytes_that_are_cut_off(pair):
+def test_a_state_that_is_cut_off_does_no_harm(pair):
     """The target is wiped; older versions leave it filled and wrong."""
     state = pair.memory.save(1)
     with pytest.raises(StateError, match="cut off"):

@@ -1,4 +1,4 @@
-"""Hazards 48 to 52 and 71 to 74: lifetimes, threads and processes."""
+"""Hazards of lifetimes, threads and processes."""
 
 import gc
 import logging
@@ -31,8 +31,8 @@ def lora(tiny_paths, tmp_path):
     return write_lora(tmp_path / "lora.gguf", tiny_paths["plain"])
 
 
-def test_row_48_the_model_is_closed_first(each_kind):
-    """Its contexts, vocabulary and grammars crash."""
+def test_contexts_and_samplers_outlive_a_closed_model(each_kind):
+    """Once the model is freed, its contexts, vocabulary and grammars crash."""
     ctx, sampler = holding(each_kind, TEXT), Sampler(each_kind, Sampling(grammar='root ::= "x"'))
     each_kind.close()
     with pytest.raises(ClosedError):
@@ -41,8 +41,8 @@ def test_row_48_the_model_is_closed_first(each_kind):
     assert_continues(ctx, TEXT)
 
 
-def test_row_49_closing_twice_and_use_after_it(plain):
-    """It crashes."""
+def test_closing_twice_is_harmless_and_use_after_closing_raises(plain):
+    """llama.cpp crashes."""
     ctx, sampler = holding(plain, TEXT), Sampler(plain)
     memory = ctx.memory
     for each in (ctx, ctx, sampler, sampler, plain, plain):
@@ -52,7 +52,7 @@ def test_row_49_closing_twice_and_use_after_it(plain):
             use()
 
 
-def test_row_50_samplers_share_no_stage(plain):
+def test_samplers_share_no_stage(plain):
     """A stage that is freed, or is in two chains, crashes when a chain is freed."""
     sampler = Sampler(plain, Sampling(grammar='root ::= "xy"', repeat_penalty=2))
     sampler.accept(ord("x"))
@@ -61,8 +61,8 @@ def test_row_50_samplers_share_no_stage(plain):
     assert clone.sample(holding(plain, TEXT)) == ord("y")
 
 
-def test_row_51_an_adapter_is_closed_in_use_or_after_its_model(plain, lora):
-    """It crashes."""
+def test_an_adapter_may_be_closed_in_use_or_after_its_model(plain, lora):
+    """llama.cpp crashes."""
     adapter, spare = Adapter(plain, lora), Adapter(plain, lora)
     expected = fresh(plain, TEXT, adapters=[adapter])
     with context(plain, adapters=[adapter]) as ctx:
@@ -72,7 +72,7 @@ def test_row_51_an_adapter_is_closed_in_use_or_after_its_model(plain, lora):
     spare.close()
 
 
-def test_row_52_changing_adapters_midway(plain, tiny_of, lora):
+def test_changing_adapters_computes_the_cache_again(plain, tiny_of, lora):
     """The old cache is used on; another model's adapter is applied, or aborts."""
     adapter, ctx = Adapter(plain, lora), holding(plain, TEXT)
     with pytest.raises(ValueError, match="another model"):
@@ -84,7 +84,7 @@ def test_row_52_changing_adapters_midway(plain, tiny_of, lora):
     assert_continues(ctx, [*TEXT, 7])
 
 
-def test_row_71_contexts_move_and_run_side_by_side(each_kind):
+def test_contexts_move_and_run_side_by_side(each_kind):
     """This works, and has to stay allowed."""
     parcels = [holding(each_kind, TEXT).send() for _ in range(4)]
     together = threading.Barrier(4)
@@ -98,8 +98,8 @@ def test_row_71_contexts_move_and_run_side_by_side(each_kind):
             assert_close(logits, fresh(each_kind, TEXT + noise(200)))
 
 
-def test_row_72_two_threads_in_one_context(each_kind):
-    """It aborts, crashes or answers wrongly, as does a free during a decode."""
+def test_a_second_thread_in_a_context_is_refused(each_kind):
+    """llama.cpp aborts, crashes or answers wrongly, as does a free during a decode."""
     ctx = holding(each_kind, TEXT)
     for use in (lambda: feed(ctx, [1]), ctx.close, ctx.memory.clear):
         with pytest.raises(WrongThreadError):
@@ -107,7 +107,7 @@ def test_row_72_two_threads_in_one_context(each_kind):
     assert_continues(ctx, TEXT)
 
 
-def test_row_73_decoding_after_a_fork(tiny_paths):
+def test_a_forked_child_decodes_in_new_contexts_only(tiny_paths):
     """Under GNU OpenMP the child hangs, even with a new model and context."""
     script = """
         import os, signal, sys, warnings
@@ -133,7 +133,7 @@ def test_row_73_decoding_after_a_fork(tiny_paths):
     assert run_python(script, tiny_paths["plain"]) == (0, "refused\n0\n", "")
 
 
-def test_row_74_the_log_comes_in_fragments_on_any_thread(tiny_of, caplog):
+def test_the_log_has_whole_lines_from_every_thread(tiny_of, caplog):
     """One global callback gets pieces of lines, from all threads at once."""
     gc.collect()
     lib.llama_time_us()  # delivers what earlier frees left

@@ -1,4 +1,4 @@
-"""Hazards 14 to 22: outputs, embeddings and encoders."""
+"""Hazards of outputs, embeddings and encoders."""
 
 import numpy as np
 import pytest
@@ -9,8 +9,8 @@ from tests.core.support import BOS, assert_close, context, feed, fresh, gap, hol
 TEXT = noise(20)
 
 
-def test_row_14_an_output_that_does_not_exist(each_kind):
-    """It returns NULL."""
+def test_logits_that_do_not_exist_are_an_index_error(each_kind):
+    """llama.cpp returns NULL."""
     with pytest.raises(IndexError, match="nothing has been decoded"):
         context(each_kind).logits()
     ctx = holding(each_kind, TEXT)
@@ -20,7 +20,7 @@ def test_row_14_an_output_that_does_not_exist(each_kind):
     assert_close(ctx.logits(19), fresh(each_kind, TEXT))
 
 
-def test_row_15_logits_that_are_kept(plain):
+def test_logits_are_a_copy(plain):
     """The next decode overwrites them, or leaves them dangling."""
     ctx = holding(plain, TEXT)
     kept = ctx.logits()
@@ -40,8 +40,8 @@ def test_row_15_logits_that_are_kept(plain):
         lambda memory: memory.restore(memory.save(1)),
     ],
 )
-def test_row_16_logits_after_an_edit(each_kind, edit):
-    """They are still those of the last decode."""
+def test_an_edit_discards_the_logits(each_kind, edit):
+    """llama.cpp still gives the logits of the last decode."""
     ctx = holding(each_kind, TEXT, n_seq_max=2)
     edit(ctx.memory)
     with pytest.raises(IndexError, match="edited"):
@@ -49,7 +49,7 @@ def test_row_16_logits_after_an_edit(each_kind, edit):
     assert_close(feed(ctx, [7]), fresh(each_kind, ctx.memory.tokens()))
 
 
-def test_row_17_pooling_over_several_micro_batches(each_kind):
+def test_a_pooled_text_is_never_split_between_micro_batches(each_kind):
     """Mean and CLS pooling see only one of them."""
     texts = [noise(30, seed) for seed in range(3)] + [noise(5), noise(9)]
     ctx = context(each_kind, embeddings=True, n_ubatch=32)
@@ -60,8 +60,8 @@ def test_row_17_pooling_over_several_micro_batches(each_kind):
     assert_close(ctx.embed(texts, normalize=False), np.array(means))
 
 
-def test_row_18_ranking(plain, tiny_with):
-    """With no ranking head, it gives a meaningless score."""
+def test_ranking_needs_a_classification_head(plain, tiny_with):
+    """With no ranking head, llama.cpp gives a meaningless score."""
     with pytest.raises(ValueError, match="no classification head"):
         context(plain, embeddings=True, pooling="rank")
     ranker = tiny_with("encoder", metadata={"{arch}.pooling_type": 4})
@@ -70,8 +70,8 @@ def test_row_18_ranking(plain, tiny_with):
     assert context(ranker, embeddings=True, pooling="cls").embed(["a"]).shape == (1, 64)
 
 
-def test_row_19_encoder_input_past_n_ubatch(tiny_of):
-    """It returns -1; older versions abort."""
+def test_encoder_input_past_n_ubatch_is_refused(tiny_of):
+    """llama.cpp returns -1; older versions abort."""
     ctx = context(tiny_of("t5"), n_ubatch=16)
     ctx.encode(noise(16))
     with pytest.raises(ContextFullError, match="takes 16"):
@@ -84,7 +84,7 @@ def test_row_19_encoder_input_past_n_ubatch(tiny_of):
 
 
 @pytest.mark.parametrize("embeddings", [False, True])
-def test_row_20_decoding_with_an_encoder(tiny_of, embeddings):
+def test_decoding_with_an_encoder_is_refused(tiny_of, embeddings):
     """BERT encodes instead, and all logits are 0."""
     ctx = context(tiny_of("encoder"), embeddings=embeddings)
     with pytest.raises(ValueError, match="embed"):
@@ -93,15 +93,15 @@ def test_row_20_decoding_with_an_encoder(tiny_of, embeddings):
     assert ctx.memory.tokens() == []
 
 
-def test_row_21_encoding_with_a_decoder(each_kind):
-    """It crashes."""
+def test_encoding_with_a_decoder_is_refused(each_kind):
+    """llama.cpp crashes."""
     ctx = context(each_kind)
     with pytest.raises(ValueError, match="no encoder"):
         ctx.encode(TEXT)
     assert_close(feed(ctx, TEXT), fresh(each_kind, TEXT))
 
 
-def test_row_22_an_encoder_decoder_out_of_order(tiny_of):
+def test_an_encoder_decoder_encodes_first_and_has_one_sequence(tiny_of):
     """T5 aborts on a decode before an encode, or two sequences; a second encode spoils one."""
     t5 = tiny_of("t5")
     with pytest.raises(ValueError, match="one sequence"):

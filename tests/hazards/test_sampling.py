@@ -1,4 +1,4 @@
-"""Hazards 61, 63 and 64: sampling."""
+"""Hazards of sampling."""
 
 import numpy as np
 import pytest
@@ -10,8 +10,8 @@ EVERYTHING = {"top_k": 0, "top_p": 1, "min_p": 0}
 LOGITS = np.linspace(3, -3, N_VOCAB)
 
 
-def test_row_61_no_selector_or_no_logits(plain):
-    """It aborts."""
+def test_a_sampler_always_has_a_selector_and_needs_logits(plain):
+    """llama.cpp aborts."""
     ctx, sampler = holding(plain, noise(5)), Sampler(plain, Sampling(1, **EVERYTHING))
     with pytest.raises(IndexError, match="no logits"):
         sampler.sample(ctx, 0)
@@ -19,7 +19,7 @@ def test_row_61_no_selector_or_no_logits(plain):
 
 
 @pytest.mark.parametrize("sampling", [None, Sampling(), Sampling(**EVERYTHING)])
-def test_row_63_logits_that_are_not_finite(plain, sampling):
+def test_logits_that_are_not_finite_are_refused(plain, sampling):
     """Greedy sampling gives the first token, and a random draw the last."""
     sampler, logits = Sampler(plain, sampling), np.full(N_VOCAB, -np.inf)
     with pytest.raises(GrammarError, match="no token is left"):
@@ -34,13 +34,13 @@ def test_row_63_logits_that_are_not_finite(plain, sampling):
 @pytest.mark.parametrize(
     "setting", [{"temperature": np.nan}, {"repeat_penalty": 0}, {"penalty_last_n": -1}]
 )
-def test_row_64_settings_out_of_range(setting):
+def test_settings_out_of_range_are_refused(setting):
     """The draw sticks on the last token, or the penalties are switched off."""
     with pytest.raises(ValueError, match=f"{next(iter(setting))} must be from"):
         Sampling(**setting)
 
 
-def test_row_64_and_those_that_overflow_within_it(plain):
+def test_a_temperature_near_zero_does_not_overflow(plain):
     peaked = np.array([14, *np.zeros(N_VOCAB - 1)])
     cooling = Sampling(1, temperature_range=1, temperature_exponent=10, **EVERYTHING)
     for sampling in (Sampling(1e-40), cooling):
@@ -50,8 +50,8 @@ def test_row_64_and_those_that_overflow_within_it(plain):
 
 
 @pytest.mark.parametrize("setting", [{"typical_p": 0.9}, {"mirostat": 1}])
-def test_row_64_and_a_probability_of_zero(plain, setting):
-    """Its logarithm makes NaN of every score."""
+def test_a_probability_of_zero_does_not_spoil_the_draw(plain, setting):
+    """The logarithm of zero makes NaN of every score."""
 
     def draws(floor):
         sampler = Sampler(plain, Sampling(1, seed=1, **EVERYTHING, **setting))
