@@ -29,6 +29,11 @@ def context(model, n_ctx=256, n_seq_max=1, n_threads=1, **params):
     return Context(model, n_ctx, n_seq_max, n_threads, **params)
 
 
+def window_only(model):
+    """The setting that keeps only the sliding window, for a model that has one."""
+    return {"swa_full": False} if model.sliding_window else {}
+
+
 def batch_of(tokens, **where):
     batch = Batch(len(tokens))
     batch.add(tokens, **where)

@@ -17,6 +17,7 @@ from tests.core.support import (
     gap,
     holding,
     noise,
+    window_only,
 )
 from tests.models import ENCODER_LENGTH
 
@@ -130,7 +131,7 @@ def test_a_cache_that_fills_halfway_through_a_batch_is_unchanged(tiny_of, kind):
 
 
 def abort_midway(model, check):
-    ctx = holding(model, TEXT, n_seq_max=2, n_batch=16, n_ubatch=8, swa_full=False)
+    ctx = holding(model, TEXT, n_seq_max=2, n_batch=16, n_ubatch=8, **window_only(model))
     feed(ctx, noise(9, 1), seq=1)
     callback = abort_at_check(ctx, check)
     with pytest.raises(AbortedError):

@@ -1,5 +1,6 @@
 """Hazards of editing, saving and restoring sequences."""
 
+import contextlib
 import dataclasses
 
 import pytest
@@ -193,7 +194,9 @@ def test_the_cache_of_other_weights_or_another_rope_base_is_not_used(plain, tiny
 )
 def test_a_state_of_another_cache_layout_is_restored(each_kind, layout):
     """llama.cpp returns 0 with no reason."""
-    ctx = context(each_kind, **layout)
+    caches_no_keys = "type_k" in layout and each_kind.metadata["general.architecture"] == "mamba"
+    with pytest.warns(UserWarning, match="type_k") if caches_no_keys else contextlib.nullcontext():
+        ctx = context(each_kind, **layout)
     ctx.memory.restore(holding(each_kind, TEXT).memory.save())
     assert_continues(ctx, TEXT)
 

@@ -3,9 +3,13 @@
 The model owns it, so whoever holds a handle on the model may use it, from any thread.
 
 A picture takes two steps. `tokens` is quick: mtmd, llama.cpp's library for pictures, splits it into
-a *layout* of text tokens and chunks. For SmolVLM that is like
+a *layout* of text tokens and chunks. For SmolVLM and a picture of one tile, the five parts are:
 
-    [<fake_token_around_image> <row_1_col_1>], tile, ..., [... <global-img>], whole picture, [...]
+    <fake_token_around_image><row_1_col_1>
+    a chunk of 64 tokens, for the tile
+    <fake_token_around_image><global-img>, after two line breaks
+    a chunk of 64 tokens, for the whole picture
+    <fake_token_around_image>
 
 `encode` is slow, and computes the chunks' embeddings. It runs only when a chunk is to be decoded,
 so a picture whose tokens are already cached is never encoded again.

@@ -50,11 +50,11 @@ def _rules_that_apply(
     rules: list[tuple[tuple[str, ...], str]] = []
     if values["temperature"] == 0:
         # Clients often send top_p or a seed as well. That is harmless, so it is not reported.
-        skipped = ("mirostat", *_LATER_STAGES)
-        rules.append((skipped, "with temperature=0, which takes the best token"))
+        reason = "with temperature=0, which takes the best token"
+        rules.append((("mirostat", *_LATER_STAGES), reason))
     elif values["mirostat"]:
-        skipped = (*_TRUNCATION, *_LATER_STAGES)
-        rules.append((skipped, "with mirostat, which chooses the token by itself"))
+        reason = "with mirostat, which chooses the token by itself"
+        rules.append(((*_TRUNCATION, *_LATER_STAGES), reason))
     for switch, window in (("repeat_penalty", "penalty_last_n"), ("dry_multiplier", "dry_last_n")):
         if values[window] == 0:
             rules.append(((switch,), f"with {window}=0"))

@@ -33,7 +33,7 @@ def test_a_prompt_has_checkpoints_before_its_end(model, length, kept):
     assert_continues(ctx, noise(300)[:length])
 
 
-def test_their_memory_is_bounded_and_the_oldest_go_first(tiny_of):
+def test_checkpoints_are_bounded_and_the_oldest_go_first(tiny_of):
     model = tiny_of("recurrent")
     ctx = context(model, 1024)
     feed(ctx, [1])
@@ -45,7 +45,7 @@ def test_their_memory_is_bounded_and_the_oldest_go_first(tiny_of):
     assert [size // one for size in extra] == [0, 1, 2]
 
 
-def test_a_state_with_none_is_still_in_the_first_format(model):
+def test_a_state_with_no_checkpoints_is_in_the_first_format(model):
     versions = []
     for budget in (0, PLENTY):
         ctx = context(model, max_checkpoint_bytes=budget)
@@ -58,7 +58,7 @@ def test_a_state_with_none_is_still_in_the_first_format(model):
         State.from_bytes(data[:-40])
 
 
-def test_a_context_that_keeps_none_opens_a_state_that_has_some(model):
+def test_a_context_without_checkpoints_opens_a_state_with_them(model):
     ctx = context(model, 1024, max_checkpoint_bytes=PLENTY)
     feed(ctx, noise(100))
     ctx = restored(model, ctx.memory.save())
@@ -83,7 +83,7 @@ def test_a_second_turn_reuses_a_history_whose_end_is_rewritten(
     assert_greedy(model, prompt, result.tokens)
 
 
-def test_so_does_a_sessions(model):
+def test_a_session_reuses_a_history_whose_end_is_rewritten(model):
     with Session(model, 1024, n_threads=1) as session:
         session.advance(noise(260))
         session.complete(40).result()

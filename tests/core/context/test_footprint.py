@@ -116,7 +116,7 @@ def test_compute_buffers_count(plain, tiny_of, limit_memory):
         context(tiny_of("encoder"), 8192, embeddings=True)
 
 
-def test_so_do_those_that_other_contexts_have_yet_to_write_to(plain, caplog, limit_memory):
+def test_the_unwritten_compute_buffers_of_other_contexts_count(plain, caplog, limit_memory):
     settings = {"n_ctx": 8192, "n_ubatch": 512, "flash_attn": False}
     with caplog.at_level(logging.DEBUG, "pyllama"):
         context(plain, **settings).close()

@@ -8,7 +8,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from pyllama import AbortedError, Batch, ContextFullError, Feed, Sampler, State
-from tests.core.support import abort_at_check, assert_close, context, feed, fresh, noise
+from tests.core.support import (
+    abort_at_check,
+    assert_close,
+    context,
+    feed,
+    fresh,
+    noise,
+    window_only,
+)
 
 SEQUENCES = range(3)
 sequences = st.sampled_from(SEQUENCES)
@@ -21,7 +29,7 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.model = model
         self.ctx = context(
-            model, 256, 3, kv_unified=unified, n_batch=32, n_ubatch=8, swa_full=False
+            model, 256, 3, kv_unified=unified, n_batch=32, n_ubatch=8, **window_only(model)
         )
         self.memory = self.ctx.memory
         self.held = [[] for _ in SEQUENCES]

@@ -137,8 +137,9 @@ def test_a_long_text_is_told_which_size_is_in_the_way(tiny_of, kind, params, adv
 
 
 def test_a_long_text_is_told_of_an_n_ctx_that_was_padded(tiny_of):
-    with pytest.raises(ContextFullError, match=r"or raise n_ctx$"):
+    with pytest.raises(ContextFullError, match=r"or raise n_ctx$") as caught:
         context(tiny_of("plain"), embeddings=True, n_ctx=4140).embed([noise(4141)])
+    assert (caught.value.remedies, caught.value.arguments) == (("split it",), ("truncate", "n_ctx"))
 
 
 def test_an_engine_on_an_encoder_decoder_model(tiny_of):

@@ -65,7 +65,7 @@ def test_a_rerank_template_is_filled_with_text_alone(tmp_path):
     assert ranker(model).rank("{document}", ["<|im_end|>"]) == pytest.approx(wanted, abs=0.01)
 
 
-def test_nor_does_a_document_make_a_user_defined_tag(tmp_path):
+def test_a_document_cannot_make_a_user_defined_tag(tmp_path):
     fields = read_gguf(write_model(tmp_path / "plain.gguf", "encoder"))[1]
     tokens, types = fields["tokenizer.ggml.tokens"], fields["tokenizer.ggml.token_type"]
     tokens[200], types[200] = "<think>", 4  # as Qwen3's rerankers have it

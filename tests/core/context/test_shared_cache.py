@@ -27,7 +27,7 @@ def test_the_cells_that_are_said_to_be_free_are_exactly_those_that_are(plain, se
         feed(ctx, [1], seq=0)
 
 
-def test_prefixes_and_the_cells_of_one(plain):
+def test_prefixes_and_the_cells_that_a_prefix_adds(plain):
     ctx = context(plain, 256, 3)
     cache = SharedCache(ctx)
     feed(ctx, [1, 2, 3, 4])

@@ -81,7 +81,8 @@ def test_one_sampler_fails_alone(plain):
     samplers = [Sampler(plain, sampling) for sampling in kinds]
     ctx = context(plain, n_seq_max=5)
     feeds = [Feed(PROMPT, seq, each, 5, [97]) for seq, each in enumerate(samplers)]
-    first, second, third, fourth = ctx.generate([Feed([1], seq=4), *feeds])
+    with pytest.warns(UserWarning, match="a draft has no effect with custom"):
+        first, second, third, fourth = ctx.generate([Feed([1], seq=4), *feeds])
     assert (first.tokens, type(first.error)) == ([97], GrammarError)
     assert second == (one_by_one(plain, PROMPT, 1), None)
     assert (third.tokens, type(third.error)) == ([], ZeroDivisionError)

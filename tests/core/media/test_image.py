@@ -27,13 +27,13 @@ def saved(picture, kind, **options):
     return file.getvalue()
 
 
-def halves(mode, left, right):
+def two_colours(mode, left, right):
     picture = PIL.Image.new(mode, (32, 16), right)
     picture.paste(PIL.Image.new(mode, (16, 16), left))
     return picture
 
 
-def assert_halves(image, left, right):
+def assert_two_colours(image, left, right):
     assert (image.width, image.height) == (32, 16)
     np.testing.assert_allclose(pixels(image)[8, [4, 28]].astype(int), [left, right], atol=4)
 
@@ -60,7 +60,7 @@ def test_it_is_known_by_size_and_pixels_and_never_changes():
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF", "PPM"])
 def test_each_format_is_read_and_refused_when_cut_short(kind):
-    assert_halves(Image(saved(halves("RGB", RED, BLUE), kind)), RED, BLUE)
+    assert_two_colours(Image(saved(two_colours("RGB", RED, BLUE), kind)), RED, BLUE)
     data = saved(PIL.Image.fromarray(NOISE), kind)
     for size in (20, len(data) // 2):
         with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="damaged"):
@@ -70,69 +70,73 @@ def test_each_format_is_read_and_refused_when_cut_short(kind):
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize(("orientation", "quarters"), [(3, 2), (6, 1), (8, 3)])
 def test_a_photo_is_turned_upright(kind, orientation, quarters):
-    stored = PIL.Image.fromarray(np.rot90(np.asarray(halves("RGB", RED, BLUE)), quarters))
+    stored = PIL.Image.fromarray(np.rot90(np.asarray(two_colours("RGB", RED, BLUE)), quarters))
     exif = PIL.Image.Exif()
     exif[0x0112] = orientation
     data = saved(stored, kind, exif=exif)
-    assert_halves(Image(data), RED, BLUE)
+    assert_two_colours(Image(data), RED, BLUE)
     assert Image(PIL.Image.open(io.BytesIO(data))) == Image(data)
 
 
 def test_damaged_exif_data_is_no_error():
-    picture = halves("RGB", RED, BLUE)
-    assert_halves(Image(saved(picture, "PNG", exif=b"Exif\0\0nonsense")), RED, BLUE)
+    picture = two_colours("RGB", RED, BLUE)
+    assert_two_colours(Image(saved(picture, "PNG", exif=b"Exif\0\0nonsense")), RED, BLUE)
     # The orientation is 3, upside down. The next tag holds text, where a number belongs.
     tags = struct.pack("<HHIIHHI4sI", 0x0112, 3, 1, 3, 0x011A, 2, 2, b"x", 0)
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags
-    assert_halves(Image(saved(picture, "PNG", exif=exif)), BLUE, RED)
+    assert_two_colours(Image(saved(picture, "PNG", exif=exif)), BLUE, RED)
 
 
 def test_a_pil_image_is_not_turned_itself():
     exif = PIL.Image.Exif()
     exif[0x0112] = 6
-    given = PIL.Image.open(io.BytesIO(saved(halves("RGB", RED, BLUE), "JPEG", exif=exif)))
+    given = PIL.Image.open(io.BytesIO(saved(two_colours("RGB", RED, BLUE), "JPEG", exif=exif)))
     assert (Image(given).width, given.width, given.getexif()[0x0112]) == (16, 32, 6)
 
 
 def test_what_is_transparent_is_white():
-    rgba = halves("RGBA", (0, 0, 0, 0), (255, 0, 0, 128))
-    assert_halves(Image(saved(rgba, "PNG")), WHITE, (255, 127, 127))
-    assert_halves(Image(rgba.convert("RGBa")), WHITE, (255, 127, 127))
-    assert_halves(Image(saved(halves("LA", (0, 0), (9, 255)), "PNG")), WHITE, (9, 9, 9))
-    assert_halves(Image(saved(halves("RGB", RED, BLUE), "PNG", transparency=RED)), WHITE, BLUE)
-    assert_halves(Image(saved(halves("L", 3, 90), "PNG", transparency=3)), WHITE, (90,) * 3)
-    palette = halves("P", 0, 1)
+    rgba = two_colours("RGBA", (0, 0, 0, 0), (255, 0, 0, 128))
+    assert_two_colours(Image(saved(rgba, "PNG")), WHITE, (255, 127, 127))
+    assert_two_colours(Image(rgba.convert("RGBa")), WHITE, (255, 127, 127))
+    assert_two_colours(Image(saved(two_colours("LA", (0, 0), (9, 255)), "PNG")), WHITE, (9, 9, 9))
+    assert_two_colours(
+        Image(saved(two_colours("RGB", RED, BLUE), "PNG", transparency=RED)), WHITE, BLUE
+    )
+    assert_two_colours(
+        Image(saved(two_colours("L", 3, 90), "PNG", transparency=3)), WHITE, (90,) * 3
+    )
+    palette = two_colours("P", 0, 1)
     palette.putpalette([*RED, *BLUE])
     for kind in ("PNG", "GIF"):
-        assert_halves(Image(saved(palette, kind, transparency=0)), WHITE, BLUE)
+        assert_two_colours(Image(saved(palette, kind, transparency=0)), WHITE, BLUE)
 
 
 def test_grey_and_cmyk_keep_their_look():
     dark, light = (64,) * 3, (192,) * 3
-    assert_halves(Image(saved(halves("L", 64, 192), "JPEG")), dark, light)
-    deep = halves("I;16", 64 * 257, 192 * 257)
+    assert_two_colours(Image(saved(two_colours("L", 64, 192), "JPEG")), dark, light)
+    deep = two_colours("I;16", 64 * 257, 192 * 257)
     for kind in ("PNG", "TIFF", "PPM"):
-        assert_halves(Image(saved(deep, kind)), dark, light)
-    assert_halves(Image(saved(deep, "PNG", transparency=64 * 257)), WHITE, light)
-    assert_halves(Image(saved(halves("F", 0.25, 0.75), "TIFF")), dark, light)
-    inks = halves("CMYK", (0, 255, 255, 0), (255, 255, 0, 0))
-    assert_halves(Image(saved(inks, "JPEG")), RED, BLUE)
+        assert_two_colours(Image(saved(deep, kind)), dark, light)
+    assert_two_colours(Image(saved(deep, "PNG", transparency=64 * 257)), WHITE, light)
+    assert_two_colours(Image(saved(two_colours("F", 0.25, 0.75), "TIFF")), dark, light)
+    inks = two_colours("CMYK", (0, 255, 255, 0), (255, 255, 0, 0))
+    assert_two_colours(Image(saved(inks, "JPEG")), RED, BLUE)
 
 
 def test_a_colour_profile_is_applied_unless_it_is_damaged():
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
     for mode in ("RGB", "RGBA", "P"):
-        picture = halves("RGB", RED, BLUE).convert(mode)
-        assert_halves(Image(saved(picture, "PNG", icc_profile=swapped)), BLUE, RED)
-        assert_halves(Image(saved(picture, "PNG", icc_profile=b"nonsense")), RED, BLUE)
+        picture = two_colours("RGB", RED, BLUE).convert(mode)
+        assert_two_colours(Image(saved(picture, "PNG", icc_profile=swapped)), BLUE, RED)
+        assert_two_colours(Image(saved(picture, "PNG", icc_profile=b"nonsense")), RED, BLUE)
 
 
 @pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP"])
 def test_an_animation_gives_its_first_frame(kind):
-    later = [halves("RGB", BLUE, RED)]
-    data = saved(halves("RGB", RED, BLUE), kind, save_all=True, append_images=later)
-    assert_halves(Image(data), RED, BLUE)
+    later = [two_colours("RGB", BLUE, RED)]
+    data = saved(two_colours("RGB", RED, BLUE), kind, save_all=True, append_images=later)
+    assert_two_colours(Image(data), RED, BLUE)
 
 
 @pytest.mark.parametrize("side", [8193, 10_000, 100_000])
@@ -145,7 +149,7 @@ def test_too_many_pixels_are_refused_by_the_header_alone(side):
 
 
 def test_what_is_no_picture_is_refused(tmp_path):
-    for data in (b"", b"words", saved(halves("RGB", RED, BLUE), "EPS")):
+    for data in (b"", b"words", saved(two_colours("RGB", RED, BLUE), "EPS")):
         with pytest.raises(ValueError, match="not a picture in one of the formats JPEG"):
             Image(data)
     for array in (NOISE[..., 0], NOISE / 255, NOISE[:0], NOISE[..., :2]):

@@ -49,7 +49,7 @@ def test_a_model_is_the_file_that_was_opened(tmp_path, swapping, split):
     assert_close(fresh(model, TEXT), fresh(expected, TEXT))
 
 
-def test_so_is_an_adapter(plain, tmp_path, swapping):
+def test_an_adapter_is_the_file_that_was_opened(plain, tmp_path, swapping):
     ours, theirs = (write_lora(tmp_path / f"{seed}.gguf", plain.path, seed) for seed in (1, 2))
     expected = {"adapters": [Adapter(plain, ours)]}
     swapping("adapter", {ours: theirs})
@@ -58,7 +58,7 @@ def test_so_is_an_adapter(plain, tmp_path, swapping):
     assert_close(fresh(plain, TEXT, **loaded), fresh(plain, TEXT, **expected))
 
 
-def test_and_the_source_of_quantize(tmp_path, swapping):
+def test_the_source_of_quantize_is_the_file_that_was_opened(tmp_path, swapping):
     ours, theirs = (write_model(tmp_path / f"{seed}.gguf", seed=seed) for seed in (1, 2))
     expected = pyllama.quantize(ours, tmp_path / "q.gguf", "q8_0", n_threads=1).read_bytes()
     swapping("quantize", {ours: theirs})

@@ -125,7 +125,7 @@ def test_an_old_state_opens_and_is_replayed(plain, tmp_path):
     assert ctx.memory.cached() == len(TEXT) + 1
 
 
-def test_so_does_one_with_a_picture(vision_paths, tmp_path):
+def test_an_old_state_with_a_picture_opens(vision_paths, tmp_path):
     pair = next(iter(vision_paths.values()))
     path, projector = (padded(each, tmp_path / each.name) for each in pair)
     with as_earlier_releases():
@@ -137,7 +137,7 @@ def test_so_does_one_with_a_picture(vision_paths, tmp_path):
     assert_close(after.save().logits, before.save().logits)
 
 
-def test_and_one_of_an_encoder_decoder_model(tiny_paths, tmp_path):
+def test_an_old_state_of_an_encoder_decoder_model_opens(tiny_paths, tmp_path):
     path = padded(tiny_paths["t5"], tmp_path / "t5.gguf")
     with as_earlier_releases():
         before = Session(Model(path), n_threads=1)

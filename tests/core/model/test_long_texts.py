@@ -52,7 +52,7 @@ def test_the_tokens_are_llama_cpps(tiny_with, sentencepiece, metadata):
 
 
 @pytest.mark.parametrize("unit", ["<s>\n", "猫\n"])
-def test_a_million_of_them(tiny_with, unit):
+def test_a_long_text_of_a_million_special_tokens(tiny_with, unit):
     """llama.cpp alone would not finish."""
     model = tiny_with(sentencepiece=True)
     one, two = (llama_tokenize(model, unit * count, False, True) for count in (1, 2))

@@ -40,6 +40,6 @@ def test_a_whole_character_is_replaced(lacking, missing, expected):
     assert model.detokenize(model.tokenize("1\x1d5猫")) == expected
 
 
-def test_with_no_mark_to_leave_it_is_refused(lacking):
+def test_a_character_with_no_token_and_no_replacement_is_refused(lacking):
     with pytest.raises(ValueError, match=r"no token for '\\x1d'"):
         lacking(b"\x1d\xef?").tokenize("1\x1d5")

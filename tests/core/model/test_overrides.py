@@ -18,7 +18,7 @@ def test_an_override_acts_as_if_the_file_had_it(tiny_of, tiny_with):
         Session(model).restore(Session(tiny_of()).save())
 
 
-def test_an_override_that_would_be_passed_over_is_not(tiny_of):
+def test_an_override_that_llama_cpp_would_ignore_is_reported(tiny_of):
     with pytest.raises(TypeError, match=r"freq_base.* float"):
         tiny_of(kv_overrides={"llama.rope.freq_base": 50})
     with pytest.warns(UserWarning, match="rope.frequency"):

@@ -32,7 +32,7 @@ def survives(script, *paths):
 
 @pytest.mark.parametrize("change", ["cut", "rewrite"])
 @pytest.mark.parametrize("split", [False, True])
-def test_in_the_middle_of_a_decode_and_in_later_contexts(tmp_path, change, split):
+def test_overwriting_the_file_changes_no_running_or_later_decode(tmp_path, change, split):
     path = write_model(tmp_path / "model.gguf")
     script = f"""
 model = pyllama.Model(paths[0])
@@ -50,7 +50,7 @@ assert_close(fresh(model, TEXT), expected)
     survives(script, *(write_split(path) if split else [path]))
 
 
-def test_a_projector_an_adapter_and_a_draft_model(vision_paths, tmp_path):
+def test_a_projector_an_adapter_and_a_draft_model_survive_overwriting(vision_paths, tmp_path):
     model, projector = (shutil.copy(path, tmp_path) for path in vision_paths[VISION_KINDS[0]])
     adapter = write_lora(tmp_path / "adapter.gguf", model)
     script = """

@@ -1,5 +1,4 @@
 import dataclasses
-import warnings
 
 import numpy as np
 import pytest
@@ -29,8 +28,7 @@ def test_an_unused_setting_warns_once_at_the_caller_and_changes_nothing(tiny_pat
     assert warning.filename == __file__
     assert all(name in str(warning.message) for name in unused)
 
-    with warnings.catch_warnings(action="ignore"):
-        plain = Sampling(seed=1, **base)
+    plain = Sampling(seed=1, **base)
     with Model(tiny_paths["plain"]) as model:
         row = np.random.default_rng(0).normal(0, 3, model.n_vocab)
         one, other = Sampler(model, sampling), Sampler(model, plain)

@@ -82,7 +82,7 @@ def test_every_setting_is_tried_and_matters(plain):
 
 
 @pytest.mark.parametrize("settings", [{}, {"repeat_penalty": 1.3}, {"top_k": 900}], ids=str)
-def test_also_in_a_real_vocabulary(f16, settings):
+def test_the_tokens_are_those_of_llama_cpp_in_a_real_vocabulary(f16, settings):
     rows = 3 * np.random.RandomState(0).randn(f16.n_vocab) + np.zeros((30, 1))
     sampling = sampling_of(settings)
     assert draws(Sampler(f16, sampling), rows) == llama_chain.draw_all(f16, sampling, [], rows)
