@@ -26,15 +26,25 @@ CONFIGURE = GIT_CEILING_DIRECTORIES="$(CURDIR)/.cache" cmake -S .cache/llama.cpp
 ORIGIN := $(if $(filter Darwin,$(shell uname)),@loader_path,$$ORIGIN)
 AS_PREFIX = -DBUILD_SHARED_LIBS=ON -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RPATH='$(ORIGIN)'
 
-.PHONY: run test lint docs install-other llama-source real-models llama-server
-.PHONY: portable-llama wheel test-wheel test-real test-tools test-vulkan gpu-check
+.PHONY: run test lint docs redis install-other llama-source real-models llama-server
+.PHONY: portable-llama wheel test-install test-ray test-wheel test-real test-tools test-vulkan gpu-check
 
 run: $(VENV)/.hub
 	@$(VENV)/bin/pyllama run --max-tokens 64 -- "$$PROMPT_TEXT"
 
-test: $(VENV)/.test $(SOURCE)
+# One process for each core. They share the cores, so llama.cpp's threads must sleep at a barrier.
+test: $(VENV)/.test $(SOURCE) redis
+	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest \
+		--numprocesses auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
+
+test-install: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -m install tests/install $(PYTEST_ARGS)
+
+test-ray: $(VENV)/.test redis
+	$(VENV)/bin/python -m pytest -m ray tests/server/test_ray.py $(PYTEST_ARGS)
+
+redis:
 	scripts/fetch-redis .cache/redis
-	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check

@@ -5,7 +5,7 @@ import pytest
 from pyllama.raw import build
 from tests.install.support import Installation, commit_working_tree, refusal, run
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.install
 
 NOT_POSIX = """
 import os, sys

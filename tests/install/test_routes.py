@@ -15,7 +15,7 @@ from tests.components import require_module
 from tests.install.support import PIP, Installation, commit_working_tree, refusal, run
 
 # The limit allows for compiling llama.cpp, which pip's cache has unless it was cleared.
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 
 BOTH_PACKAGES = """
 import logging, runpy, sys

@@ -18,7 +18,7 @@ from tests.redis_server import RedisServer
 from tests.server.serving import clients, events
 from tests.waiting import eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
+pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
 N_CTX = 60_000  # the tiny model never stops by itself, and takes minutes to fill this
 GREEDY = {"temperature": 0, "max_tokens": 8}
