@@ -22,22 +22,13 @@ _LINES = Path(__file__).with_name("last_release.txt").read_text("utf-8").splitli
 RELEASED = dict(line.split(": ", 1) for line in _LINES)
 IN_RAY = {name: what for name, what in RELEASED.items() if name.startswith("pyllama.ray")}
 
-# Names that were broken on purpose, each with some words of its upgrade row in the changelog.
-ACCEPTED_BREAKS = {"pyllama.ray.EngineDeployment.__call__": "`EngineDeployment`"}
-
-
-def unannounced(reasons):
-    unreleased = (ROOT / "CHANGELOG.md").read_text("utf-8").split("\n## ")[1]
-    announced = {name for name, words in ACCEPTED_BREAKS.items() if words in unreleased}
-    return {name: reason for name, reason in reasons.items() if name not in announced}
-
 
 def broken(prefix):
     return breaks({name: what for name, what in RELEASED.items() if name.startswith(prefix)})
 
 
 def test_the_released_api_is_kept():
-    assert unannounced(breaks({n: what for n, what in RELEASED.items() if n not in IN_RAY})) == {}
+    assert breaks({name: what for name, what in RELEASED.items() if name not in IN_RAY}) == {}
 
 
 def test_the_released_deployments_are_kept():
@@ -47,7 +38,7 @@ def test_the_released_deployments_are_kept():
     script = f"from tests.release.public_api import breaks; print(breaks({IN_RAY!r}))"
     environment = os.environ | public_api.RAY_ENVIRONMENT
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environment)
-    assert unannounced(ast.literal_eval(printed.decode())) == {}
+    assert ast.literal_eval(printed.decode()) == {}
 
 
 def test_type_checkers_and_programs_see_the_same_names():
