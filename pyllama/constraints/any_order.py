@@ -2,12 +2,16 @@
 
 A grammar that fixes the order loses data: once a model has written the second argument, the first
 is barred, though the model was about to write it. llguidance's parametric rules carry 64 bits,
-which here say what has been written. For a required "a" and an optional "b", they are:
+and here each bit records that one member has been written. For a required "a" (bit 0) and an
+optional "b" (bit 1), the rules are:
 
     members::_: a members_0::set_bit(0) %if bit_clear(0)
               | b members_0::set_bit(1) %if bit_clear(1)
     members_0::_: "," members::_ %if not(is_ones([0:2]))
                 | "}" %if is_ones([0:1])
+
+A member may come only while its bit is clear, a comma only while some bit is still clear, and the
+closing brace only once the bits of the required members are all set.
 """
 
 from collections.abc import Sequence
@@ -21,16 +25,16 @@ class Spelling(NamedTuple):
 
     key_and_value: str
     separator: str
-    """What follows it if another member does."""
+    """What follows the member if another member comes after it."""
     closer: str
-    """What follows it if it is the last."""
+    """What follows the member if it is the last."""
 
 
 class Member(NamedTuple):
     spellings: Sequence[Spelling]
     required: bool = False
     repeats: bool = False
-    """It stands for any number of keys that the schema does not list."""
+    """Whether the member stands for any number of keys that the schema does not list."""
 
 
 def any_order(
@@ -43,10 +47,12 @@ def any_order(
     """
     required = [index for index, member in enumerate(members) if member.required]
     optional = [i for i, member in enumerate(members) if not (member.required or member.repeats)]
-    # When the bits run out, the first required members come first, and optional ones may repeat.
+    # Required members get the lowest bits. If there are over 64 of them, the `leading` ones get no
+    # bit, and must come first and in order. An optional member with no bit could be written twice.
     leading, required = required[:-_BITS], required[-_BITS:]
     bits = {index: bit for bit, index in enumerate([*required, *optional][:_BITS])}
 
+    # The name of the rule for what follows a member, for each pair of a separator and a closer.
     endings: dict[tuple[str, str], str] = {}
     options, required_before = [], 0
     for index, member in enumerate(members):
@@ -61,7 +67,7 @@ def any_order(
             ending = endings.setdefault((separator, closer), f"{name}_{len(endings)}")
             options.append(f"{term} {ending}::{written}{_if(conditions)}")
 
-    always_more = len(leading) + len(bits) < len(members)
+    always_more = len(leading) + len(bits) < len(members)  # a member with no bit can always come
     more_is_left = [] if always_more else [f"not(is_ones([0:{len(bits)}]))"]
     is_complete = [f"is_ones([0:{len(required)}])"] if required else []
     rules = [f"{name}::_: " + "\n | ".join(options)]

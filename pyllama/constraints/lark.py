@@ -14,21 +14,26 @@ JSON_SPACE = rf" |\n[ \t]{{0,{MAX_INDENT}}}"
 """The white space that may stand between two parts of a JSON value."""
 
 OTHERWISE_END = "<otherwise_end>?"
-"""The last term of a grammar: here, any token that the grammar forbids is drawn as an ending."""
+"""A last term for a grammar, which lets the model end the text by writing something else.
+
+Where this term may come next, a token that the grammar forbids is not ruled out. If the sampler
+draws such a token, the result is an end-of-generation token in its place.
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Lark:
-    """A grammar whose first rule is `start`. Only its id, as in `<[123]>`, matches a control token.
+    """A grammar whose first rule is `start`.
 
-    Whatever a user wrote goes in through `literal` or a JSON term, and so stays text.
+    A control token is matched only by its id, as in `<[123]>`. Whatever a user wrote goes into the
+    grammar through `literal` or a JSON term, and so can never stand for a control token.
     """
 
     text: str
     trigger: tuple[int, ...] = ()
     """Anything may be generated until these tokens come in a row. The grammar is what follows."""
     subject: str = "grammar"
-    """What errors call it."""
+    """What error messages call the grammar, such as "JSON schema"."""
 
     def __post_init__(self) -> None:
         if "\0" in self.text:  # C would read only up to there
@@ -42,7 +47,7 @@ def literal(text: str) -> str:
 
 def json_value(schema_json: str) -> str:
     """The term that matches just the values of a JSON schema, or a `GrammarError` if none can."""
-    from pyllama.constraints.json_schema.checks import enforceable
+    from pyllama.constraints.json_schema.prepare import enforceable
 
     return json_term(enforceable(schema_json))
 
@@ -53,7 +58,7 @@ def json_term(schema: Schema) -> str:
 
 
 def llguidance_library(subject: str) -> bytes:
-    """The file that has llguidance's C API."""
+    """The path of the shared library that has llguidance's C API."""
     with needs_extra("json", f"A {subject}"):
         from llguidance import _lib
 

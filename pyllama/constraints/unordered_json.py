@@ -12,9 +12,8 @@ are written here as Lark rules, and only the values inside them are left to llgu
 import json
 
 from pyllama.constraints.any_order import Member, Spelling, any_order
-from pyllama.constraints.json_schema.arguments import standing_alone
-from pyllama.constraints.json_schema.checks import enforceable
-from pyllama.constraints.json_schema.closing import member_names
+from pyllama.constraints.json_schema.arguments import self_contained
+from pyllama.constraints.json_schema.closing import listed_keys
 from pyllama.constraints.json_schema.parts import (
     ENFORCED,
     Schema,
@@ -25,19 +24,21 @@ from pyllama.constraints.json_schema.parts import (
     reachable,
     refusal,
 )
-from pyllama.constraints.json_schema.values import Resolver
+from pyllama.constraints.json_schema.prepare import enforceable
+from pyllama.constraints.json_schema.values import CHARACTERS_PER_STEP, Resolver
 from pyllama.constraints.lark import JSON_SPACE, json_term, literal
 from pyllama.errors import GrammarError
 
+# The keywords that the rules written here enforce, for each type.
 _KEYWORDS = {
     "object": {"properties", "required", "additionalProperties", "minProperties"},
     "array": {"items", "additionalItems", "minItems", "maxItems"},
 }
-# A part with one of these goes to llguidance whole.
-_NOT_KNOWN_HERE = {"patternProperties", "maxProperties", "prefixItems", "enum", "const"}
-_UNIONS = ("anyOf", "oneOf")  # that no two branches of a oneOf fit is checked at the end
+# A part with one of these is left to llguidance as a whole, and so keeps its order of keys.
+_LEFT_TO_LLGUIDANCE = {"patternProperties", "maxProperties", "prefixItems", "enum", "const"}
+_UNIONS = ("anyOf", "oneOf")  # that only one branch of a oneOf fits is checked at the end
 _COMBINING = {"$ref", "allOf", *_UNIONS}
-_KINDS: dict[str, type] = {
+_PYTHON_TYPES: dict[str, type] = {
     **dict.fromkeys(["minProperties", "minItems", "maxItems"], int),
     **dict.fromkeys(["required", "allOf", *_UNIONS], list),
     "properties": dict,
@@ -45,11 +46,10 @@ _KINDS: dict[str, type] = {
 _ANY_KEY = r"/\x22([^\x22\\\x00-\x1f\x7f]|\\[\x22\\bfnrt]|\\u00[01][0-9a-fA-F])*\x22/"
 _MAX_RULES = 3000  # a grammar holds 65,000 symbols, and unions beside unions multiply
 _MAX_COUNT = 100_000  # a larger maxItems is left to the check at the end
-_CHARACTERS_PER_STEP = 20
 
 
 def unordered_json(schema_json: str, *, required_in_order: bool = False) -> str:
-    """The term for a schema's values. The caller must give the finished value to `check_fits`.
+    """The Lark term for a schema's values. The finished value must still go to `check_fits`.
 
     With `required_in_order`, required keys keep the schema's order, and only an optional key that
     the model has passed over may come later.
@@ -59,7 +59,9 @@ def unordered_json(schema_json: str, *, required_in_order: bool = False) -> str:
         return json_term(root)
     try:
         return _Grammar(root, required_in_order).term()
-    except GrammarError:  # too large, malformed or contradictory, which llguidance handles better
+    except GrammarError:
+        # The schema is too large for these rules, or it is faulty. llguidance can compile a large
+        # one, in a fixed order, and has better messages for a faulty one.
         return json_term(root)
 
 
@@ -71,23 +73,28 @@ def _has_optional_keys(part: Schema) -> bool:
 def _is_well_formed(part: Schema) -> bool:
     """Whether the keywords that are read here hold what the standard says."""
     return (
-        all(type(part.get(keyword, kind())) is kind for keyword, kind in _KINDS.items())
+        all(type(part.get(keyword, kind())) is kind for keyword, kind in _PYTHON_TYPES.items())
         and all(isinstance(name, str) for name in part.get("required", ()))
-        and all(part.get(keyword, 0) >= 0 for keyword, kind in _KINDS.items() if kind is int)
+        and all(part.get(keyword, 0) >= 0 for keyword, kind in _PYTHON_TYPES.items() if kind is int)
         and all(isinstance(child, dict | bool) for _, child in children(part))
     )
 
 
 class _Grammar:
-    """Has a rule for each list of schemas that one value must fit all at once."""
+    """Writes the rules for one schema.
+
+    Through `$ref` and `allOf`, a value may have to fit several parts at once. So a rule stands for
+    a list of parts, and each different list gets one rule.
+    """
 
     def __init__(self, root: Schema, required_in_order: bool) -> None:
         self._root, self._resolver = root, Resolver(root)
         self._required_in_order = required_in_order
         self._rules: list[str] = []
+        # A rule's name, by the `id`s of its parts or, if it is left to llguidance, its JSON text.
         self._names: dict[object, str] = {}
-        self._todo: list[tuple[str, list[Schema]]] = []
-        # For each schema's id: the schema, kept so that its id stays its own, and `_own_parts`.
+        self._todo: list[tuple[str, list[Schema]]] = []  # rules with a name, but no body yet
+        # The results of `_own_parts`, by `id`. Each holds its schema, so that no `id` is reused.
         self._split: dict[int, tuple[Schema, list[Schema]]] = {}
 
     def term(self) -> str:
@@ -115,6 +122,8 @@ class _Grammar:
         return self._names[key]
 
     def _body(self, name: str, parts: list[Schema]) -> str:
+        """The right-hand side of the rule `name`."""
+        # A union becomes one alternative for each branch, which must fit the other parts too.
         if union := next((part for part in parts if "anyOf" in part), None):
             others = [part for part in parts if part is not union]
             branches = ([*others, branch] for branch in union["anyOf"])
@@ -124,7 +133,7 @@ class _Grammar:
             return " | ".join(map(self._value, possible))
         types, keywords = self._types([*parts]), {key for part in parts for key in part}
         own: dict[str, str | None] = {}
-        if keywords.isdisjoint(_NOT_KNOWN_HERE):
+        if keywords.isdisjoint(_LEFT_TO_LLGUIDANCE):
             if "object" in types and keywords & _KEYWORDS["object"]:
                 own["object"] = self._object(name, parts)
             if "array" in types and "items" in keywords:
@@ -140,16 +149,17 @@ class _Grammar:
         return " | ".join(options)
 
     def _object(self, name: str, parts: list[Schema]) -> str | None:
+        """The term for the objects that fit, or None to leave them to llguidance."""
         required = {key for part in parts for key in as_list(part.get("required"))}
         least = max(part.get("minProperties", 0) for part in parts)
         others = [part.get("additionalProperties", True) for part in parts]
-        keys, members = member_names(parts), []
+        keys, members = listed_keys(parts), []
         for key in keys:
             pairs = zip(parts, others, strict=True)
             schemas = [as_dict(part.get("properties")).get(key, other) for part, other in pairs]
             if key in required or self._types(schemas):
                 members.append(self._member(literal(quoted(key)), schemas, key in required))
-        if self._types(others):
+        if self._types(others):  # keys that the schema does not list are allowed too
             listed = " | ".join(literal(quoted(key)) for key in keys)
             self._rules.append(f"{name.upper()}_KEY: {_ANY_KEY}" + f" & ~({listed})" * bool(keys))
             members.append(self._member(f"{name.upper()}_KEY", others)._replace(repeats=True))
@@ -165,6 +175,7 @@ class _Grammar:
         return Member([Spelling(f'{key} ":" {self._value(schemas)}', '","', '"}"')], required)
 
     def _array(self, parts: list[Schema]) -> str | None:
+        """The term for the arrays that fit, or None to leave them to llguidance."""
         items = [part["items"] for part in parts if "items" in part]
         is_tuple = any(isinstance(each, list) for each in items)
         if is_tuple or self._types(items).isdisjoint(("object", "array")):
@@ -179,32 +190,36 @@ class _Grammar:
         return f'"[" {item} {further} "]"' + ' | "[" "]"' * (not least)
 
     def _left_to_llguidance(self, parts: list[Schema]) -> str:
-        schema = standing_alone(self._root, parts[0] if len(parts) == 1 else {"allOf": parts})
+        schema = self_contained(self._root, parts[0] if len(parts) == 1 else {"allOf": parts})
         text = json.dumps(schema) if parts else "{}"
         if text not in self._names:
-            self._resolver.spend(len(text) // _CHARACTERS_PER_STEP)
+            self._resolver.spend(len(text) // CHARACTERS_PER_STEP)
             self._names[text] = f"value_{len(self._names)}"
             self._rules.append(f"{self._names[text]}: {json_term(json.loads(text))}")
         return self._names[text]
 
     def _types(self, schemas: list[object]) -> frozenset[str]:
+        """The types of the values that fit all of these. It is empty if there is no such value."""
         both = {"allOf": schemas}
         has_no_value = self._resolver.listed_values(both) == {}
         return frozenset() if has_no_value else self._resolver.types_of(both)
 
     def _flattened(self, schemas: list[object]) -> list[Schema]:
-        """The same demands as parts with no `$ref` or `allOf`, and each union as an `anyOf`."""
+        """Parts that together mean the same as the schemas, but have no `$ref` or `allOf`."""
         parts: list[Schema] = []
         todo, seen = schemas[::-1], set()
         while todo:
             if isinstance(schema := todo.pop(), dict) and id(schema) not in seen:
                 seen.add(id(schema))
                 parts += self._own_parts(schema)
-                todo += self._resolver.joined(schema)[::-1]
+                todo += self._resolver.conjuncts(schema)[::-1]
         return list({id(part): part for part in parts}.values())
 
     def _own_parts(self, schema: Schema) -> list[Schema]:
-        """Made once for each schema, since a rule is found by the identity of its parts."""
+        """Split a schema into a part with its plain keywords, and an `anyOf` for each union.
+
+        The result is remembered, because a rule is found by the `id`s of its parts.
+        """
         if id(schema) not in self._split:
             if not _is_well_formed(schema):
                 raise refusal("#", "a keyword has a value of the wrong type")

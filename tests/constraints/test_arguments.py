@@ -9,7 +9,7 @@ from pyllama.constraints.json_schema.arguments import (
     closed,
     of_types,
 )
-from pyllama.constraints.json_schema.leftovers import check_fits
+from pyllama.constraints.json_schema.validation import check_fits
 from pyllama.constraints.lark import Lark, json_value
 from pyllama.constraints.unordered_json import unordered_json
 from pyllama.errors import GrammarError

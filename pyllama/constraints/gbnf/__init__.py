@@ -1,4 +1,8 @@
-"""GBNF, llama.cpp's grammar notation, compiled for our own matcher (native/recognizer.h)."""
+"""GBNF, llama.cpp's grammar notation, compiled for pyllama's own matcher in C++.
+
+`parser` reads the text into `rules`, `analysis` finds out what each rule can match, and `program`
+turns the rules into the automaton that the matcher runs.
+"""
 
 import array
 from collections.abc import Callable

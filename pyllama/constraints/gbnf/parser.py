@@ -1,4 +1,16 @@
-"""Reads the text of a grammar."""
+"""Reads the text of a grammar into flat `Rule`s.
+
+Each group, and each repeated item, becomes a rule without a name. So
+
+    root ::= "a" ("b" | [c-e])*
+
+gives two rules, with these alternatives:
+
+    root:     [b"a", Call(unnamed, least=0, most=None)]
+    unnamed:  [b"b"] and [Characters(((99, 101),))]
+
+The parser keeps the open groups in a list and does not recurse, so no grammar overflows the stack.
+"""
 
 import re
 import sys
@@ -32,6 +44,7 @@ _HEX_ESCAPE = re.compile(r"x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}")
 _ESCAPES = {"t": "\t", "r": "\r", "n": "\n"} | {symbol: symbol for symbol in '\\"[]-'}
 _REPETITIONS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _ANY = Characters(complement([SURROGATES], LAST_CODE_POINT))
+# Advice to add to the error when one of these characters comes where it cannot.
 _HINTS = {
     "_": "a rule's name has only letters, digits and dashes",
     "|": "to continue a rule on the next line, end the line before with the |",
@@ -59,9 +72,9 @@ class _Parser:
         self.last_token = n_vocab - 1
         self.named: dict[str, Rule] = {}
         self.unnamed: list[Rule] = []
-        self.rule_for: dict[Term, Rule] = {}  # each term that is repeated
+        self.rule_for: dict[Term, Rule] = {}  # the unnamed rule that holds each repeated term
         self.open_groups: list[Rule] = []
-        self.named_tokens: list[tuple[int, int]] = []
+        self.named_tokens: list[tuple[int, int]] = []  # the ranges of ids in token references
 
     def grammar(self) -> Grammar:
         self.match(_SPACE_AND_LINES)
@@ -95,7 +108,7 @@ class _Parser:
             raise self.error("this group is never closed; add a )", self.open_groups[-1].offset)
 
     def extend(self, rule: Rule, symbol: str) -> None:
-        """Read one more piece of the rule, which begins with `symbol`."""
+        """Read the item or operator that begins with `symbol`, and add it to the rule."""
         self.count_item()
         start, terms = self.offset, rule.alternatives[-1]
         if self.take("|"):
@@ -136,6 +149,7 @@ class _Parser:
         return Call(self.rule_name('"text", [characters], a (group) or a rule\'s name'))
 
     def rule_name(self, expected: str) -> Rule:
+        """Read a name and return its rule, which has no alternatives until it is defined."""
         start = self.offset
         if not (name := self.match(_NAME)):
             raise self.unexpected(expected)
@@ -146,6 +160,7 @@ class _Parser:
         return self.unnamed[-1]
 
     def repeated(self, term: Term) -> Term:
+        """Read an operator such as * or {2,5}, and return the term that repeats `term` so."""
         start = self.offset
         self.offset += 1
         least, most = _REPETITIONS.get(self.text[start]) or self.bounds(start)
@@ -158,6 +173,7 @@ class _Parser:
         return Call(self.rule_for[term], least, most)
 
     def bounds(self, start: int) -> tuple[int, int | None]:
+        """Read the rest of {n}, {n,} or {n,m}, whose opening brace is at `start`."""
         self.skip_space()
         least = self.number()
         most: int | None = least
@@ -206,6 +222,7 @@ class _Parser:
         return Characters(complement([*excluded, SURROGATES], LAST_CODE_POINT))
 
     def character(self, opened_at: int, closer: str) -> int:
+        """Read one character or escape inside quotes or a class, and return its code point."""
         if not self.peek():
             raise self.error(f"this is never closed; add a {closer}", opened_at)
         if not self.take("\\"):
@@ -256,6 +273,7 @@ class _Parser:
         return self.text[self.offset : self.offset + 1]
 
     def take(self, symbols: str) -> bool:
+        """If these characters come next, move past them."""
         if found := self.text.startswith(symbols, self.offset):
             self.offset += len(symbols)
         return found
@@ -271,6 +289,7 @@ class _Parser:
         return found[0]
 
     def skip_space(self) -> None:
+        """Skip spaces and comments. A line break ends the rule, except inside a group."""
         self.match(_SPACE_AND_LINES if self.open_groups else _SPACE)
 
     def unexpected(self, expected: str) -> GrammarError:

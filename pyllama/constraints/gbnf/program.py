@@ -1,8 +1,19 @@
-"""Turns rules into the automaton that native/recognizer.cpp runs.
+"""Turns rules into the automaton that the matcher in C++ (recognizer.cpp) runs.
 
-A program is a list of states, each four integers: an `Op`, `first`, `last` and `next`. State 0 is
-the only RETURN, the rules' first states follow it, callers first, and matching starts at the last
-state. From every state that can be reached, the text can be finished.
+A program is a list of states, each four integers: an `Op`, `first`, `last` and `next`. The grammar
+`root ::= "a" [0-9]?` gives:
+
+    0  RETURN
+    1  FORK  3 and 3        the entry of the unnamed rule for [0-9]
+    2  FORK  5 and 5        the entry of root
+    3  BYTE  "0" to "9", then 0
+    4  FORK  1 and 0        a digit, or nothing more
+    5  BYTE  "a", then 4
+    6  CALL  2, then 0
+
+State 0 is the only RETURN. The rules' entry states follow it, each before those of the rules that
+it can begin with. Matching starts at the last state. From every state that can be reached, the text
+can be finished, so the matcher never leads a model into a dead end.
 """
 
 import array
@@ -18,16 +29,18 @@ from pyllama.errors import GrammarError
 MAX_STATES = 1_000_000
 
 _RETURN = 0
-_TRIE_DEPTH = 32
+_TRIE_DEPTH = 32  # alternatives share at most this many bytes, which bounds the recursion
 
 
 class Op(enum.IntEnum):
-    RETURN = 0  # go back to those who called the rule
+    RETURN = 0  # the rule is matched, so go on in each rule that called it
     FORK = 1  # go on at both `first` and `next`
     CALL = 2  # match the rule that begins at `first`, then go on at `next`
     BYTE = 3  # read a byte from `first` to `last`, and go on at `next`
-    TOKEN = 4  # likewise a whole token
-    NAMED = 5  # never reached: says that references name the tokens `first` to `last`
+    TOKEN = 4  # read a whole token whose id is from `first` to `last`, and go on at `next`
+    # Never reached. It only records that token references name the ids from `first` to `last`, so
+    # that the matcher does not also read those tokens as text.
+    NAMED = 5
 
 
 def assemble(grammar: Grammar, analysis: Analysis) -> "array.array[int]":
@@ -41,21 +54,26 @@ def assemble(grammar: Grammar, analysis: Analysis) -> "array.array[int]":
 
 
 class _Assembler:
-    """Builds backwards: a method takes the state that comes after, and returns its own first."""
+    """Builds the program from the end of each rule to its start.
+
+    A method takes `then`, the state at which matching goes on afterwards. It adds the states for
+    one term, and returns the number of the first of them.
+    """
 
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
         self.words = array.array("i", (Op.RETURN, 0, 0, 0))
+        # A rule may be called before it is built, so each gets an entry state that `define` fills.
         self.entries = {
             rule: self.fork(_RETURN, _RETURN)
             for rule in analysis.callers_first
-            if rule in analysis.finishing
+            if rule in analysis.productive
         }
 
     def define(self, rule: Rule) -> None:
         options = []
         for terms in rule.alternatives:
-            if all(map(self.analysis.can_finish, terms)):
+            if all(map(self.analysis.is_productive, terms)):
                 if terms and isinstance(terms[0], bytes):
                     options.append((terms[0], self.sequence(terms[1:], _RETURN)))
                 else:
@@ -64,7 +82,10 @@ class _Assembler:
         self.redirect(self.entries[rule], body, body)
 
     def trie(self, options: list[tuple[bytes, int]], depth: int) -> int:
-        """Any of the texts, each with its own next state. Shared prefixes keep long lists cheap."""
+        """Match any one of the options, each of which is a text and the state that follows it.
+
+        Texts that begin alike share their first states, so a long list of words is cheap to match.
+        """
         starts = []
         for head, members in itertools.groupby(sorted(options), lambda option: option[0][:1]):
             group = list(members)
@@ -85,6 +106,7 @@ class _Assembler:
                     then = self.any_of([self.byte_ranges(run, then) for run in runs])
                 case Tokens(ranges):
                     then = self.any_of([self.state(Op.TOKEN, *span, then) for span in ranges])
+                # A rule with no entry matches nothing. Its call is optional here, and is skipped.
                 case Call() if term.rule in self.entries:
                     then = self.repetition(term, then)
         return then
@@ -103,9 +125,11 @@ class _Assembler:
 
     def call(self, rule: Rule, then: int) -> int:
         if then == _RETURN:
-            return self.entries[rule]  # a tail call is a jump, so right recursion piles up nothing
+            # A call at the end of a rule is a plain jump, so right recursion takes no memory.
+            return self.entries[rule]
         call = self.state(Op.CALL, self.entries[rule], 0, then)
-        # With a way round an empty match, the matcher knows all of a rule's callers on entering it.
+        # The matcher gathers all of a rule's callers before it enters the rule, so it cannot return
+        # from a rule that has read nothing. A fork past the call stands for that empty match.
         return self.fork(call, then) if rule in self.analysis.nullable else call
 
     def literal(self, text: bytes, then: int) -> int:
@@ -128,6 +152,7 @@ class _Assembler:
         return self.state(Op.FORK, one, 0, other)
 
     def redirect(self, fork: int, one: int, other: int) -> None:
+        """Set the two targets of a fork that had to be made before they were known."""
         self.words[4 * fork + 1], self.words[4 * fork + 3] = one, other
 
     def state(self, op: Op, first: int, last: int, then: int) -> int:

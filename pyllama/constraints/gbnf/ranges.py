@@ -9,7 +9,7 @@ SURROGATES = (0xD800, 0xDFFF)
 
 
 def complement(ranges: Iterable[tuple[int, int]], top: int) -> Ranges:
-    """What lies from 0 to `top` and in none of the ranges, in order."""
+    """The integers from 0 to `top` that are in none of the ranges, as sorted ranges."""
     gaps = []
     start = 0
     for first, last in [*sorted(ranges), (top + 1, top + 1)]:
@@ -20,12 +20,19 @@ def complement(ranges: Iterable[tuple[int, int]], top: int) -> Ranges:
 
 
 def union(ranges: Iterable[tuple[int, int]], top: int) -> Ranges:
-    """What lies from 0 to `top` and in one of the ranges, in order."""
+    """The integers from 0 to `top` that are in any of the ranges, as sorted and merged ranges."""
     return complement(complement(ranges, top), top)
 
 
 def utf8_sequences(first: int, last: int) -> Iterator[Ranges]:
-    """Split code points, none a surrogate, into runs in which each byte has a range of its own."""
+    """The UTF-8 of the code points from `first` to `last`, as sequences of ranges of bytes.
+
+    There must be no surrogate among them. U+00E0 to U+0101 gives two sequences, since the second
+    byte has another range after C3 than after C4:
+
+        C3 followed by A0 to BF
+        C4 followed by 80 to 81
+    """
     cut = next((cut for cut in _cuts(first, last) if first < cut <= last), None)
     if cut is None:
         yield tuple(zip(chr(first).encode(), chr(last).encode(), strict=True))
@@ -35,6 +42,7 @@ def utf8_sequences(first: int, last: int) -> Iterator[Ranges]:
 
 
 def _cuts(first: int, last: int) -> Iterator[int]:
+    """The code points at which a new sequence may have to begin."""
     yield from (0x80, 0x800, 0x10000)  # where the encoding grows by a byte
     for trailing_bytes in range(1, len(chr(last).encode())):
         # Where an earlier byte varies, the later ones must run through all their values.

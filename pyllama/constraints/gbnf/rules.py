@@ -22,7 +22,7 @@ class Tokens:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """A rule, so many times over. A `most` of None is no bound."""
+    """A rule, matched from `least` to `most` times. A `most` of None means no upper bound."""
 
     rule: "Rule"
     least: int = 1
@@ -34,7 +34,7 @@ Term = bytes | Characters | Tokens | Call
 
 @dataclass(eq=False, slots=True, repr=False)
 class Rule:
-    offset: int  # in the text: of its definition or, until there is one, of its first use
+    offset: int  # where the text defines the rule or, until it does, where it first uses the rule
     name: str | None = None
     alternatives: list[list[Term]] = field(default_factory=list)
 
@@ -44,9 +44,10 @@ class Grammar:
     text: str
     root: Rule
     rules: list[Rule]
-    named_tokens: Ranges
+    named_tokens: Ranges  # the ids that token references name, which are never read as text
 
 
 def error_at(text: str, offset: int, problem: str) -> GrammarError:
+    """An error that gives the line and column of this offset in the grammar's text."""
     lines = text[:offset].replace("\r\n", "\n").replace("\r", "\n").split("\n")
     return GrammarError(f"line {len(lines)}, column {len(lines[-1]) + 1} of the grammar: {problem}")

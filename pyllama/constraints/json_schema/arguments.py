@@ -1,50 +1,56 @@
-"""A tool's parameters one by one, for the formats that write each argument by itself."""
+"""Splits a tool's parameters into a schema for each argument.
+
+Some chat templates write a call's arguments not as one JSON object but one by one, as in
+`<parameter=city>Oslo</parameter>`. The grammar and the parser then need each argument by itself:
+
+    >>> [city] = arguments_of(closed('{"properties": {"city": {"type": "string"}}}'))
+    >>> city.name, city.required, city.types, city.schema
+    ('city', False, frozenset({'string'}), '{"type": "string"}')
+
+Such a template also writes a string without quotes, and `bare_string` gives the terminal for that.
+"""
 
 import json
-import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from pyllama.constraints.json_schema.checks import (
-    MAX_LENGTH,
-    enforceable,
-    parsed,
-)
 from pyllama.constraints.json_schema.closing import (
     close_objects,
+    listed_keys,
     may_need_more_keys,
-    member_names,
 )
-from pyllama.constraints.json_schema.leftovers import Patterns, member_rules
 from pyllama.constraints.json_schema.parts import (
+    DEPENDENCIES,
     ENFORCED,
     MAP_TO_SCHEMAS,
     Schema,
     as_dict,
     as_list,
     children,
+    conditions,
     is_number,
     quoted,
     reachable,
     refusal,
     resolve,
 )
+from pyllama.constraints.json_schema.patterns import Searcher, as_lark_terminal
+from pyllama.constraints.json_schema.prepare import (
+    MAX_LENGTH,
+    enforceable,
+    parsed,
+)
 from pyllama.constraints.json_schema.rewrites import rewrite
 from pyllama.constraints.json_schema.values import (
+    CHARACTERS_PER_STEP,
     Resolver,
     is_combined,
     own_types,
     own_values,
 )
 
-_OF_THE_ROOT = ("$defs", "definitions", "$schema", "$id")
-_CHARACTERS_PER_STEP = 20
-_NOTHING = r"/[^\s\S]/"
-_REGEX_PIECE = re.compile(r"\\[pPxu]\{[^}]*\}|\\.|\[\^?\]?|.", re.DOTALL)
-_IN_LARK = {
-    **{r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9a-zA-Z_]", r"\W": "[^0-9a-zA-Z_]"},
-    **{"/": r"\/", "\n": r"\n", "\r": r"\r", "\0": r"\x00"},
-}
+_ROOT_KEYWORDS = ("$defs", "definitions", "$schema", "$id")
+_NOTHING = r"/[^\s\S]/"  # a terminal that no text matches
 
 
 class Argument(NamedTuple):
@@ -54,11 +60,11 @@ class Argument(NamedTuple):
     types: frozenset[str]
     """The JSON types that it allows. Where any number fits, "integer" is there with "number"."""
     schema: str
-    """It stands alone: what it refers to comes along."""
+    """JSON text, which holds a copy of every definition that it refers to."""
 
 
 def closed(parameters_json: str) -> str:
-    """A tool's parameters, as an object without keys that nobody listed. `{}` allows none."""
+    """A tool's parameters as an object that allows only the listed keys. `{}` allows no key."""
     root = parsed("{}" if parameters_json.strip() in ("", "null") else parameters_json)
     types = Resolver(root).types_of(root)
     if "object" not in types:
@@ -67,6 +73,7 @@ def closed(parameters_json: str) -> str:
     if types != {"object"}:
         root["type"] = "object"
     close_objects(root)
+    # An inner object that lists no keys is a free-form one, but such a tool has no parameters.
     on_other_keys = ("additionalProperties", "propertyNames", "minProperties")
     is_plain = not (is_combined(root) or may_need_more_keys(root))
     if is_plain and root.keys().isdisjoint(on_other_keys) and not root.get("properties"):
@@ -76,27 +83,27 @@ def closed(parameters_json: str) -> str:
 
 
 def arguments_of(parameters_json: str) -> list[Argument]:
-    """In the schema's order, without those that no value fits."""
+    """The arguments in the schema's order. An optional one that no value fits is left out."""
     root = parsed(parameters_json)
     rewrite(root, reachable(root))
     resolver = Resolver(root)
-    group = resolver.applied(root)
+    group = resolver.applicable(root)
     if any("anyOf" in part or "oneOf" in part for part in group):
         problem = "this model writes each argument by itself, and so cannot choose among objects"
         raise refusal("#", f"{problem}; move the anyOf or oneOf into one property")
     required = [str(name) for part in group for name in as_list(part.get("required"))]
-    arguments, patterns = [], Patterns()
+    arguments, searcher = [], Searcher()
     rules_by_name: dict[str | None, list[object]] = {
-        name: [rule for part in group for rule in member_rules(part, name, patterns)]
-        for name in member_names(group)
+        name: [rule for part in group for rule in searcher.schemas_for_key(part, name)]
+        for name in listed_keys(group)
     }
     rules_by_name[None] = [_rule_for_other_keys(part) for part in group]
     for name, every_rule in rules_by_name.items():
         rules = [rule for rule in every_rule if rule is not True]
         schema = rules[0] if len(rules) == 1 else {"allOf": rules or [True]}
         if types := resolver.types_of(schema):
-            text = json.dumps(standing_alone(root, schema))
-            resolver.spend(len(text) // _CHARACTERS_PER_STEP)
+            text = json.dumps(self_contained(root, schema))
+            resolver.spend(len(text) // CHARACTERS_PER_STEP)
             arguments.append(Argument(name, name in required, types, text))
         elif name in required:
             raise refusal("#", f"no value fits the required {name!r}; correct its 'type' or 'enum'")
@@ -104,11 +111,13 @@ def arguments_of(parameters_json: str) -> list[Argument]:
 
 
 def _rule_for_other_keys(part: Schema) -> object:
-    """Whether a key matches the pattern that its value fits is left to the check at the end."""
-    by_pattern, other = (
-        as_dict(part.get("patternProperties")),
-        part.get("additionalProperties", True),
-    )
+    """The schema for the value of a key that the part does not list.
+
+    The key is not known here, so the value may fit the schema of any of the `patternProperties`.
+    The check of the finished call tells whether it fits the right one.
+    """
+    by_pattern = as_dict(part.get("patternProperties"))
+    other = part.get("additionalProperties", True)
     return {"anyOf": [*by_pattern.values(), other]} if by_pattern else other
 
 
@@ -116,21 +125,21 @@ def of_types(schema_json: str, types: Collection[str]) -> str:
     """The same schema, narrowed to these JSON types."""
     root = parsed(schema_json)
     narrowed = {"allOf": [root, {"type": sorted(types)} if types else False]}
-    return json.dumps(standing_alone(root, narrowed))
+    return json.dumps(self_contained(root, narrowed))
 
 
-def standing_alone(root: Schema, start: object) -> Schema:
-    """A copy of a part, with a copy of all that it refers to."""
+def self_contained(root: Schema, start: object) -> Schema:
+    """A copy of the part `start`, with a copy of all that it refers to in its own `$defs`."""
     names: dict[str, str] = {}
     todo: list[str] = []
 
     def copied(part: object) -> object:
         if not isinstance(part, dict):
             return part
-        kept = {key: value for key, value in part.items() if key not in _OF_THE_ROOT}
-        for keyword in {step.partition("/")[0] for step, _ in children(part)}:
+        kept = {key: value for key, value in part.items() if key not in _ROOT_KEYWORDS}
+        for keyword in {step.partition("/")[0] for step, _ in (*children(part), *conditions(part))}:
             held = part[keyword]
-            if keyword in MAP_TO_SCHEMAS:
+            if keyword in MAP_TO_SCHEMAS or keyword in DEPENDENCIES:
                 kept[keyword] = {name: copied(inner) for name, inner in held.items()}
             else:
                 kept[keyword] = list(map(copied, held)) if isinstance(held, list) else copied(held)
@@ -142,20 +151,21 @@ def standing_alone(root: Schema, start: object) -> Schema:
         return kept
 
     copy = copied(start)
-    # At the root, a schema without keywords would be taken for a mistake.
+    # `intent` takes a root without keywords for a mistake, so such a copy goes inside an `allOf`.
     alone: Schema = as_dict(copy) if as_dict(copy).keys() & ENFORCED else {"allOf": [copy]}
-    for reference in todo:  # it grows meanwhile
+    for reference in todo:  # `copied` adds to this list while the loop runs
         alone.setdefault("$defs", {})[names[reference]] = copied(resolve(root, "#", reference))
     return alone
 
 
 def bare_string(schema_json: str) -> str | None:
-    """A Lark terminal for the strings that fit, with no quotes or escapes. None if all do."""
+    """A Lark terminal for the schema's strings, with no quotes or escapes. None if any will do."""
     root = enforceable(schema_json, checked_later=True)
     return Resolver(root).fold(root, _own_terminal, _all_terminals, _any_terminal)
 
 
 def _own_terminal(part: Schema) -> str | None:
+    """The terminal for one part alone. Here and below, None stands for any text."""
     if "string" not in own_types(part):
         return _NOTHING
     if "format" in part:
@@ -164,7 +174,7 @@ def _own_terminal(part: Schema) -> str | None:
     if (values := own_values(part)) is not None:
         terminals.append(_any_terminal([quoted(v) for v in values.values() if isinstance(v, str)]))
     if "pattern" in part:
-        terminals.append(_searching(str(part["pattern"])))
+        terminals.append(as_lark_terminal(str(part["pattern"])))
     least, most = part.get("minLength", 0), part.get("maxLength")
     if not all(is_number(length) and length >= 0 for length in (least, most or 0)):
         raise refusal("#", "'minLength' and 'maxLength' must be whole numbers, 0 or more")
@@ -190,29 +200,3 @@ def _joined(operator: str, terminals: list[str]) -> str:
         raise refusal("#", f"{problem}; use fewer values and patterns")
     text = operator.join(dict.fromkeys(terminals))
     return f"({text})" if len(terminals) > 1 else text
-
-
-def _searching(pattern: str) -> str:
-    """A schema's pattern may match anywhere in the text, and Lark's must match all of it."""
-    options: list[list[str]] = [[]]
-    anchors: list[set[str]] = [set()]
-    groups = classes = 0
-    for piece in _REGEX_PIECE.findall(pattern):
-        if piece.startswith("["):
-            classes += 1
-        elif classes:
-            classes -= piece == "]"
-        elif piece == "|" and not groups:
-            options.append([])
-            anchors.append(set())
-            continue
-        else:
-            groups += (piece == "(") - (piece == ")")
-            anchors[-1].add({r"\A": "^", r"\z": "$"}.get(piece, piece))
-        options[-1].append(_IN_LARK.get(piece, piece))
-    rest = "(?s:.*)"
-    searches = (
-        rest * ("^" not in found) + "".join(option) + rest * ("$" not in found)
-        for option, found in zip(options, anchors, strict=True)
-    )
-    return f"/{'|'.join(searches)}/"

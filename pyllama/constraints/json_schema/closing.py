@@ -1,4 +1,14 @@
-"""Keeps a model from inventing keys, which JSON Schema allows unless it is told otherwise."""
+"""Keeps a model from inventing keys, which JSON Schema allows unless it is told otherwise.
+
+An object is closed by giving it `"additionalProperties": false`. That keyword sees only the
+`properties` beside it, so where several parts describe one object, closing each would leave no
+valid value. The outermost part is closed instead, and is given the keys of all:
+
+    >>> schema = {"allOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]}
+    >>> close_objects(schema)
+    >>> schema["properties"], schema["additionalProperties"]
+    ({'a': True, 'b': True}, False)
+"""
 
 from pyllama.constraints.json_schema.parts import (
     Schema,
@@ -12,22 +22,20 @@ from pyllama.constraints.json_schema.parts import (
 )
 from pyllama.constraints.json_schema.values import Resolver
 
-_ON_OTHER_KEYS = ("additionalProperties", "propertyNames")
+_ABOUT_UNLISTED_KEYS = ("additionalProperties", "propertyNames", "patternProperties")
 
 
 def close_objects(root: Schema) -> None:
     """In place, forbid other keys where some are listed and `additionalProperties` is not given."""
     resolver = Resolver(root)
     parts = list(reachable(root).values())
-    halves = _halves(resolver, parts)
+    partial = _partial_descriptions(resolver, parts)
     for part in parts:
-        if id(part) in halves or "additionalProperties" in part:
+        if id(part) in partial or "additionalProperties" in part:
             continue
-        group = resolver.applied(part) if _factors(resolver, part) > 1 else [part]
-        names = member_names(group)
-        if any(key in other for other in group[1:] for key in _ON_OTHER_KEYS):
-            continue
-        if any("patternProperties" in other for other in group[1:]):
+        group = resolver.applicable(part) if _count_descriptions(resolver, part) > 1 else [part]
+        names = listed_keys(group)
+        if any(key in other for other in group[1:] for key in _ABOUT_UNLISTED_KEYS):
             continue
         if part.get("patternProperties"):
             part["additionalProperties"] = False
@@ -38,8 +46,8 @@ def close_objects(root: Schema) -> None:
                 part["additionalProperties"] = False
 
 
-def member_names(group: list[Schema]) -> list[str]:
-    """The keys that these parts list or require, even if only beside another key."""
+def listed_keys(group: list[Schema]) -> list[str]:
+    """The keys that these parts list or require, including those that a dependency requires."""
     needed = [keys for part in group for _, keys in dependencies(part) if isinstance(keys, list)]
     group = [*group, *({"required": keys} for keys in needed)]
     listed = [name for part in group for name in as_dict(part.get("properties"))]
@@ -48,29 +56,30 @@ def member_names(group: list[Schema]) -> list[str]:
 
 
 def may_need_more_keys(part: Schema) -> bool:
-    """Whether a condition can ask for keys that the part does not list, at any depth."""
+    """Whether `then`, `else` or a dependent schema might ask for keys that nothing else lists."""
     return any(step not in ("not", "if") for step, _ in conditions(part))
 
 
-def _factors(resolver: Resolver, part: Schema) -> int:
-    """How many schemas have a say on the members of the part's value."""
+def _count_descriptions(resolver: Resolver, part: Schema) -> int:
+    """How many schemas describe the value's members together. A whole union counts as one."""
     own = not part.keys().isdisjoint(("properties", "patternProperties", "required", "items"))
-    return own + len(resolver.joined(part)) + ("anyOf" in part) + ("oneOf" in part)
+    return own + len(resolver.conjuncts(part)) + ("anyOf" in part) + ("oneOf" in part)
 
 
-def _halves(resolver: Resolver, parts: list[Schema]) -> set[int]:
-    """The parts that may list only some keys of their object, since another lists the others."""
-    todo: list[object] = []
-    found: set[int] = set()
+def _partial_descriptions(resolver: Resolver, parts: list[Schema]) -> set[int]:
+    """The `id` of each part that must stay open, as other parts may list more of its keys."""
+    todo: list[object] = []  # these stay open, and so does everything inside them
+    found: set[int] = set()  # these stay open, but the objects inside them may be closed
     for part in parts:
-        # Closing what a condition refers to would change when it holds.
+        # Closing a part that a condition uses would change which values meet the condition.
         todo += (schema for _, schema in conditions(part))
-        is_combined = _factors(resolver, part) > 1
-        group = resolver.applied(part) if is_combined else [part]
+        is_combined = _count_descriptions(resolver, part) > 1
+        group = resolver.applicable(part) if is_combined else [part]
         if any(map(may_need_more_keys, group)):
             todo.append(part)
         if is_combined:
             found.update(map(id, group[1:]))
+            # A property or item that two parts of the group describe is partial in each.
             members: dict[str, list[object]] = {}
             for step, child in (pair for other in group for pair in children(other)):
                 if not step.startswith(("allOf/", "anyOf/", "oneOf/")):
@@ -80,6 +89,6 @@ def _halves(resolver: Resolver, parts: list[Schema]) -> set[int]:
     while todo:
         if isinstance(inner := todo.pop(), dict) and id(inner) not in below:
             below.add(id(inner))
-            todo += resolver.joined(inner)
+            todo += resolver.conjuncts(inner)
             todo += (child for _, child in (*children(inner), *conditions(inner)))
     return found | below

@@ -1,7 +1,13 @@
-"""Refuses the JSON schemas that would take llguidance long, since it cannot be interrupted.
+"""Refuses the JSON schemas that llguidance would take long to compile, as it cannot be interrupted.
 
-Its own limits count the parts that it reads, but not the copies that it makes to combine them,
-nor the pairs that it compares. The weights here are measured: a unit is about 10 microseconds.
+Its own limits count the parts that it reads, but not the copies that it makes to combine them. It
+copies the keywords beside an `anyOf` into each branch, so in
+
+    {"items": X, "anyOf": [{"minItems": 1}, {"maxItems": 5}]}
+
+X is compiled twice. If X has the same shape, and so on for 25 levels, a schema of under 2,000
+characters makes 2**25 copies. This module estimates the size of each part after all such copying.
+The weights come from measurements, and a unit of size is about 10 microseconds.
 """
 
 import json
@@ -18,36 +24,41 @@ from pyllama.constraints.json_schema.parts import (
     children,
     refusal,
 )
+from pyllama.constraints.json_schema.patterns import split_look_aheads
 
 MAX_SIZE = 100_000
 MAX_PATTERN_PROPERTIES = 100
-MAX_JOINT_PATTERNS = 16  # the time doubles with each
+MAX_JOINT_PATTERNS = 16  # on one string; each one more can double the time
 
 _CHARACTERS_PER_UNIT = 20
 _COMPARISONS_PER_UNIT = 500
 _REGEX_SIZE = 20
-_FOLDED_CLASS_SIZE = 1000  # ignoring case goes through every character of a class
+_FOLDED_CLASS_SIZE = 1000  # to ignore case, it goes through every character of a wide class
 _IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]*i")
 _WIDE_CLASS = re.compile(r"\\[pP]|\\[WSD](?=[^\[\]]{0,99}\])|-(?:\\[xuU]|[^\0-\x7f])")
 _OWN_KEYWORDS = set(ENFORCED) - {*COMBINE_SCHEMAS, "$ref"}
 
 
 class _Cost(NamedTuple):
-    """Of a part, once llguidance has multiplied it out."""
+    """What a part amounts to once llguidance has made all its copies."""
 
     size: int = 1
-    alternatives: int = 1
-    members: int = 0  # properties and items that it names one by one
-    rest_size: int = 0  # of the schema for other members, which is copied into those named later
+    alternatives: int = 1  # branches and enum values, into each of which other parts are copied
+    members: int = 0  # the properties and items that the part describes one by one
+    # The size of the schema for all other members, such as `additionalProperties`. When two parts
+    # are combined, it is copied into each member that the other part describes.
+    rest_size: int = 0
     pattern_properties: int = 0
-    joint_patterns: int = 0  # the most that may apply to one string
+    joint_patterns: int = 0  # the most patterns that may apply to one string
 
 
 def check_cost(parts: dict[str, Schema]) -> None:
+    """Raise a `GrammarError` if any part, or the schema as a whole, is past a limit."""
     costs: dict[str, _Cost] = {}
     targets = {"#", *(part["$ref"] for part in parts.values() if "$ref" in part)}
     for path in _inner_first(parts):
         costs[path] = _checked(path, _cost(path, parts, costs))
+    # A bare `$ref` costs nothing where it stands, so each target is counted once here.
     _checked("#", _Cost(sum(costs[path].size for path in targets if not _is_link(parts, path))))
 
 
@@ -60,12 +71,13 @@ def _checked(path: str, cost: _Cost) -> _Cost:
         raise refusal(path, f"{problem}; merge them into one")
     if cost.size > MAX_SIZE:
         problem = f"multiplied out, it is past the size limit of {MAX_SIZE:,}"
-        way_out = "use fewer values and patterns, anyOf for oneOf, and no keywords beside "
-        raise refusal(path, f"{problem}; {way_out}anyOf or $ref")
+        remedy = "use fewer values and patterns, anyOf for oneOf, and no keywords beside "
+        raise refusal(path, f"{problem}; {remedy}anyOf or $ref")
     return cost
 
 
 def _inner_first(parts: dict[str, Schema]) -> Iterator[str]:
+    """The paths, each after those of its children and its `$ref`, unless they form a cycle."""
     seen = set()
     todo = [("#", False)]
     while todo:
@@ -103,14 +115,15 @@ def _cost(path: str, parts: dict[str, Schema], costs: dict[str, _Cost]) -> _Cost
     if "$ref" in part:
         factors.append(costs.get(part["$ref"], _Cost()))
     if not factors or not _OWN_KEYWORDS.isdisjoint(part):
-        factors.append(_own(part, inner))
+        factors.append(_own_cost(part, inner))
     cost = factors.pop()
     for factor in factors:
         cost = _checked(path, _both(cost, factor))
     return cost
 
 
-def _own(part: Schema, inner: dict[str, list[_Cost]]) -> _Cost:
+def _own_cost(part: Schema, inner: dict[str, list[_Cost]]) -> _Cost:
+    """The cost of the keywords that combine nothing. `inner` has the children's, by keyword."""
     properties, patterns = as_dict(part.get("properties")), as_dict(part.get("patternProperties"))
     names = {*properties, *map(str, as_list(part.get("required")))}
     held = [cost for costs in inner.values() for cost in costs]
@@ -124,6 +137,7 @@ def _own(part: Schema, inner: dict[str, list[_Cost]]) -> _Cost:
     size += len(patterns) * (len(patterns) + len(names)) // 4
     regexes = [str(part[keyword]) for keyword in ("pattern", "format") if keyword in part]
     size += sum(map(_regex_size, [*regexes, *patterns]))
+    own_patterns = len(split_look_aheads(str(part["pattern"]))) if "pattern" in part else 0
     alternatives = max(len(as_list(part.get("enum"))), 1)
     size *= alternatives
     if values := [part[keyword] for keyword in ("enum", "const") if keyword in part]:
@@ -135,7 +149,7 @@ def _own(part: Schema, inner: dict[str, list[_Cost]]) -> _Cost:
         len(names) + len(inner.get("prefixItems", ())) + len(as_list(part.get("items"))),
         largest("additionalProperties", "patternProperties", "items", "additionalItems"),
         len(patterns),
-        max([int("pattern" in part), *(cost.joint_patterns for cost in held)]),
+        max([own_patterns, *(cost.joint_patterns for cost in held)]),
     )
 
 
@@ -147,6 +161,7 @@ def _regex_size(regex: str) -> int:
 
 
 def _either(options: list[_Cost], exclusive: bool) -> _Cost:
+    """The cost of a union. For `oneOf`, llguidance also compares each branch with the others."""
     size = sum(option.size for option in options)
     alternatives = sum(option.alternatives for option in options)
     if exclusive:
@@ -157,6 +172,8 @@ def _either(options: list[_Cost], exclusive: bool) -> _Cost:
 
 
 def _both(one: _Cost, other: _Cost) -> _Cost:
+    """The cost of two parts that must both fit: each is copied into the other's alternatives."""
+
     def copies(of: _Cost, into: _Cost) -> int:
         return into.alternatives * (of.size + of.rest_size * into.members)
 

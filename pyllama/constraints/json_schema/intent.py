@@ -1,4 +1,13 @@
-"""Deals with the JSON schemas that, by the standard, ask for less than their authors meant."""
+"""Deals with the JSON schemas that, by the standard, ask for less than their authors meant.
+
+JSON Schema ignores what it does not know, so a slip gives no error, only a looser constraint:
+
+    {"name": "person", "schema": {...}}     allows anything; `unwrapped` takes the inner schema
+    {"properties": {"age": ...}}            allows any string; `spell_out` adds "type": "object"
+    {"type": "string", "max_length": 3}     allows any length; `check_ignored_keys` refuses it
+
+Where the meaning is clear the schema is mended, and where it is not the schema is refused.
+"""
 
 import difflib
 from collections.abc import Iterator
@@ -15,13 +24,14 @@ from pyllama.constraints.json_schema.parts import (
     children,
     refusal,
 )
+from pyllama.constraints.json_schema.values import TYPES
 
 _WRAPPED_IN = (
     *("response_format", "json_schema", "schema"),
     *("function", "parameters", "input_schema", "inputSchema"),
 )
 _WRAPPER_TYPES = (None, "json_schema", "json_object", "function", "custom")
-_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_TYPE_NAMES = tuple(TYPES)  # unlike a set, a tuple can be searched for a list or a dict
 _KEYWORDS_OF = {
     "object": (
         *("properties", "patternProperties", "additionalProperties"),
@@ -40,17 +50,18 @@ _ANNOTATIONS = {
     *("definitions", "discriminator", "contentEncoding", "contentMediaType", "contentSchema"),
 }
 _BY_LOOSE_SPELLING = {keyword.lower(): keyword for keyword in ENFORCED}
-_SHOWN = 5
-_SPELLCHECKED = 200
+_MAX_KEYS_SHOWN = 5
+_MAX_KEYS_SPELLCHECKED = 200  # the search for a near miss is slow
 
 
 def unwrapped(value: object) -> object:
-    """The schema in a response format or a tool definition; anything else as it is."""
+    """The schema inside a response format or a tool definition. Anything else is unchanged."""
     while isinstance(value, dict) and value.get("type") in _WRAPPER_TYPES:
         if any(key in ENFORCED and key != "type" for key in value):
             break
         held = [key for key, inner in value.items() if isinstance(inner, dict)]
         wrapped = [key for key in held if key in _WRAPPED_IN]
+        # A wrapper's "name" is text. If it is an object, these keys are more likely fields.
         if len(wrapped) == 1 and "name" not in held and (len(held) == 1 or "name" in value):
             value = value[wrapped[0]]
         elif value.get("type") and (named := [key for key in _WRAPPED_IN if value.get(key)]):
@@ -64,7 +75,7 @@ def unwrapped(value: object) -> object:
 
 
 def spell_out(parts: dict[str, Schema]) -> None:
-    """Rewrite, in place, what is clear but would be ignored."""
+    """Rewrite, in place, the keywords whose meaning is clear but which would be ignored."""
     for part in parts.values():
         if "prefixItems" in part and "additionalItems" in part and "items" not in part:
             part["items"] = part.pop("additionalItems")
@@ -77,7 +88,8 @@ def spell_out(parts: dict[str, Schema]) -> None:
         if marked and isinstance(listed := part.get("required", []), list):
             part["required"] = list(dict.fromkeys([*map(str, listed), *marked]))
 
-    # "properties" without a type allows any string. Where another part has a say, it is left so.
+    # Infer a missing type from the keywords. A part that is combined with others is left alone, as
+    # they may allow more types on purpose, and so is the target of a `$ref`.
     targets = {id(parts.get(part["$ref"])) for part in parts.values() if "$ref" in part}
     todo = [parts["#"]]
     while todo:
@@ -90,22 +102,24 @@ def spell_out(parts: dict[str, Schema]) -> None:
 
 
 def check_ignored_keys(parts: dict[str, Schema]) -> None:
-    """Refuse those that were plainly meant to constrain, and warn of the others."""
-    on_the_way = {step for part in parts.values() for step in part.get("$ref", "").split("/")}
+    """Refuse the unknown keys that were plainly meant to constrain, and warn of the others."""
+    # A key that a `$ref` passes through, such as OpenAPI's "components", holds definitions.
+    in_references = {step for part in parts.values() for step in part.get("$ref", "").split("/")}
     ignored: dict[str, str] = {}
     for path, part in parts.items():
-        unknown = [key for key in part if _is_unknown(key) and key not in on_the_way]
-        _check_says_something(path, part, unknown)
+        unknown = [key for key in part if _is_unknown(key) and key not in in_references]
+        _check_not_vacuous(path, part, unknown)
         for key in unknown:
             if key not in ignored:
-                _check_spelling(path, key, thoroughly=len(ignored) < _SPELLCHECKED)
+                _check_spelling(path, key, thoroughly=len(ignored) < _MAX_KEYS_SPELLCHECKED)
                 ignored[key] = path
         for key in _inapplicable(part):
             ignored.setdefault(key, path)
         if part.get("format") in NO_PATTERN:
             warn_no_effect(f"the format {part['format']!r}", "because no pattern can enforce it")
     if ignored:
-        places = [f"{key!r:.60} at {path:.200}" for key, path in list(ignored.items())[:_SHOWN]]
+        shown = list(ignored.items())[:_MAX_KEYS_SHOWN]
+        places = [f"{key!r:.60} at {path:.200}" for key, path in shown]
         warn_no_effect(
             f"in json_schema, {' and '.join(places)}",
             "because JSON Schema has no such keyword, or none for that type",
@@ -116,13 +130,14 @@ def _is_unknown(key: str) -> bool:
     return key not in ENFORCED and key not in _ANNOTATIONS and not key.startswith(("$", "x-"))
 
 
-def _check_says_something(path: str, part: Schema, unknown: list[str]) -> None:
+def _check_not_vacuous(path: str, part: Schema, unknown: list[str]) -> None:
+    """Refuse fields with no `properties` around them, and a root that has only definitions."""
     keywords = part.keys() & ENFORCED
     if keywords - {"required"} <= {"type"} and part.get("type", "object") == "object":
         fields = [key for key in (*unknown, *_LABELS) if _describes_a_value(part.get(key))]
         if path == "#" and not keywords:
             fields += unknown
-        else:  # a title may well be "string"
+        else:  # "title": "string" may be a real title, so only a schema there is suspect
             fields = [key for key in fields if key in unknown or not isinstance(part[key], str)]
         if fields:
             _check_spelling(path, fields[0], thoroughly=True)
@@ -133,10 +148,12 @@ def _check_says_something(path: str, part: Schema, unknown: list[str]) -> None:
 
 
 def _describes_a_value(value: object) -> bool:
-    return value in _TYPES or not as_dict(value).keys().isdisjoint(ENFORCED)
+    """Whether it looks like what a field would have: the name of a type, or a schema."""
+    return value in _TYPE_NAMES or not as_dict(value).keys().isdisjoint(ENFORCED)
 
 
 def _check_spelling(path: str, key: str, thoroughly: bool) -> None:
+    """Refuse a keyword in another case or with underscores and, if `thoroughly`, a near miss."""
     loose = key[:60].lower().replace("_", "")
     if thoroughly:
         loose = next(iter(difflib.get_close_matches(loose, _BY_LOOSE_SPELLING, 1, 0.85)), loose)
@@ -145,8 +162,9 @@ def _check_spelling(path: str, key: str, thoroughly: bool) -> None:
 
 
 def _inapplicable(part: Schema) -> Iterator[str]:
+    """The real keywords that have no effect in this part, such as `maxLength` on an array."""
     types = as_list(part.get("type")) or [part.get("type")]
-    if all(kind in _TYPES for kind in types):
+    if all(kind in _TYPE_NAMES for kind in types):
         kinds = {"number" if kind == "integer" else kind for kind in types}
         yield from (key for key in part if key in _TYPE_OF and _TYPE_OF[key] not in kinds)
     if "additionalItems" in part and not isinstance(part.get("items"), list):

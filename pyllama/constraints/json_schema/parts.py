@@ -1,4 +1,9 @@
-"""The keywords of a JSON schema, and the way to its parts."""
+"""The keywords of a JSON schema, and how to walk through its parts.
+
+A part is the schema itself or any schema nested in it. Its path is its JSON pointer, such as
+"#/properties/age", and a step is the piece of that path which leads from its parent to it. A schema
+may be malformed, so values are read through `as_list` and `as_dict`, and llguidance reports faults.
+"""
 
 import json
 from collections.abc import Iterator
@@ -13,15 +18,18 @@ MAX_POINTER_TEXT = 50_000_000  # a long name is in the pointer of every part bel
 
 Schema = dict[str, Any]
 
+# Keywords by what they hold: a schema or a list of them, a list, or a schema for each name.
 HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames")
 COMBINE_SCHEMAS = ("allOf", "anyOf", "oneOf")
 MAP_TO_SCHEMAS = ("properties", "patternProperties")
 NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _OTHERS = ("type", "enum", "const", "required", "pattern", "format", "$ref")
+# The keywords that a grammar can enforce.
 ENFORCED = (*HOLD_SCHEMAS, *COMBINE_SCHEMAS, *MAP_TO_SCHEMAS, *NUMERIC, *_COUNTS, *_OTHERS)
-_DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
-CONDITIONS = ("not", "if", "then", "else", *_DEPENDENCIES)
+DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+# The keywords that only the check of the finished value can enforce.
+CONDITIONS = ("not", "if", "then", "else", *DEPENDENCIES)
 
 
 def refusal(path: str, problem: str) -> GrammarError:
@@ -29,7 +37,10 @@ def refusal(path: str, problem: str) -> GrammarError:
 
 
 def reachable(root: Schema, *, with_conditions: bool = False) -> dict[str, Schema]:
-    """Every part of the schema that a grammar enforces, by its JSON pointer."""
+    """Every part that the grammar enforces, by its path. A `$ref` is the path of its target.
+
+    `with_conditions` adds the parts inside the keywords of `CONDITIONS`.
+    """
     parts: dict[str, Schema] = {}
     todo: list[tuple[str, object]] = [("#", root)]
     pointer_text = 0
@@ -49,6 +60,7 @@ def reachable(root: Schema, *, with_conditions: bool = False) -> dict[str, Schem
 
 
 def children(part: Schema) -> Iterator[tuple[str, object]]:
+    """The step to each schema that an enforced keyword of the part holds, and that schema."""
     for keyword, value in part.items():
         if keyword in MAP_TO_SCHEMAS and isinstance(value, dict):
             for name, child in value.items():
@@ -60,54 +72,55 @@ def children(part: Schema) -> Iterator[tuple[str, object]]:
 
 
 def dependencies(part: Schema) -> Iterator[tuple[str, object]]:
-    """Keys, each with the list of other keys or the schema that an object with that key needs."""
-    for keyword in _DEPENDENCIES:
+    """Pairs of a key and what an object with that key needs: a list of other keys, or a schema."""
+    for keyword in DEPENDENCIES:
         yield from as_dict(part.get(keyword)).items()
 
 
 def conditions(part: Schema) -> Iterator[tuple[str, Schema]]:
-    """Like `children`, for the schemas that only the check at the end looks at."""
+    """Like `children`, but for the schemas inside the keywords of `CONDITIONS`."""
     held = [(keyword, part.get(keyword)) for keyword in ("not", "if", "then", "else")]
-    for keyword in _DEPENDENCIES:
+    for keyword in DEPENDENCIES:
         by_key = as_dict(part.get(keyword)).items()
         held += ((f"{keyword}/{escaped(name)}", needed) for name, needed in by_key)
     return ((step, schema) for step, schema in held if isinstance(schema, dict))
 
 
-def also(part: Schema, rule: Schema | bool) -> None:
-    """Make the part's values fit this rule too."""
+def add_rule(part: Schema, rule: Schema | bool) -> None:
+    """Require the part's values to fit `rule` too, by adding it to the part's `allOf`."""
     if not isinstance(rules := part.get("allOf", []), list):
         raise refusal("#", "'allOf' must be a list of schemas")
     part["allOf"] = [*rules, rule]
 
 
 def quoted(text: str) -> str:
-    """As a JSON string that llguidance reads."""
+    """The text as a JSON string. JSON allows a bare DEL character, but llguidance does not."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def escaped(name: str) -> str:
-    """A name as a step of a JSON pointer."""
+    """The name as a JSON pointer writes it."""
     return name.replace("~", "~0").replace("/", "~1")
 
 
 def resolve(root: Schema, path: str, reference: object) -> object:
-    way_out = 'put the schema that it means in "$defs", and refer to "#/$defs/NAME"'
+    """The target of the `$ref` at `path`. Only a pointer into the same schema is followed."""
+    remedy = 'put the schema that it means in "$defs", and refer to "#/$defs/NAME"'
     if not isinstance(reference, str) or reference.split("/")[0] != "#":
-        raise refusal(path, f"the $ref {reference!r} is not a path in this schema; {way_out}")
+        raise refusal(path, f"the $ref {reference!r} is not a path in this schema; {remedy}")
     target: Any = root
     for step in unquote(reference).split("/")[1:]:
         name = step.replace("~1", "/").replace("~0", "~")
         try:
             target = target[int(name) if isinstance(target, list) else name]
         except (LookupError, TypeError, ValueError):
-            raise refusal(path, f"the $ref {reference!r} leads nowhere; {way_out}") from None
+            raise refusal(path, f"the $ref {reference!r} leads nowhere; {remedy}") from None
         check_base(reference, target)
     return target
 
 
 def check_base(path: str, part: object) -> None:
-    """An inner identifier would make references mean other parts than those we checked."""
+    """Refuse an inner `$id`, below which llguidance would resolve a `$ref` differently from us."""
     for keyword in ("$id", "id"):
         base = part.get(keyword) if isinstance(part, dict) else None
         if isinstance(base, str) and not base.startswith("#"):

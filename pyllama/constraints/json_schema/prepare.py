@@ -1,13 +1,18 @@
-"""Refuses the JSON schemas that llguidance would crash on, or enforce only in part."""
+"""Turns a user's JSON schema into one that llguidance enforces in full, or refuses it.
+
+llguidance would crash on some schemas, and enforce others only in part. `enforceable` runs every
+check and rewrite, and what it returns may be stricter than the original, but never looser:
+
+    >>> enforceable('{"name": "age", "schema": {"type": "integer", "exclusiveMaximum": 120}}')
+    {'type': 'integer', 'maximum': 119.999999999999}
+"""
 
 import decimal
 import json
 import math
-from collections import defaultdict
 from collections.abc import Container
 
 from pyllama.constraints.json_schema.cost import check_cost
-from pyllama.constraints.json_schema.formats import write_as_patterns
 from pyllama.constraints.json_schema.intent import check_ignored_keys, spell_out, unwrapped
 from pyllama.constraints.json_schema.parts import (
     CONDITIONS,
@@ -15,33 +20,31 @@ from pyllama.constraints.json_schema.parts import (
     Schema,
     as_dict,
     as_list,
-    check_base,
-    children,
-    escaped,
     is_number,
     reachable,
     refusal,
 )
-from pyllama.constraints.json_schema.rewrites import rewrite
+from pyllama.constraints.json_schema.references import check_references
+from pyllama.constraints.json_schema.rewrites import rewrite, write_as_patterns
 from pyllama.errors import GrammarError
 
 MAX_LENGTH = 2_000_000
 MAX_PROPERTIES = 1000  # of one object
-MAX_REFERENCE_DEPTH = 1000  # llguidance follows references by recursion, on the C stack
-MAX_DIGITS = 15  # it also holds every number as a double
+MAX_DIGITS = 15  # llguidance holds every number as a double
 MAX_INTEGER = 10**MAX_DIGITS - 1
 
 # llguidance refuses these too, but only if the draft that `$schema` names has them.
-_NOT_SUPPORTED = {
+NOT_SUPPORTED = {
     *("contains", "minContains", "maxContains"),
     *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
 }
-_WHY_LEFT_OVER = {
+_WHY_NOT_ENFORCED = {
     **dict.fromkeys(CONDITIONS, "is not supported while text is generated"),
     "uniqueItems": "is enforced only on a short list of values",
     "propertyNames": "is enforced only as a list of names, one pattern or a length",
     "minProperties": "could be met by writing one name twice",
 }
+# llguidance ignores these, without a word, if `$schema` names a draft from before they existed.
 _MISSING_FROM_DRAFTS = {
     "const": ("draft-04",),
     "prefixItems": ("draft-04", "draft-06", "draft-07", "2019-09"),
@@ -49,7 +52,7 @@ _MISSING_FROM_DRAFTS = {
 
 
 def parsed(schema_json: str) -> Schema:
-    """The schema in this text, out of any wrapper and with what it plainly means spelt out."""
+    """Read a schema, take it out of any wrapper, and spell out what its author plainly meant."""
     if len(schema_json) > MAX_LENGTH:
         problem = f"its {len(schema_json):,} characters are past the limit of {MAX_LENGTH:,}"
         raise refusal("#", f"{problem}; remove descriptions and unused definitions")
@@ -68,7 +71,8 @@ def parsed(schema_json: str) -> Schema:
 def enforceable(schema_json: str, *, checked_later: bool = False) -> Schema:
     """Parse a schema, and return one that llguidance can enforce and that allows no more.
 
-    With `checked_later` it may allow more, where `leftovers.check_fits` would tell.
+    A rule that no grammar can enforce is a `GrammarError`. With `checked_later` such a rule is left
+    out instead, and the caller must give the finished value to `validation.check_fits`.
     """
     root = parsed(schema_json)
     rewrite(root, reachable(root))
@@ -78,22 +82,22 @@ def enforceable(schema_json: str, *, checked_later: bool = False) -> Schema:
     for path, part in parts.items():
         check_keywords(path, part, missing)
         _check_properties(path, part)
-        _drop_leftovers(path, part, checked_later)
+        _drop_unenforceable(path, part, checked_later)
     parts = reachable(root)
-    _check_references(parts)
+    check_references(parts)
     check_cost(parts)
     check_ignored_keys(parts)
     for path, part in parts.items():
-        _draw_in_bound(part, "maximum", "exclusiveMaximum", 1)
-        _draw_in_bound(part, "minimum", "exclusiveMinimum", -1)
+        _tighten_bound(part, "maximum", "exclusiveMaximum", 1)
+        _tighten_bound(part, "minimum", "exclusiveMinimum", -1)
         _check_numbers(path, part)
-        _allow_cut_bounds(part)
+        _allow_truncated_bounds(part)
         write_as_patterns(part)
     return root
 
 
-def _leftover_keywords(part: Schema) -> list[str]:
-    """Those of a rewritten part that only a finished value can be checked for."""
+def _unenforceable_keywords(part: Schema) -> list[str]:
+    """The keywords that remain after `rewrite` and can be checked only on a finished value."""
     keywords: list[str] = [
         keyword for keyword in (*CONDITIONS, "uniqueItems", "propertyNames") if keyword in part
     ]
@@ -103,21 +107,22 @@ def _leftover_keywords(part: Schema) -> list[str]:
     return keywords
 
 
-def _drop_leftovers(path: str, part: Schema, checked_later: bool) -> None:
-    for keyword in _leftover_keywords(part):
+def _drop_unenforceable(path: str, part: Schema, checked_later: bool) -> None:
+    for keyword in _unenforceable_keywords(part):
         if not checked_later:
-            way_out = "remove it, or give the schema to chat() as response_format, which checks it"
-            raise refusal(path, f"{keyword!r} {_WHY_LEFT_OVER[keyword]}; {way_out} at the end")
-        # Where the keys are free, llguidance still counts them.
+            remedy = "remove it, or give the schema to chat() as response_format, which checks it"
+            raise refusal(path, f"{keyword!r} {_WHY_NOT_ENFORCED[keyword]}; {remedy} at the end")
+        # On an object that lists no keys, llguidance can count the members, though not their names.
         if keyword != "minProperties" or "properties" in part or "allOf" in part:
             del part[keyword]
 
 
 def check_keywords(path: str, part: Schema, missing: Container[str] = ()) -> None:
+    """Refuse the keywords that are unsupported, and those `missing` from the schema's draft."""
     for keyword in part:
-        if keyword in _NOT_SUPPORTED:
-            way_out = "remove it, and check the result for it afterwards"
-            raise refusal(path, f"{keyword!r} is not supported; {way_out}")
+        if keyword in NOT_SUPPORTED:
+            remedy = "remove it, and check the result for it afterwards"
+            raise refusal(path, f"{keyword!r} is not supported; {remedy}")
         if keyword in missing:
             raise refusal(path, f'the draft in "$schema" has no {keyword!r}; remove "$schema"')
 
@@ -129,8 +134,13 @@ def _check_properties(path: str, part: Schema) -> None:
         raise refusal(path, f"{problem}; group them in inner objects")
 
 
-def _draw_in_bound(part: Schema, inclusive: str, exclusive: str, sign: int) -> None:
-    """Move a bound to where rounding to a double cannot cross it, as 0.99999999999999999 does 1."""
+def _tighten_bound(part: Schema, inclusive: str, exclusive: str, sign: int) -> None:
+    """Replace a bound by an inclusive one of at most 15 digits, which allows no more than it did.
+
+    The text 0.99999999999999999 is below 1, but it is read as the double 1.0. So an exclusive
+    maximum of 1 becomes a maximum of 0.999999999999999. `sign` is 1 for the upper bound, and -1
+    for the lower, which is handled as the upper bound of the negated numbers.
+    """
     # Emin makes the step from 0 be 1e-21, which llguidance still reads exactly.
     digits = decimal.Context(prec=MAX_DIGITS, Emin=-7, rounding=decimal.ROUND_FLOOR)
     if part.get(exclusive) is True and inclusive in part:  # as draft 4 writes it
@@ -145,8 +155,11 @@ def _draw_in_bound(part: Schema, inclusive: str, exclusive: str, sign: int) -> N
         part.setdefault(inclusive, sign * min(edges))
 
 
-def _allow_cut_bounds(part: Schema) -> None:
-    """Under a maximum of 99.99 llguidance allows 99.90 but not 99.9, so list such numbers."""
+def _allow_truncated_bounds(part: Schema) -> None:
+    """Work around a gap in llguidance, which forbids a bound with its last digits cut off.
+
+    Under a maximum of 99.99 it allows 99.90, but not 99.9. So such numbers are listed in an `enum`.
+    """
     if part.get("type") != "number" or "anyOf" in part:
         return
     bounds = {key: part[key] for key in ("minimum", "maximum") if is_number(part.get(key))}
@@ -157,6 +170,7 @@ def _allow_cut_bounds(part: Schema) -> None:
 
 
 def _check_numbers(path: str, part: Schema) -> None:
+    """Refuse the numbers that llguidance would round, at any depth of `const` and `enum` too."""
     values = [part.get(keyword) for keyword in (*NUMERIC, "const", "enum")]
     while values:
         value = values.pop()
@@ -170,58 +184,3 @@ def _check_numbers(path: str, part: Schema) -> None:
 
 def _is_exact(number: float) -> bool:
     return abs(number) <= MAX_INTEGER and float(f"{number:.{MAX_DIGITS}g}") == number
-
-
-def _check_references(parts: dict[str, Schema]) -> None:
-    # A chain follows no reference twice, and descends to each by no more than its path.
-    depths: dict[str, int] = {}
-    for path, part in parts.items():
-        if "$ref" in part:
-            depths[part["$ref"]] = max(depths.get(part["$ref"], 0), path.count("/") // 2 + 1)
-    if not depths:
-        return
-    if sum(depths.values()) > MAX_REFERENCE_DEPTH:
-        problem = f"its references could nest deeper than the limit of {MAX_REFERENCE_DEPTH}"
-        raise refusal("#", f"{problem}; use fewer definitions")
-    for path, part in parts.items():
-        if path != "#":
-            check_base(path, part)
-
-    if traps := depths.keys() & _endless(parts):
-        problem = "every value of it must hold another, without end"
-        raise refusal(min(traps), f"{problem}; make the inner one optional, or let it be null")
-
-
-def _endless(parts: dict[str, Schema]) -> set[str]:
-    """The parts that have no finite value."""
-    unmet: dict[str, set[int]] = {}
-    meets = defaultdict(list)
-    for path, part in parts.items():
-        unmet[path] = set()
-        for index, choices in enumerate(_needs(path, part)):
-            if all(choice in parts for choice in choices):
-                unmet[path].add(index)
-                for choice in choices:
-                    meets[choice].append((path, index))
-    ending = [path for path in parts if not unmet[path]]
-    while ending:
-        for path, index in meets.pop(ending.pop(), ()):
-            unmet[path].discard(index)
-            if not unmet[path]:
-                ending.append(path)
-    return {path for path in parts if unmet[path]}
-
-
-def _needs(path: str, part: Schema) -> list[list[str]]:
-    """A value of the part takes a value of one part from each of these lists."""
-    steps = [step for step, _ in children(part)]
-    needed = [step for step in steps if step.startswith("allOf/")]
-    if part.get("type") in ("object", ["object"]):
-        needed += (f"properties/{escaped(str(name))}" for name in as_list(part.get("required")))
-    if part.get("type") in ("array", ["array"]) and is_number(least := part.get("minItems")):
-        first = [step for step in steps if step.startswith(("prefixItems/", "items/"))]
-        needed += [step for index, step in enumerate([*first, "items"]) if index < least]
-    options = [[step] for step in needed]
-    options += ([step for step in steps if step.startswith(kind)] for kind in ("anyOf", "oneOf"))
-    needs = [[f"{path}/{step}" for step in option] for option in options if option]
-    return [*needs, [part["$ref"]]] if "$ref" in part else needs
