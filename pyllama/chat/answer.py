@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from pyllama.constraints.json_schema.checks import parsed
 from pyllama.constraints.json_schema.closing import close_objects
-from pyllama.constraints.json_schema.leftovers import check_fits, has_conditions
-from pyllama.constraints.json_schema.pydantic_classes import is_pydantic_class, schema_of
+from pyllama.constraints.json_schema.libraries import is_pydantic_class, schema_of
+from pyllama.constraints.json_schema.prepare import parsed
+from pyllama.constraints.json_schema.validation import check_fits, has_conditions
 from pyllama.errors import GrammarError
 
 

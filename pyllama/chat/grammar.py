@@ -23,7 +23,7 @@ from pyllama.constraints.json_schema.arguments import (
     bare_string,
     of_types,
 )
-from pyllama.constraints.json_schema.leftovers import check_can_be_checked, check_fits
+from pyllama.constraints.json_schema.validation import check_can_be_checked, check_fits
 from pyllama.constraints.lark import OTHERWISE_END, Lark, literal
 from pyllama.constraints.unordered_json import unordered_json
 from pyllama.errors import GrammarError

@@ -19,7 +19,7 @@ from pyllama.chat.parse.markup import (
 from pyllama.chat.parse.syntax import CDATA, Calls, KeyValues
 from pyllama.chat.parse.values import LiteralReader, typed, unescape
 from pyllama.constraints.json_schema.arguments import Argument
-from pyllama.constraints.json_schema.leftovers import check_fits
+from pyllama.constraints.json_schema.validation import check_fits
 from pyllama.core.model.markers import any_of
 
 ARGUMENT_KEYS = "arguments", "parameters"

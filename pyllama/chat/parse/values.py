@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 
 from pyllama.constraints.json_schema.arguments import Argument
-from pyllama.constraints.json_schema.leftovers import check_fits
+from pyllama.constraints.json_schema.validation import check_fits
 
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _SCALAR = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?(?![\w.])|[A-Za-z]+")
