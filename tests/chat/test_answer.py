@@ -80,7 +80,6 @@ SAID_IN_THE_SCHEMA = [
     (pd.SecretStr, "secret"),
     (pd.AnyUrl, "mailto:ada@example.com"),
     (pd.AnyUrl, "file:///tmp/a"),
-    (pd.HttpUrl, "https://en.example.org:8080/a_(b)?c=%20#d"),
     (pd.IPvAnyAddress, "::1"),
     (pd.IPvAnyInterface, "192.0.2.7/24"),
     (pd.IPvAnyNetwork, "2001:db8::/32"),
@@ -126,6 +125,7 @@ KNOWN_TO_THE_CLASS = [
     (complex, "1-2.5j"),
     (pd.NaiveDatetime, "2024-02-29T10:00:00"),
     (pd.AnyHttpUrl, "http://localhost"),
+    (pd.HttpUrl, "https://en.example.org:8080/a_(b)?c=%20#d"),
     (pd.FileUrl, "file:///tmp/a"),
     (pd.PostgresDsn, "postgresql+asyncpg://ada:pw@db:5432/app"),
     (dict[int, bool], {"-1": True}),
@@ -187,7 +187,7 @@ def test_a_condition_that_a_class_adds_to_its_schema_is_checked():
         pass
 
     assert answer_format(Named).parse('{"kind": "cat", "lives": 9}') == Named(lives=9)
-    with pytest.raises(ValueError, match="needs"):
+    with pytest.raises(ValueError, match="dependentRequired"):
         answer_format(Named).parse('{"lives": 9}')
 
 
