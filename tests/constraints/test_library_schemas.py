@@ -49,6 +49,7 @@ CASES = [
     (STRING | {"format": "e164", "pattern": r"^\+[1-9]\d{6,14}$"}, "+4412345678", "44"),
     (STRING | {"format": "date", "pattern": "^2"}, "2000-02-29", "2100-02-29"),
     (STRING | {"format": "uri"}, "urn:isbn:1", "http:"),
+    (STRING | {"format": "uri", "minLength": 1, "maxLength": 2083}, "s3://a/b", "http:"),
     (STRING | {"contentEncoding": "base64"}, "aGk=", "aGk"),
     (decimal(r"\d*\.?\d*$"), "-1.50", "."),
     (decimal(r"\d*\.?\d*$"), 1.5, 1e300),
@@ -69,12 +70,41 @@ CASES = [
 
 
 @pytest.mark.parametrize(("schema", "valid", "invalid"), CASES)
-def test_it_is_enforced(tiny, schema, valid, invalid):
+def test_the_schema_is_enforced(tiny, schema, valid, invalid):
     sampler, rng = sampler_after(tiny, json_schema=schema), random.Random(0)
     assert matches(sampler, json.dumps(valid))
     assert not matches(sampler, json.dumps(invalid))
     for _ in range(5):
         jsonschema.validate(json.loads(random_text(sampler, rng)), schema)
+
+
+LABEL = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
+DOMAIN = r"(?:[A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}"
+DURATION = (
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "valid", "invalid"),
+    [
+        ("email", rf"^(?!\.)(?!.*\.\.)[\w'+.-]*[\w+-]@{DOMAIN}$", "a.b@c.ac.uk", "a..b@c.uk"),
+        ("email", rf"^(?:[\w'+-]+\.)*[\w'+-]*[\w+-]@{DOMAIN}$", "a.b.c.d@e.uk", "a!@c.uk"),
+        ("hostname", rf"^(?=.{{1,253}}\.?$){LABEL}(?:\.{LABEL})*\.?$", "a.b", "a." * 127 + "a"),
+        (
+            "emoji",
+            r"^(?=[\s\S]*\p{Extended_Pictographic})[\p{Extended_Pictographic}0-9]+$",
+            "1🦙",
+            "1",
+        ),
+        ("duration", DURATION, "P1DT2H", "PT"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_format_beside_a_pattern_as_zod_writes_them(tiny, name, pattern, valid, invalid):
+    sampler = sampler_after(tiny, json_schema=STRING | {"format": name, "pattern": pattern})
+    assert matches(sampler, json.dumps(valid, ensure_ascii=False))
+    assert not matches(sampler, json.dumps(invalid))
 
 
 def test_a_union_whose_tags_overlap_is_still_refused(tiny):
@@ -103,6 +133,6 @@ def test_a_format_that_no_pattern_can_say_warns(tiny):
         {"prefixItems": [STRING | {"format": "ipvanynetwork"}] * 3000},
     ],
 )
-def test_a_costly_one_is_refused_at_a_stated_limit(tiny, schema):
+def test_a_costly_schema_is_refused_at_a_stated_limit(tiny, schema):
     with pytest.raises(GrammarError, match=r"limit .*\d"):
         sampler_after(tiny, json_schema=schema)

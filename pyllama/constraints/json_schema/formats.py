@@ -27,9 +27,15 @@ _PORT = r"(?:6553[0-5]|655[0-2]\d|65[0-4]\d\d|6[0-4]\d{3}|[1-5]\d{4}|[1-9]\d{0,3
 _LABEL = "[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _LAST_LABEL = "[a-zA-Z](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"  # digits would make it an IP address
 _IN_URL = rf"(?:[\w.~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
-_ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
+_IN_MAILBOX = r"[\w!#$%&'*+/=?^`{|}~-]"
 _MAIL_LABEL = "[a-zA-Z0-9](?:-?[a-zA-Z0-9]){0,31}"  # at most 63 characters
-EMAIL = rf"{_ATOM}(?:\.{_ATOM})*@(?:{_MAIL_LABEL}\.)+[a-zA-Z]{{2,24}}"
+EMAIL = rf"{_IN_MAILBOX}+(?:\.{_IN_MAILBOX}+)*@(?:{_MAIL_LABEL}\.)+[a-zA-Z]{{2,24}}"
+# EMAIL needs a `maxLength` beside it, and llguidance often cannot combine those two with a pattern
+# of the schema's own. So such a schema gets this one, whose longest match is MAX_EMAIL_LENGTH.
+SHORT_EMAIL = (
+    rf"{_IN_MAILBOX}(?:\.?{_IN_MAILBOX}){{0,42}}"
+    r"@(?:[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,33}[a-zA-Z0-9])?\.){1,4}[a-zA-Z]{2,24}"
+)
 
 
 def ipv6_groups(least: int, most: int) -> str:

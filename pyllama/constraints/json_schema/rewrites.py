@@ -82,10 +82,11 @@ def write_as_patterns(part: Schema) -> None:
     name = part.get("format")
     if not isinstance(name, str):
         return
+    has_pattern = any("pattern" in as_dict(rule) for rule in (part, *as_list(part.get("allOf"))))
     implied: str | None
     if name in formats.STANDARD:
         implied = formats.STANDARD[name]
-    elif any("pattern" in as_dict(rule) for rule in (part, *as_list(part.get("allOf")))):
+    elif has_pattern:
         implied = None  # the format is only a label, and the pattern beside it says what it means
     elif name == "binary" and "maxLength" in part:
         implied = r"[\x00-\x7f]*"  # the limit is on bytes, and in ASCII a character is one byte
@@ -94,7 +95,9 @@ def write_as_patterns(part: Schema) -> None:
     else:
         return
     del part["format"]
-    if implied and name.endswith("email"):
+    if implied == formats.EMAIL and has_pattern:
+        implied = formats.SHORT_EMAIL
+    elif implied and name.endswith("email"):
         add_rule(part, {"maxLength": formats.MAX_EMAIL_LENGTH})
     if implied and "pattern" in part:
         add_rule(part, {"pattern": anchored(implied)})
