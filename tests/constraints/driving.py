@@ -3,6 +3,7 @@
 import numpy as np
 
 import pyllama
+from pyllama.constraints.lark import Lark
 from pyllama.testing.models.vocabulary import FIRST_CONTROL, MERGES, control_token
 
 TINY_TEXTS = [bytes([byte]) for byte in range(256)] + [left + right for left, right in MERGES]
@@ -16,6 +17,10 @@ def sampler_after(model, tokens=(), **constraint):
     for token in tokens:
         sampler.accept(token)
     return sampler
+
+
+def lark_sampler(model, text):
+    return pyllama.Sampler(model, _lark=Lark(text))
 
 
 def allowed(sampler):
@@ -55,6 +60,7 @@ def generate(model, prompt, max_tokens, endings, **sampling):
 def random_text(sampler, rng):
     """A whole text that a sampler of the tiny model allows, chosen at random."""
     sampler.reset()
+    # The chance of picking a closing token starts at `haste` and grows, so that the text ends.
     text, haste = b"", rng.choice([0.03, 0.1, 0.4])
     while True:
         assert len(text) < 5000, text[:200]

@@ -1,20 +1,19 @@
+"""A tool's parameters, closed and split into a schema for each argument."""
+
 import json
 
 import pytest
 
-from pyllama import Sampler
 from pyllama.constraints.json_schema.arguments import (
     arguments_of,
     bare_string,
     closed,
     of_types,
 )
-from pyllama.constraints.json_schema.validation import check_fits
-from pyllama.constraints.lark import Lark, json_value
 from pyllama.constraints.unordered_json import unordered_json
 from pyllama.errors import GrammarError
 from tests.components import require_module
-from tests.constraints.driving import matches
+from tests.constraints.driving import lark_sampler, matches
 
 require_module("llguidance")
 pytestmark = pytest.mark.filterwarnings("error")
@@ -25,7 +24,7 @@ B = {"type": "object", "properties": {"b": INTEGER}, "required": ["b"]}
 
 
 def constrained(model, schema_json):
-    return Sampler(model, _lark=Lark(f"start: {unordered_json(schema_json)}"))
+    return lark_sampler(model, f"start: {unordered_json(schema_json)}")
 
 
 @pytest.mark.parametrize(
@@ -102,6 +101,7 @@ def test_parameters_that_are_not_one_object_are_refused():
         ({"pattern": "^a|b$|[$^|]c"}, ["ax", "x\nb", "x|cx"], ["xa", "bx", "c"]),
         ({"pattern": "(?i)^(a|b)$"}, ["A", "b"], ["ab"]),
         ({"pattern": "^$|^x$"}, ["", "x"], ["xx"]),
+        ({"pattern": r"^(?=.*\d)(?!0)\w+$"}, ["a1b"], ["ab", "0a"]),
         ({"format": "date"}, ["2024-02-29"], ["2023-02-29"]),
         ({"format": "uri", "maxLength": 12}, ["http://a.b/c"], ["http://a.b/cd", "a"]),
         ({"minLength": 2, "maxLength": 3, "pattern": "é"}, ["é\n", "aéé"], ["é", "ab", "éééé"]),
@@ -109,8 +109,7 @@ def test_parameters_that_are_not_one_object_are_refused():
     ],
 )
 def test_a_bare_string_matches_the_text_itself(tiny, schema, valid, invalid):
-    grammar = Lark(f'start: TEXT\nTEXT: {bare_string(json.dumps(schema))} "!"')
-    sampler = Sampler(tiny, _lark=grammar)
+    sampler = lark_sampler(tiny, f'start: TEXT\nTEXT: {bare_string(json.dumps(schema))} "!"')
     assert [text for text in valid + invalid if matches(sampler, text + "!")] == valid
 
 
@@ -119,29 +118,3 @@ def test_a_bare_string_matches_the_text_itself(tiny, schema, valid, invalid):
 )
 def test_a_bare_string_without_rules_is_none(schema):
     assert bare_string(json.dumps(schema)) is None
-
-
-SET = {"type": "array", "uniqueItems": True}
-NAMES = {"type": "object", "propertyNames": {"pattern": "^a", "maxLength": 2}}
-EITHER = {"anyOf": [SET, {"type": "array", "items": STRING | {"pattern": "^a"}}]}
-
-
-@pytest.mark.parametrize(
-    ("schema", "valid", "invalid", "message"),
-    [
-        (SET, [1, True, "1"], [1, 1.0], "# breaks 'uniqueItems'"),
-        (SET, [[1, 2], [2, 1]], [{"a": 1, "b": 2}, {"b": 2, "a": 1}], "uniqueItems"),
-        ({"properties": {"x": {"items": SET}}}, {"x": [[1], [1]]}, {"x": [[1, 1]]}, "#/x/0"),
-        (EITHER, ["a", "a"], ["b", "b"], "uniqueItems"),
-        (NAMES, {"ab": 1}, {"abc": 1}, "the key 'abc' of # breaks 'maxLength'"),
-        ({"type": "object", "minProperties": 2}, {"a": 1, "b": 1}, {"a": 1}, "minProperties"),
-    ],
-)
-def test_what_is_not_enforced_is_checked_at_the_end(tiny, schema, valid, invalid, message):
-    text = json.dumps(schema)
-    assert matches(constrained(tiny, text), json.dumps(valid))
-    check_fits(text, valid)
-    with pytest.raises(ValueError, match=message):
-        check_fits(text, invalid)
-    with pytest.raises(GrammarError, match="as response_format"):
-        json_value(text)

@@ -23,10 +23,10 @@ HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties
 COMBINE_SCHEMAS = ("allOf", "anyOf", "oneOf")
 MAP_TO_SCHEMAS = ("properties", "patternProperties")
 NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _OTHERS = ("type", "enum", "const", "required", "pattern", "format", "$ref")
 # The keywords that a grammar can enforce.
-ENFORCED = (*HOLD_SCHEMAS, *COMBINE_SCHEMAS, *MAP_TO_SCHEMAS, *NUMERIC, *_COUNTS, *_OTHERS)
+ENFORCED = (*HOLD_SCHEMAS, *COMBINE_SCHEMAS, *MAP_TO_SCHEMAS, *NUMERIC, *COUNTS, *_OTHERS)
 DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 # The keywords that only the check of the finished value can enforce.
 CONDITIONS = ("not", "if", "then", "else", *DEPENDENCIES)

@@ -24,9 +24,15 @@ from typing import TYPE_CHECKING, Any
 
 from pyllama._support.extras import needs_extra
 from pyllama.constraints.json_schema.parts import (
+    COMBINE_SCHEMAS,
     CONDITIONS,
+    COUNTS,
+    DEPENDENCIES,
+    MAP_TO_SCHEMAS,
+    NUMERIC,
     Schema,
     as_dict,
+    dependencies,
     escaped,
     is_number,
     reachable,
@@ -43,6 +49,15 @@ if TYPE_CHECKING:
 
 MAX_SECONDS = 10  # of the thread's CPU time, for one value
 _CAUSES_SHOWN = 4
+# What the library expects each keyword to hold.
+_PYTHON_TYPES: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys([*NUMERIC, *COUNTS], (int, float)),
+    **dict.fromkeys([*COMBINE_SCHEMAS, "enum", "prefixItems"], list),
+    **dict.fromkeys([*MAP_TO_SCHEMAS, *DEPENDENCIES], dict),
+    **dict.fromkeys(["not", "if", "then", "else"], (dict, bool)),
+    "required": (list, bool),
+    "pattern": str,
+}
 
 _Errors = Iterator["ValidationError"]
 
@@ -73,8 +88,14 @@ def check_can_be_checked(schema_json: str) -> None:
         write_as_patterns(part)
     in_grammar = reachable(root)
     for path, part in reachable(root, with_conditions=True).items():
+        for keyword in part.keys() & (CONDITIONS if path in in_grammar else _PYTHON_TYPES):
+            if not isinstance(part[keyword], _PYTHON_TYPES[keyword]):
+                raise refusal(path, f"{keyword!r} has a value of the wrong type")
+        for key, needed in dependencies(part):
+            if not isinstance(needed, list | dict | bool):
+                raise refusal(path, f"what {key!r} depends on has the wrong type; write a list")
         if path not in in_grammar:
-            own = [str(part["pattern"])] if "pattern" in part else []
+            own = [part["pattern"]] if "pattern" in part else []
             for pattern in (*own, *as_dict(part.get("patternProperties"))):
                 searcher.search(pattern, "")
 
@@ -176,7 +197,7 @@ def _keywords_in_time(part: Any) -> Iterable[tuple[str, Any]]:
     """The library calls this for each part that it visits, so the time limit is kept here."""
     if time.thread_time() > _current.get().deadline:
         raise TimeoutError
-    return part.items()
+    return as_dict(part).items()
 
 
 def _error(message: str, **details: Any) -> "ValidationError":
