@@ -40,7 +40,7 @@ def test_a_users_text_stays_text(tiny, text):
     assert IM_START not in allowed(after(tiny, constant, b'"'))
 
 
-def test_it_is_idle_until_the_whole_trigger_has_come(tiny):
+def test_a_grammar_is_idle_until_the_whole_trigger_has_come(tiny):
     sampler = after(tiny, Lark('start: "x"', trigger=(1, 1, IM_START)))
     for token in (1, IM_START, 1, 1, 1, IM_START):
         assert sampler.allowed().all()
@@ -68,7 +68,7 @@ def test_a_mistake_is_refused_up_front(tiny, grammar, error, message):
         after(tiny, grammar)
 
 
-def test_it_does_not_replace_the_samplings_own_constraint(tiny):
+def test_a_lark_grammar_does_not_replace_the_samplings_own_constraint(tiny):
     with pytest.raises(ValueError, match="leave one out"):
         Sampler(tiny, Sampling(grammar='root ::= "x"'), _lark=Lark('start: "x"'))
 

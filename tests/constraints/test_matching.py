@@ -64,6 +64,15 @@ def test_recursive_and_ambiguous_grammars(tiny, grammar, is_member):
         assert matches(sampler, text) == bool(is_member(text)), text
 
 
+def test_a_repetition_gives_back_the_text_that_must_follow_it(tiny):
+    """llguidance's greedy lexer reads the end of "helloEND" as more `text`, and never finishes."""
+    sampler = sampler_after(tiny, grammar='root ::= text "END"\ntext ::= [a-zA-Z]*')
+    for text in ("END", "helloEND", "helloENDEND"):
+        assert matches(sampler, text), text
+    for text in ("", "hello", "helloENDx"):
+        assert not matches(sampler, text), text
+
+
 def test_escapes_and_classes(tiny):
     sampler = sampler_after(
         tiny, grammar=r'root ::= "\x41\u00e9\U0001F999\n\"\\#" [+\-a-c\]-] [^猫]'

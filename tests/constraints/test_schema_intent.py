@@ -47,7 +47,7 @@ def test_what_is_clearly_meant_is_enforced(tiny, schema):
         ({"description": "anything"}, "1", "x"),
     ],
 )
-def test_it_is_narrowed_no_further(tiny, schema, valid, invalid):
+def test_a_schema_is_narrowed_no_further_than_it_is_meant(tiny, schema, valid, invalid):
     sampler = sampler_after(tiny, json_schema=schema)
     assert matches(sampler, valid)
     assert not matches(sampler, invalid)
