@@ -1,8 +1,10 @@
 """Ways to steer and to hold up a generation, for the tests of Session and Engine."""
 
+import contextlib
 import threading
 
 import numpy as np
+import pytest
 
 from pyllama import Batch, Context, Sampler, Sampling
 
@@ -34,6 +36,18 @@ class SamplingPause:
 
     def open(self):
         self._opened.set()
+
+
+def warns_if_recurrent(model):
+    """For a block that passes `speculate`, which a recurrent model refuses with a warning."""
+    if model.is_recurrent:
+        return pytest.warns(UserWarning, match="speculate has no effect on a recurrent model")
+    return contextlib.nullcontext()
+
+
+def small_window_cache(model):
+    """The settings that give a model's sliding-window layers, if it has any, only their window."""
+    return {"swa_full": False} if model.sliding_window else {}
 
 
 def fresh_logits(model, tokens):

@@ -13,7 +13,7 @@ import pytest
 from pyllama import Batch, Context, ContextFullError, Engine, Image, Model, Sampling, Session, State
 from pyllama.stores import MemoryStore
 from pyllama.testing.models.projector import VISION_KINDS
-from tests.generating import PATIENCE
+from tests.generating import PATIENCE, small_window_cache
 from tests.models import GENERATING_KINDS, write_model
 from tests.pictures import Oracle, picture
 
@@ -47,9 +47,15 @@ def expected(model):
     return rows
 
 
-def batch_sizes(random):
+def batch_sizes(random, sequences=1):
+    """A batch must have a token for each of the context's sequences."""
     n_ubatch = random.choice([3, 7, 32, 100, 256])
-    return {"n_ubatch": n_ubatch, "n_batch": n_ubatch * random.choice([1, 3, 8, 60])}
+    n_batch = n_ubatch * random.choice([1, 3, 8, 60])
+    return {"n_ubatch": max(n_ubatch, sequences), "n_batch": max(n_batch, sequences)}
+
+
+def window(model, seed):
+    return {"swa_full": True} if seed == 0 else small_window_cache(model)
 
 
 def text(random, room):
@@ -69,7 +75,7 @@ def assert_close(found, wanted):
 @pytest.mark.parametrize("unified", [True, False], ids=["unified", "split"])
 def test_context(model, expected, unified, seed):
     random = Random(f"context {unified} {seed}")
-    layout = {"kv_unified": unified, "swa_full": seed == 0, **batch_sizes(random)}
+    layout = {"kv_unified": unified, **window(model, seed), **batch_sizes(random)}
     layout["max_checkpoint_bytes"] = [2**30, 2**30, 60_000, 0][seed]
     ctx = Context(model, 1024 if unified else 2304, SEQUENCES, 1, **layout)
     held, states, compared = [[] for _ in range(SEQUENCES)], [ctx.memory.save()], 0
@@ -125,7 +131,7 @@ def sampling(random):
 @pytest.mark.parametrize("seed", range(8))
 def test_session(model, expected, seed):
     random = Random(f"session {seed}")
-    params = {"swa_full": seed == 0, "n_threads": 1, **batch_sizes(random)}
+    params = {**window(model, seed), "n_threads": 1, **batch_sizes(random)}
     speculate = seed % 2 == 1 and not model.is_recurrent
     session = Session(model, 768, speculate=speculate, **params)
     tokens, states = [], [session.save()]
@@ -163,7 +169,8 @@ def test_session(model, expected, seed):
 @seeds
 def test_engine(model, expected, seed):
     random = Random(f"engine {seed}")
-    params = {"n_threads": 1, "max_parked_bytes": random.choice([0, 2**30]), **batch_sizes(random)}
+    params = {"n_threads": 1, "max_parked_bytes": random.choice([0, 2**30])}
+    params |= batch_sizes(random, sequences=8)  # twice as many as may run
     speculate = seed % 2 == 1 and not model.is_recurrent
     histories = [random.choices(range(256), k=200)] * 8
     store = MemoryStore(2**26)
@@ -217,7 +224,7 @@ SEEING = Sampling(temperature=0, ignore_eos=True, logprobs=50)
 @seeds
 def test_session_with_pictures(vision, seed):
     (model, oracle), random = vision, Random(f"pictures {seed}")
-    params = {"swa_full": seed == 0, "n_ubatch": random.choice([9, 32, 256]), "n_threads": 1}
+    params = {**window(model, seed), "n_ubatch": random.choice([9, 32, 256]), "n_threads": 1}
     session, parts = Session(model, 1024, **params), []
     states = [(session.save().to_bytes(), parts)]
     for _ in range(25):

@@ -69,5 +69,7 @@ def test_only_scaling_lifts_the_limit(tmp_path, metadata, overrides, params, len
 
 
 def test_a_model_with_no_rope_cannot_be_scaled(tiny_with):
-    with Engine(tiny_with("recurrent", metadata=SHORT), N_CTX, rope_freq_scale=0.25) as engine:
+    with pytest.warns(UserWarning, match="rope_freq_scale has no effect"):
+        engine = Engine(tiny_with("recurrent", metadata=SHORT), N_CTX, rope_freq_scale=0.25)
+    with engine:
         assert engine.max_length == TRAINED

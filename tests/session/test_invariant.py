@@ -15,16 +15,17 @@ from hypothesis.stateful import (
 )
 
 from pyllama import ContextFullError, Sampling, Session, State, StateError
-from tests.generating import TOLERANCE, assert_greedy, fresh_logits
+from tests.generating import TOLERANCE, assert_greedy, fresh_logits, small_window_cache
 
 N_CTX = 72
 TOKENS = st.lists(st.integers(0, 255), max_size=30)
 FRACTION = st.floats(0, 1)
 
 
-@pytest.mark.parametrize("params", [{}, {"swa_full": False, "speculate": True}], ids=["a", "b"])
-def test_any_sequence_of_operations(any_tiny, params):
+@pytest.mark.parametrize("tuned", [False, True], ids=["defaults", "small window and speculation"])
+def test_any_sequence_of_operations(any_tiny, tuned):
     model = any_tiny
+    params = {"speculate": not model.is_recurrent, **small_window_cache(model)} if tuned else {}
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
