@@ -1,6 +1,19 @@
 """Which sequence of the context each job has, and what is evicted or swapped out for it.
 
-What a sequence holds, and the cells that it takes, are asked of the context each time.
+A sequence is *busy* while a running job has it. When that job finishes or is preempted, the
+sequence becomes *idle* and keeps its tokens, for a later job to reuse. It becomes *empty* only when
+it is evicted, because its cells are needed. For example:
+
+1. Job A finishes with 40 tokens cached. Its sequence, 0, is idle.
+2. Job B has A's first 30 tokens and 5 of its own. It gets the empty sequence 1, which shares those
+   30 cells with sequence 0. After B's prefill, 45 cells are used.
+3. Job C continues all 40 of A's tokens. Nothing would be lost, so it takes over sequence 0 itself.
+4. B is preempted. Sequence 1 is idle, and B could resume there at no cost.
+5. Sequence 1 is evicted. Only now is B's cache *swapped out*, into `B.saved`. It is restored when B
+   is admitted again. If `max_swapped_bytes` has no space for it, B prefills its tokens again.
+
+This module keeps no count of tokens or cells. It asks the context each time, so it cannot be wrong
+about them after a failure.
 """
 
 from typing import NamedTuple
@@ -14,6 +27,8 @@ _log = logger.getChild("engine")
 
 
 class Prefix(NamedTuple):
+    """The first `length` tokens of the sequence `seq`."""
+
     seq: int = 0
     length: int = 0
 
@@ -31,17 +46,20 @@ class CacheManager:
         self.swapped_bytes = 0
         self._max_swapped_bytes, self._store_io = max_swapped_bytes, store_io
         self._empty = list(reversed(range(sequences)))
-        self._busy: dict[int, None] = {}
-        # Least recently used first, each with the preempted job that still has its tokens there.
+        self._busy: dict[int, None] = {}  # a set that keeps its order
+        # The least recently used comes first. The value is the preempted job whose tokens the
+        # sequence holds, or None if its job has finished.
         self._idle: dict[int, Job | None] = {}
-        self._keys: dict[int, str | None] = {}  # of the conversation that last ran in each
-        self._weights = [b""] * sequences  # that each was computed under
+        # For each sequence, the store key and the fingerprint of the last job that had it.
+        self._keys: dict[int, str | None] = {}
+        self._fingerprints = [b""] * sequences
 
     def used(self) -> int:
+        """The cells in use. A cell that several sequences share counts once."""
         return self.memory.cells([*self._busy, *self._idle])
 
     def used_by_running(self, prefix: Prefix) -> int:
-        """What would be left if all else were evicted, but for the prefix."""
+        """The cells that would be in use if only the busy sequences and this prefix were kept."""
         return self.memory.cells(self._busy, prefix)
 
     def pending(self, jobs: list[Job]) -> dict[Job, int]:
@@ -49,94 +67,110 @@ class CacheManager:
         cached = self.memory.all_cached()
         return {job: len(job.tokens) - cached[job.seq] for job in jobs if job.seq is not None}
 
-    def resident(self) -> set[str | None]:
-        """The conversations that the cache holds."""
+    def resident(self) -> set[str]:
+        """The store keys of the conversations that are in the cache."""
         cached = self.memory.all_cached()
         return {key for seq, key in self._keys.items() if key and cached[seq]}
 
     def best_prefix(self, job: Job) -> Prefix:
-        lengths = self.memory.prefixes(job.tokens[: job.reusable])
-        if self._weights.count(job.weights) < len(lengths):
-            lengths = [
-                n * (own == job.weights) for n, own in zip(lengths, self._weights, strict=True)
+        """The longest start of the job's tokens that some sequence has cached."""
+        lengths = self.memory.prefixes(job.tokens[: job.generation.reusable])
+        if self._fingerprints.count(job.fingerprint) < len(lengths):
+            lengths = [  # a cache that was computed under other adapters is of no use
+                length if fingerprint == job.fingerprint else 0
+                for length, fingerprint in zip(lengths, self._fingerprints, strict=True)
             ]
+        # In a tie the job's own sequence wins, and then an idle one, as these can be taken over.
         own = [] if job.seq is None else [job.seq]
         seq = max([*own, *self._idle, *self._busy], key=lengths.__getitem__, default=0)
         return Prefix(seq, lengths[seq])
 
     def allocate(self, job: Job, prefix: Prefix) -> None:
-        """Give the job a sequence that starts with the prefix."""
-        self._disown(job)
-        seq = self._sequence_for(prefix)
+        """Give the job a sequence that holds the prefix and nothing else."""
+        self._detach(job)
+        seq = self._choose_sequence(prefix)
+        # Copying a sequence onto itself cuts it back to the given length.
         self.memory.copy(prefix.seq if prefix.length else seq, seq, prefix.length)
-        job.seq, self._busy[seq], self._keys[seq] = seq, None, job.key
-        self._weights[seq] = job.weights
+        job.seq = seq
+        self._busy[seq] = None
+        self._keys[seq], self._fingerprints[seq] = job.key, job.fingerprint
 
     def restore(self, job: Job) -> None:
+        """Load `job.saved` into the job's sequence. If that fails, the job prefills instead."""
         assert job.saved and job.seq is not None
         try:
-            self.memory.restore_under(job.weights, job.saved.state, job.seq)
-            self.memory.remove(job.seq, job.saved.useful)
-        except Exception as error:  # its tokens are decoded again, and no one else is affected
+            self.memory.restore_under(job.fingerprint, job.saved.state, job.seq)
+            self.memory.remove(job.seq, job.saved.reusable)
+        except Exception as error:
             self.memory.remove(job.seq)
-            if self._store_io and not job.started:
+            if self._store_io and not job.saved.swapped_out:
                 self._store_io.warn("holds a state that cannot be used", error)
             else:
-                _warn_of_loss(error)
+                _warn_of_failed_swap(error)
 
     def drop_saved(self, job: Job) -> None:
-        if job.saved and job.started:
+        if job.saved and job.saved.swapped_out:
             self.swapped_bytes -= job.saved.state.size
         job.saved = None
 
     def release(self, job: Job, preempted: bool = False) -> None:
-        """Its tokens stay until their room is needed. Only then are a preempted job's saved."""
+        """Make the sequence of a finished or preempted job idle. Its tokens stay cached."""
         if job.seq in self._busy:
             del self._busy[job.seq]
             self._idle[job.seq] = job if preempted else None
         if not preempted:
-            self._disown(job)
+            self._detach(job)
             self.drop_saved(job)
 
     def evict(self) -> bool:
-        """Empty the least recently used idle sequence, and say whether there was one."""
+        """Empty the least recently used idle sequence. Return False if none is idle."""
         if not self._idle:
             return False
-        self._empty.append(seq := self._take_idle(next(iter(self._idle))))
+        seq = self._take_idle(next(iter(self._idle)))
+        self._empty.append(seq)
         self.memory.remove(seq)
         return True
 
-    def _disown(self, job: Job) -> None:
+    def _detach(self, job: Job) -> None:
+        """End the job's claim on its idle sequence, which then need not be swapped out."""
         if job.seq in self._idle:
             self._idle[job.seq] = None
         job.seq = None
 
-    def _sequence_for(self, prefix: Prefix) -> int:
-        if prefix.length and self._idle.get(prefix.seq, True) is None:
+    def _choose_sequence(self, prefix: Prefix) -> int:
+        """The prefix's own sequence if it can be spared, else an empty one, else the oldest idle.
+
+        Taking over the prefix's sequence loses what it has after the prefix. That is accepted if
+        some sequence has to go anyway, and no more tokens are lost than kept.
+        """
+        is_unclaimed = prefix.seq in self._idle and self._idle[prefix.seq] is None
+        if prefix.length and is_unclaimed:
             lost = self.memory.cached(prefix.seq) - prefix.length
             if lost == 0 or (lost <= prefix.length and not self._empty):
                 return self._take_idle(prefix.seq)
         return self._empty.pop() if self._empty else self._take_idle(next(iter(self._idle)))
 
     def _take_idle(self, seq: int) -> int:
+        """Take a sequence off the idle list, and swap it out if a preempted job claims it."""
         if job := self._idle.pop(seq):
             job.seq = None
             try:
                 self._swap_out(job, seq)
             except Exception as error:
-                _warn_of_loss(error)
+                _warn_of_failed_swap(error)
         return seq
 
     def _swap_out(self, job: Job, seq: int) -> None:
-        memory, room = self.memory, self._max_swapped_bytes - self.swapped_bytes
-        # The first size spares the copy, and the second counts the tokens too.
-        if (
-            0 < memory.size(seq) <= room
-            and (state := memory.save_under(job.weights, seq)).size <= room
-        ):
-            job.saved = SavedCache(state, length := memory.cached(seq), min(length, job.reusable))
+        memory, free_bytes = self.memory, self._max_swapped_bytes - self.swapped_bytes
+        if not 0 < memory.size(seq) <= free_bytes:  # so that nothing is copied in vain
+            return
+        state = memory.save_under(job.fingerprint, seq)
+        if state.size <= free_bytes:  # a state is larger than its cache: it has the tokens too
+            length = memory.cached(seq)
+            reusable = min(length, job.generation.reusable)
+            job.saved = SavedCache(state, length, reusable, swapped_out=True)
             self.swapped_bytes += state.size
 
 
-def _warn_of_loss(error: Exception) -> None:
+def _warn_of_failed_swap(error: Exception) -> None:
     _log.warning("a parked request's cache is lost, and is computed again: %r", error)

@@ -33,12 +33,11 @@ from pyllama.errors import ClosedError, ContextFullError, OverloadedError
 from pyllama.generation.completion import Completion
 from pyllama.generation.generation import Generation
 from pyllama.generation.request import PreparedRequest, Request, prepare
-from pyllama.generation.speculation.drafters import Speculate, Speculator
-from pyllama.generation.stream import Stream
+from pyllama.generation.speculation.speculator import Speculate, Speculator
 from pyllama.ownership import Unique
 from pyllama.stores import Store
 
-_LAYOUT = ("n_seq_max", "kv_unified", "swa_full")
+_LAYOUT_PARAMS = ("n_seq_max", "kv_unified", "swa_full")
 
 
 class EngineParams(ComputeParams, total=False):
@@ -67,13 +66,13 @@ class Engine(Unique):
         **context_params: Unpack[EngineParams],
     ) -> None:
         layout = choose_layout(instance("model", model, Model), n_ctx, max_sequences)
-        self._max_open = layout.max_running + integer("max_queued", max_queued)
+        self._max_unfinished = layout.max_running + integer("max_queued", max_queued)
         self._speculator = Speculator(speculate, model)
         max_parked_bytes = integer("max_parked_bytes", max_parked_bytes, 0, sys.maxsize)
         store_timeout = number("store_timeout", store_timeout, 0, 3600)
         if store is not None and not isinstance(store, Store):
             raise TypeError(f"store must have get, put and delete methods, unlike {store!r:.80}")
-        if fixed := [name for name in _LAYOUT if name in context_params]:
+        if fixed := [name for name in _LAYOUT_PARAMS if name in context_params]:
             raise TypeError(f"an Engine chooses {fixed[0]} itself; set max_sequences and n_ctx")
 
         params = with_checkpoints(context_params)
@@ -102,9 +101,12 @@ class Engine(Unique):
             scheduler = Scheduler(cache, layout.max_running)
             runner = Runner(context, self._model, scheduler, self._store_io, store_timeout)
         self._runner = runner
-        release_threads()  # from here on it is the engine's thread that computes
-        self._lock = threading.RLock()  # so that two requests cannot both take the last place
+        # This thread computes no more, and its idle worker threads would slow the engine's.
+        release_threads()
+        # Without a lock, two threads could both find the last place in the queue, and take it.
+        self._lock = threading.RLock()
         self._thread = threading.Thread(target=runner.run, name="pyllama-engine", daemon=True)
+        # The thread refers only to the runner, so an engine that is dropped is still collected.
         weakref.finalize(self, runner.stop).atexit = False
         self._thread.start()
 
@@ -174,13 +176,15 @@ class Engine(Unique):
         `options` are those of docs/chat.md, such as `tools`, `response_format` and `drop_oldest`.
         """
         chat = Chat(messages, **options)
-        return self._start(Request(chat, max_tokens, sampling, stop, conversation, None, adapters))
+        request = Request(chat, max_tokens, sampling, stop, conversation, adapters=adapters)
+        return self._start(request)
 
     def _start(self, request: Request) -> Completion:
         submitted = time.monotonic()
-        self._check_has_room()
+        self._check_capacity()  # so that an overloaded engine spends no time on tokenizing
         try:
-            return self._enqueue(prepare(request, self._model, self._max_length), submitted)
+            prepared = prepare(request, self._model, self._max_length)
+            return self._enqueue(self._make_job(prepared, submitted))
         except ClosedError:
             self._check_open()  # so that the error names the engine, not its handle on the model
             raise
@@ -189,47 +193,51 @@ class Engine(Unique):
                 raise
             raise _past_trained_length(error) from None
 
-    def _enqueue(self, prepared: PreparedRequest, submitted: float) -> Completion:
+    def _make_job(self, prepared: PreparedRequest, submitted: float) -> Job:
         runner, request, key = self._runner, prepared.request, None
-        adapters = request.adapters
-        applied = self._adapters if adapters is None else AdapterSet(self._model, adapters)
+        adapters = self._adapters
+        if request.adapters is not None:
+            adapters = AdapterSet(self._model, request.adapters)
         if request.conversation is not None and self._store_io:
-            key = store_key(applied.fingerprint, request.conversation)
+            key = store_key(adapters.fingerprint, request.conversation)
         elif request.conversation is not None:
             warn_no_effect("conversation", "on an Engine with no store")
-        stream = Stream(runner.producer)
-        speculation = partial(self._speculator.for_completion, runner.abort)
-        generation = Generation(self._model, prepared, stream, self._max_length, speculation)
+        generation = Generation(
+            self._model, prepared, self._max_length, runner.producer, self._speculator, runner.abort
+        )
         check_micro_batch(generation.media, self._n_ubatch)
-        job = Job(generation, generation.tokens, generation.max_length, submitted, key, key is None)
-        job.weights, job.unscored = applied.fingerprint, generation.unscored
-        job.adapters = applied
-        job.sampled_weights = applied.sampled_fingerprint
+        return Job(generation, adapters, key, submitted)
+
+    def _enqueue(self, job: Job) -> Completion:
+        runner, stream = self._runner, job.generation.stream
         completion = Completion(stream, self)
         try:
             with holding(self._lock):
-                self._check_has_room()
-                runner.open.add(job)
+                self._check_capacity()
+                runner.unfinished.add(job)
             stream.on_cancel = partial(runner.inbox.put, partial(runner.cancel, job))
             runner.inbox.put(partial(runner.add, job))
-            self._check_open()  # or the order to stop may be ahead of it, and no one would end it
-        except BaseException:  # a Ctrl-C too
-            runner.open.discard(job)
+            # The engine may have closed since the check above, and its thread may have ended all
+            # the jobs that it could see, just before this one was added. No one would ever end it.
+            self._check_open()
+        except BaseException:  # after a Ctrl-C too, the job must give its place back
+            runner.unfinished.discard(job)
             completion.cancel()
             raise
         return completion
 
     def stats(self) -> EngineStats:
-        self._runner.producer.check_process("Engine")
-        runner = self._runner
-        scheduler = runner.scheduler
-        running, parked = len(scheduler.running), scheduler.preempted
+        runner, scheduler = self._runner, self._runner.scheduler
+        runner.producer.check_process("Engine")
+        # The engine's thread goes on meanwhile, so this reads only lengths and counters. A job that
+        # moves between two reads can be counted twice, which could make `queued` negative.
+        running, parked = len(scheduler.running), scheduler.n_preempted
         return runner.counters.stats(
-            queued=max(len(runner.open) - running - parked, 0),
+            queued=max(len(runner.unfinished) - running - parked, 0),
             running=running,
             parked=parked,
             parked_bytes=scheduler.cache.swapped_bytes,
-            times_parked=scheduler.preemptions,
+            times_parked=scheduler.total_preemptions,
             drafted_tokens=self._speculator.counts.drafted,
             accepted_tokens=self._speculator.counts.accepted,
             store_hits=runner.lookups.hits if runner.lookups else 0,
@@ -247,7 +255,7 @@ class Engine(Unique):
 
     async def aclose(self) -> None:
         """`close`, off the event loop."""
-        if self._stop():  # before the first await, where the task may be cancelled
+        if self._stop():  # before the await, so that the engine stops even if the task is cancelled
             await Workers("pyllama-close").run(self.close)
 
     def __enter__(self) -> Self:
@@ -264,7 +272,7 @@ class Engine(Unique):
         await self.aclose()
 
     def _stop(self) -> bool:
-        """Tell the engine's thread to end, and say whether it is there to be waited for."""
+        """Tell the engine's thread to end. Return False if there is no thread to wait for."""
         runner = self._runner
         if not runner.producer.can_be_waited_for():
             return False
@@ -277,11 +285,11 @@ class Engine(Unique):
         if self._runner.stopping:
             raise ClosedError("this Engine is closed; make a new one")
 
-    def _check_has_room(self) -> None:
+    def _check_capacity(self) -> None:
         self._check_open()
-        if len(self._runner.open) >= self._max_open:
+        if len(self._runner.unfinished) >= self._max_unfinished:
             raise OverloadedError(
-                f"the engine has {self._max_open} requests running or queued; "
+                f"the engine has {self._max_unfinished} requests running or queued; "
                 "try again later, or raise max_queued"
             )
 

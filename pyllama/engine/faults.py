@@ -2,7 +2,8 @@
 
 After an error on a GPU, Metal and CUDA fail every later decode. The error alone does not show
 that, and neither does a count of failures, since one client can send any number of bad requests.
-So after a failure the model is given a trivial input, which no client has chosen.
+So after a failure the model is given a trivial input that no client has chosen. If that fails
+too, the fault lasts.
 """
 
 from collections.abc import Callable

@@ -1,54 +1,94 @@
 """A request inside the engine."""
 
-from dataclasses import dataclass
+import enum
 from typing import NamedTuple
 
 from pyllama.core.context.state import State
-from pyllama.core.media.chunks import chunk_around
 from pyllama.core.model.adapter import AdapterSet
 from pyllama.generation.generation import Generation
 
 
+class JobState(enum.Enum):
+    """Where a job is on its way. Only the engine's thread changes it, through `Job.move_to`.
+
+        WAITING_FOR_STORE <--> WAITING <--> WAITING_FOR_PICTURES
+                                  |
+                                  v
+                              ADMITTED ---> RUNNING
+                                ^   |          |
+                                |   v          |
+                              PREEMPTED <------+
+
+    A job starts as WAITING, and can go from any state to FINISHED. ADMITTED and RUNNING jobs are
+    in `Scheduler.running`. All other unfinished jobs are in `Scheduler.waiting`.
+
+    A job that needs both the store and its pictures waits for the store first, because a stored
+    conversation brings the embeddings of its pictures with it.
+    """
+
+    WAITING = enum.auto()
+    """It can be admitted as soon as there is a sequence and enough of the cache for it."""
+    WAITING_FOR_STORE = enum.auto()
+    """It names a conversation that is not in the cache. `Lookups` ends this wait."""
+    WAITING_FOR_PICTURES = enum.auto()
+    """Its pictures are being encoded. `PictureEncoder` ends this wait."""
+    ADMITTED = enum.auto()
+    """It has been given a sequence, and has not been in a batch since."""
+    RUNNING = enum.auto()
+    """It is prefilling its prompt or decoding its answer."""
+    PREEMPTED = enum.auto()
+    """It had to make way, and waits to be admitted again. `EngineStats` calls it parked."""
+    FINISHED = enum.auto()
+
+
+_TRANSITIONS = {
+    JobState.WAITING: {
+        JobState.WAITING_FOR_STORE,
+        JobState.WAITING_FOR_PICTURES,
+        JobState.ADMITTED,
+    },
+    JobState.WAITING_FOR_STORE: {JobState.WAITING},
+    JobState.WAITING_FOR_PICTURES: {JobState.WAITING},
+    JobState.ADMITTED: {JobState.RUNNING, JobState.PREEMPTED},
+    JobState.RUNNING: {JobState.PREEMPTED},
+    JobState.PREEMPTED: {JobState.ADMITTED},
+    JobState.FINISHED: set(),
+}
+
+
 class SavedCache(NamedTuple):
-    """A job's cache outside the context: swapped out, or read from the store."""
+    """A job's cache outside the context, to be restored when the job is admitted."""
 
     state: State
     length: int
-    useful: int
-    """How many of its `length` tokens are the start of the job's."""
+    """How many cells restoring it takes."""
+    reusable: int
+    """How many of its tokens, from the first, the job can use. The rest are removed again."""
+    swapped_out: bool
+    """True if it left the context after a preemption, and False if it came from the store."""
 
 
-@dataclass(eq=False, slots=True)
 class Job:
-    generation: Generation
-    tokens: list[int]
-    """The generation's own list: the prompt, and then what is generated."""
-    max_length: int
-    submitted: float = 0.0
-    key: str | None = None
-    """Its conversation's name in the store."""
-    ready: bool = True
-    """False while it waits for the store."""
-    adapters: AdapterSet | None = None
-    weights: bytes = b""
-    """The fingerprint of the model under its adapters. Only equal ones share a batch or a cache."""
-    sampled_weights: bytes = b""
-    """The fingerprint that earlier releases stored its conversation under."""
-    encoding: bool = False
-    """True until its pictures have their embeddings."""
-    looked_up: bool = False
-    saved: SavedCache | None = None
-    seq: int | None = None
-    """Where it runs; or, once preempted, where its tokens still are."""
-    started: bool = False
-    counted: bool = False  # in the statistics, on its first batch
-    fed: bool = False
-    """Whether it has been in a batch since it was last admitted."""
-    streaming_since: float | None = None
-    unscored: int = 0
-    """How many of its last tokens but one must be decoded for their logits, whatever is cached."""
+    """A `Generation`, and what the engine knows about it. `submitted` is a `time.monotonic()`."""
 
-    @property
-    def reusable(self) -> int:
-        """How many of its tokens may come from a cache. The last is decoded for its logits."""
-        return chunk_around(self.tokens, len(self.tokens) - 1 - self.unscored)[0]
+    def __init__(
+        self, generation: Generation, adapters: AdapterSet, key: str | None, submitted: float
+    ) -> None:
+        self.generation, self.adapters, self.submitted = generation, adapters, submitted
+        self.key = key
+        """The key of its conversation in the store, if it names one."""
+        self.tokens = generation.tokens
+        """The generation's own list, which grows."""
+        self.fingerprint = adapters.fingerprint
+        """A hash of the model and the adapters. Only equal ones can share a batch or a cache."""
+        self.state = JobState.WAITING
+        self.seq: int | None = None
+        """Its sequence. A preempted job keeps this until that sequence is evicted."""
+        self.saved: SavedCache | None = None
+        self.streaming_since: float | None = None
+        """When it first sampled a token after its latest admission, which starts its time slice."""
+
+    def move_to(self, state: JobState) -> None:
+        allowed = state is JobState.FINISHED or state in _TRANSITIONS[self.state]
+        assert allowed, f"a job cannot go from {self.state.name} to {state.name}"
+        self.state = state

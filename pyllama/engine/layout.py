@@ -18,17 +18,23 @@ FEWEST_DEFAULT_SEQUENCES = 8
 class Layout(NamedTuple):
     max_running: int
     sequences: int
-    """Those beyond `max_running` keep finished and preempted conversations resident."""
+    """The context's sequences. Those beyond `max_running` hold finished and preempted jobs."""
     swa_full: bool
+    """Whether sliding-window layers get all of `n_ctx`, and not just a window for each sequence."""
 
 
 def choose_layout(model: Model, n_ctx: int | None, max_sequences: int | None) -> Layout:
-    """A sequence costs nothing but its tokens, unless it has a recurrent state or a window."""
+    """Choose twice as many sequences as may run, if the model can afford them.
+
+    In most models a sequence takes no memory but that of its tokens. A recurrent model reserves a
+    state for each sequence, and a sliding-window model a window, so these get fewer.
+    """
     cells, window = context_size(n_ctx, model.n_ctx_train), model.sliding_window
     affordable = MAX_SEQUENCES
     if model.is_recurrent:
         affordable = FEWEST_DEFAULT_SEQUENCES
     elif window and window * FEWEST_DEFAULT_SEQUENCES < cells:
+        # Together the windows should take no more than a quarter of the cells.
         affordable = max(cells // (4 * window), FEWEST_DEFAULT_SEQUENCES)
     if max_sequences is None:
         max_sequences = min(affordable, DEFAULT_SEQUENCES)

@@ -1,36 +1,61 @@
-"""How many prompt tokens go into a step: few so that streams flow, yet enough to be efficient."""
+"""How many prompt tokens one step may prefill.
+
+Every stream waits while a step prefills, so small chunks keep streams flowing. But large chunks
+take less time for each token. The pacer times the steps, and looks for the largest chunk that
+keeps a step within `STEP_SECONDS`:
+
+    >>> pacer = Pacer(largest=512)
+    >>> pacer.budget(streams=1, jobs=2, backlog=0)
+    64
+    >>> pacer.record(streams=1, prompt_tokens=64, seconds=0.1)  # twice that would be short enough
+    >>> pacer.chunk
+    128
+    >>> pacer.record(streams=1, prompt_tokens=128, seconds=0.2)  # about right
+    >>> pacer.chunk
+    128
+    >>> pacer.record(streams=1, prompt_tokens=128, seconds=0.4)  # too long
+    >>> pacer.chunk
+    64
+"""
+
+import math
 
 STEP_SECONDS = 0.3
-# With a backlog, everyone gains more from fewer and longer steps: one chunk more for each so many.
-BACKLOG_CHUNKS, LONGEST_STRETCH = 4, 4
-SMALLEST, FIRST = 16, 64
-# A step has a fixed cost, which with BLAS can be most of it. Then a short step is not to be had,
-# and a chunk is doubled for as long as that cuts the time for each token to this share.
+SMALLEST_CHUNK, FIRST_CHUNK = 16, 64
+# When many prompts are waiting, everyone gains from fewer and longer steps. A step gets one chunk
+# for each `BACKLOG_CHUNKS` chunks that are waiting, up to `MAX_CHUNKS`.
+BACKLOG_CHUNKS, MAX_CHUNKS = 4, 4
+# Each step has a fixed cost, which with BLAS can be most of its time. A small chunk then does not
+# make a short step. So a chunk is doubled, however long the step gets, for as long as doubling
+# cuts the time per token to this share or less.
 WORTH_DOUBLING = 0.8
-FORGET_AFTER = 100  # measurements, so that one unlucky step does not settle the matter
+FORGET_AFTER = 100  # measurements, so that one unlucky step does not rule a size out for ever
 
 
 class Pacer:
-    """Climbs between powers of two, going by how long full chunks took."""
+    """Doubles or halves `chunk`, going by how long the steps with a full chunk took."""
 
     def __init__(self, largest: int) -> None:
-        self.chunk = min(FIRST, largest)
+        self.chunk = min(FIRST_CHUNK, largest)
         self._largest = largest
-        self._per_token: dict[int, float] = {}
+        self._seconds_per_token: dict[int, float] = {}  # by the size of the chunk
         self._measurements = 0
 
-    def budget(self, streams: int, prompts: int, backlog: int) -> int:
-        """With no stream to hold up, prompts that arrived together are decoded together."""
-        if not streams:
-            return min(self.chunk * max(prompts, LONGEST_STRETCH), 2 * self._largest)
-        stretch = min(max(-(-backlog // (BACKLOG_CHUNKS * self.chunk)), 1), LONGEST_STRETCH)
-        return min(self.chunk * stretch, self._largest)
+    def budget(self, streams: int, jobs: int, backlog: int) -> int:
+        """The next step's prefill budget. `jobs` counts all that are running or waiting."""
+        if not streams:  # no one is held up, so prompts that came together are prefilled together
+            return min(self.chunk * max(jobs, MAX_CHUNKS), 2 * self._largest)
+        chunks = math.ceil(backlog / (BACKLOG_CHUNKS * self.chunk))
+        return min(self.chunk * min(max(chunks, 1), MAX_CHUNKS), self._largest)
 
-    def measured(self, streams: int, prompt_tokens: int, seconds: float) -> None:
-        chunk, costs = self.chunk, self._per_token
-        if prompt_tokens <= chunk // 2:
+    def record(self, streams: int, prompt_tokens: int, seconds: float) -> None:
+        """Note how long a step took, and adjust `chunk`."""
+        chunk, costs = self.chunk, self._seconds_per_token
+        if prompt_tokens <= chunk // 2:  # too few to tell how long a full chunk takes
             return
-        if prompt_tokens > chunk:  # a stretched step says only how long a chunk would take
+        if prompt_tokens > chunk:
+            # The step had several chunks. That tells whether two would be short enough, but it is
+            # not a measurement of this size.
             if 2 * seconds * chunk / prompt_tokens <= STEP_SECONDS:
                 self.chunk = min(chunk * 2, self._largest)
             return
@@ -38,11 +63,14 @@ class Pacer:
         if self._measurements % FORGET_AFTER == 0:
             costs.clear()
         cost = costs[chunk] = seconds / (streams + prompt_tokens)
-        smaller, larger = max(chunk // 2, min(SMALLEST, chunk)), min(chunk * 2, self._largest)
-        # A size that has not been tried is taken to be worth trying.
-        gained = chunk <= FIRST or cost < WORTH_DOUBLING * costs.get(smaller, 0)
-        would_gain = costs[larger] < WORTH_DOUBLING * cost if larger in costs else gained
-        if 2 * seconds <= STEP_SECONDS or would_gain:
+        smaller = max(chunk // 2, min(SMALLEST_CHUNK, chunk))
+        larger = min(chunk * 2, self._largest)
+        last_doubling_paid = cost < WORTH_DOUBLING * costs.get(smaller, 0)
+        if larger in costs:
+            next_doubling_pays = costs[larger] < WORTH_DOUBLING * cost
+        else:  # not measured yet: try it if the chunk is still small, or the last doubling paid
+            next_doubling_pays = chunk <= FIRST_CHUNK or last_doubling_paid
+        if 2 * seconds <= STEP_SECONDS or next_doubling_pays:
             self.chunk = larger
-        elif seconds > STEP_SECONDS and cost >= WORTH_DOUBLING * costs.get(smaller, 0):
+        elif seconds > STEP_SECONDS and not last_doubling_paid:
             self.chunk = smaller

@@ -1,4 +1,16 @@
-"""The engine's thread: it plans, runs the step, and applies the outcome, until it is stopped."""
+"""The engine's thread, which is the only one that touches the context and the scheduler.
+
+Other threads put functions into its `inbox`, and it calls them between steps. For
+`engine.submit([1, 2, 3], max_tokens=2)` on an idle engine, its loop goes round three times:
+
+1. It sleeps on the inbox until `add(job)` arrives. The scheduler admits the job, and the step
+   prefills the three tokens and samples one. `Generation.take` publishes that token.
+2. The step decodes that token and samples the second, which is the last. `_finish` takes the job
+   out of the scheduler and ends its stream. Its tokens stay cached for later requests.
+3. There is nothing to schedule, so the next round begins by sleeping on the inbox again.
+
+Each round ends by waking the readers that have something new.
+"""
 
 import queue
 import threading
@@ -16,7 +28,7 @@ from pyllama.core.sampling.sampler import Sampler
 from pyllama.core.system import release_threads
 from pyllama.engine.encoder import PictureEncoder
 from pyllama.engine.faults import lasting_fault
-from pyllama.engine.job import Job
+from pyllama.engine.job import Job, JobState
 from pyllama.engine.lookups import Lookups
 from pyllama.engine.pacing import Pacer
 from pyllama.engine.scheduler import Scheduled, Scheduler
@@ -24,9 +36,12 @@ from pyllama.engine.stats import Counters
 from pyllama.engine.store_io import StoreIO
 from pyllama.generation.stream import Producer
 
-# Woken from idle, the engine pauses for a tenth of a step at a time while a burst comes in.
-LONGEST_PAUSE, GATHER_ROUNDS = 0.002, 16
-SPECULATIVE_BATCH = 16  # a larger batch gains nothing from drafts: it already fills the CPU
+# Requests often come in a burst. So an engine that wakes from idle pauses before its first step,
+# and again for as long as more requests arrive, to prefill them in one batch. A pause lasts a tenth
+# of the latest step, within this many seconds.
+LONGEST_PAUSE, MAX_PAUSES = 0.002, 16
+# Drafts fill a batch up to this many tokens. A larger batch keeps the CPU busy without them.
+SPECULATIVE_BATCH = 16
 
 _log = logger.getChild("engine")
 
@@ -40,46 +55,68 @@ class Runner:
         store_io: StoreIO | None,
         store_timeout: float,
     ) -> None:
-        self.inbox = queue.SimpleQueue[Callable[[], object]]()  # a finalizer may put
-        self.open: set[Job] = set()
+        self.inbox = queue.SimpleQueue[Callable[[], object]]()  # its `put` is safe in a finalizer
+        self.unfinished: set[Job] = set()
+        """Every job whose reader has yet to hear of its end, even one still in the inbox."""
         self.abort = Abort()
         self.producer = Producer()
         self.counters = Counters()
-        self.scheduler, self._cache, self._memory = (
-            scheduler,
-            scheduler.cache,
-            scheduler.cache.memory,
-        )
-        cells = scheduler.cache.cells
-        self.lookups = store_io and Lookups(store_io, self.inbox.put, store_timeout, cells)
-        self._encoder = PictureEncoder(model, self.inbox.put, self._encoded)
-        self._weights = bytes.fromhex(context.fingerprint)  # of the adapters that are applied
-        self._pacer = Pacer(context.n_ubatch)
-        self._gather = LONGEST_PAUSE
         self.stopping = False
         self.fault: BaseException | None = None
         """Why the model cannot decode at all, for as long as that is so."""
-        self._checked_for_fault = False  # in this step, where many requests may fail together
+        self.scheduler = scheduler
+        self._cache, self._memory = scheduler.cache, scheduler.cache.memory
+        self._store_io = store_io
+        self._encoder = PictureEncoder(model, self.inbox.put, self._finish)
+        self.lookups = store_io and Lookups(
+            store_io, self.inbox.put, self._encoder.add, store_timeout, self._cache.cells
+        )
+        self._pacer = Pacer(context.n_ubatch)
+        self._pause = LONGEST_PAUSE
+        self._applied_fingerprint = bytes.fromhex(context.fingerprint)
+        self._checked_for_fault = False  # once a step is enough, however many jobs fail in it
         self._model, self._context = model, context
-        self._parcel = context.send()
+        self._context_parcel = context.send()
 
     def run(self) -> None:
         self.producer.thread = threading.current_thread()
         error = None
         try:
-            with self._parcel.receive():
+            with self._context_parcel.receive():
                 self._serve()
         except BaseException as fatal:
             error = fatal
             _log.exception("the engine cannot go on, and closes")
         finally:
-            # Set before `open` is read: a submit either is in there, or sees this and raises.
+            # A `submit` may be under way. It adds its job to `unfinished` and then reads
+            # `stopping`, and we do the reverse. So either we see its job and end it, or it sees
+            # the flag and raises. No reader is left waiting for a thread that has gone.
             self.stopping = True
-            for job in self.open.copy():
-                self._end(job, error)
+            for job in self.unfinished.copy():
+                self._end_stream(job, error)
             self.producer.wake()
-        if self.lookups:
-            self.lookups.store_io.flush()
+        if self._store_io:
+            self._store_io.flush()
+
+    def stop(self) -> None:
+        """Any thread or finalizer may call this. `add` and `cancel` go through the inbox."""
+        self.stopping = True
+        self.abort.set()
+        self.inbox.put(self.abort.set)  # any message will do, to wake the thread if it is idle
+
+    def add(self, job: Job) -> None:
+        self.scheduler.add(job)  # first, so that `_finish_all` ends the job if the rest fails
+        job.generation.start()
+        if job.generation.ended:  # as with max_tokens=0
+            self._finish(job)
+        elif job.key is not None and job.key not in self._cache.resident():
+            job.move_to(JobState.WAITING_FOR_STORE)  # `Lookups` hands it to the encoder later
+        else:
+            self._encoder.add(job)
+
+    def cancel(self, job: Job) -> None:
+        if job in self.scheduler.waiting or job in self.scheduler.running:
+            self._finish(job)
 
     def _serve(self) -> None:
         idle = True
@@ -91,118 +128,82 @@ class Runner:
                 idle = not self._step()
             except BaseException as error:
                 _log.exception("the engine failed, and ends the requests that it had")
-                self._end_all(error)
+                self._finish_all(error)
             self.producer.wake()
-        self._end_all(None)
+        self._finish_all(None)
 
     def _wait_for_work(self) -> None:
-        # Never `get(timeout=...)`: SimpleQueue can let a short one pass, and wait for ever.
+        """Sleep until a message comes or a wait for the store times out, and let a burst arrive."""
         release_threads()
         deadline = self.lookups.next_deadline if self.lookups and self.scheduler.waiting else None
         if deadline is None:
             self.inbox.get()()
-        while deadline is not None and self.inbox.empty() and time.monotonic() < deadline:
-            time.sleep(LONGEST_PAUSE)
-        for _ in range(GATHER_ROUNDS):
+        else:
+            # This polls because `SimpleQueue.get(timeout=...)` can miss a short timeout, and then
+            # wait for ever.
+            while self.inbox.empty() and time.monotonic() < deadline:
+                time.sleep(LONGEST_PAUSE)
+        for _ in range(MAX_PAUSES):
             self._read_inbox()
-            time.sleep(self._gather)
+            time.sleep(self._pause)
             if self.inbox.empty():
                 break
 
     def _read_inbox(self) -> None:
-        for _ in range(self.inbox.qsize()):  # not until it is empty, which a flood could prevent
+        # Only the messages that are there now. In a flood the inbox might never become empty.
+        for _ in range(self.inbox.qsize()):
             self.inbox.get_nowait()()
 
-    def add(self, job: Job) -> None:
-        self.scheduler.add(job)  # first, so that it is ended should the rest fail
-        job.ready = job.ready or job.key in self._cache.resident()
-        job.generation.start()
-        self._encoder.add(job)
-        if job.generation.ended:
-            self._finish(job)
-
-    def _encoded(self, job: Job, error: BaseException | None) -> None:
-        if error is not None:
-            self._finish(job, error)
-
-    def cancel(self, job: Job) -> None:
-        if job in self.scheduler.waiting or job in self.scheduler.running:
-            self._finish(job)
-
-    def stop(self) -> None:
-        """The one method for any thread, and for a finalizer. Others go through the inbox."""
-        self.stopping = True
-        self.abort.set()
-        self.inbox.put(self.abort.set)  # anything that wakes it
-
     def _step(self) -> bool:
-        """Schedule a batch and run it, and say whether there was any work."""
+        """Schedule a batch and run it. Return False if the engine has nothing to do."""
         scheduler = self.scheduler
         if self.stopping or not (scheduler.running or scheduler.waiting):
             return False
         started, self._checked_for_fault = time.monotonic(), False
         if self.lookups and scheduler.waiting:
-            upcoming = scheduler.head(
-                job for job in scheduler.waiting if not job.encoding or not job.ready
+            upcoming = scheduler.front(
+                job for job in scheduler.waiting if job.state is not JobState.WAITING_FOR_PICTURES
             )
             self.lookups.update(upcoming, self._cache.resident(), started)
-        self._encoder.update()
         streams = sum(job.streaming_since is not None for job in scheduler.running)
-        prompts = len(scheduler.running) + len(scheduler.waiting)
-        budget = self._pacer.budget(streams, prompts, scheduler.backlog())
+        jobs = len(scheduler.running) + len(scheduler.waiting)
+        budget = self._pacer.budget(streams, jobs, scheduler.backlog())
         if batch := scheduler.schedule(started, budget):
-            self._run(batch, started)
+            self._run_batch(batch, started)
         return bool(batch or scheduler.running)
 
-    def _held(self, job: Job) -> int:
-        """How many of a job's tokens its sequence has."""
-        assert job.seq is not None
-        cached = self._memory.cached(job.seq)
-        if cached < self._memory.length(job.seq):  # or the context would replay it all at once
-            self._memory.remove(job.seq, cached)
-        if not job.counted:
-            job.counted, job.generation.cached = True, cached
-            self.counters.admitted(len(job.tokens), cached)
-        return cached
+    def _run_batch(self, batch: list[Scheduled], started: float) -> None:
+        first = batch[0].job  # all the jobs of a batch have the same adapters
+        if first.fingerprint != self._applied_fingerprint:
+            self._applied_fingerprint = b""  # if the switch fails, no one knows what is applied
+            self._context.switch_adapters(first.adapters)
+            self._applied_fingerprint = first.fingerprint
+        scoring = [each for each in batch if each.job.generation.scorer.unscored]
+        if scoring:
+            batch = [each for each in batch if each not in scoring]
+            for each in scoring:
+                self._score(each)
+            started = time.monotonic()  # the pacer is told the time of the batch alone
+        if batch:
+            self._generate(batch, started)
 
     def _score(self, scheduled: Scheduled) -> None:
-        """Decode a part of a prompt alone, as logits for every token take much room."""
+        """Prefill a part of a prompt by itself, since logits for every token take much memory."""
         job, size, _ = scheduled
         assert job.seq is not None
         try:
-            job.generation.score(self._context, job.seq, self._held(job), size, self.abort)
+            job.generation.score(self._context, job.seq, self._cached(job), size, self.abort)
         except Exception as error:
             if not self.abort.is_set():
                 self._finish(job, error)
             return
-        job.unscored = job.generation.unscored
         if job.generation.ended:
             self._finish(job)
 
-    def _feed(self, scheduled: Scheduled, draft_room: int) -> Feed:
-        job, size, limit = scheduled
-        assert job.seq is not None
-        cached = self._held(job)
-        if limit:
-            return job.generation.feed(job.seq, cached, limit, draft_room)
-        return Feed(job.tokens[cached : cached + size], job.seq)
-
-    def _run(self, batch: list[Scheduled], started: float) -> None:
-        first = batch[0].job
-        if first.weights != self._weights and (adapters := first.adapters):
-            self._weights = b""  # unknown, should this fail
-            self._context.switch_adapters(adapters)
-            self._weights = first.weights
-        scoring = [each for each in batch if each.job.unscored]
-        batch = [each for each in batch if not each.job.unscored]
-        for each in scoring:
-            self._score(each)
-        if batch:
-            self._generate(batch, time.monotonic() if scoring else started)
-
     def _generate(self, batch: list[Scheduled], started: float) -> None:
-        draft_room, counters = max(SPECULATIVE_BATCH // len(batch) - 1, 0), self.counters
-        feeds = [self._feed(each, draft_room) for each in batch]
+        """Decode the batch in one native step, and give each job the tokens sampled for it."""
+        max_draft, counters = max(SPECULATIVE_BATCH // len(batch) - 1, 0), self.counters
+        feeds = [self._feed(each, max_draft) for each in batch]
         try:
             results = self._context.generate(feeds, self.abort)
         except Exception as error:
@@ -215,52 +216,89 @@ class Runner:
         now, generated = time.monotonic(), 0
         sampled = [each.job for each in batch if each.limit]
         for job, drawn in zip(sampled, results, strict=True):
-            if len(job.tokens) == job.generation.prompt_length:
+            length = len(job.tokens)
+            if length == job.generation.prompt_length:
                 counters.first_token_waits.append(now - job.submitted)
-            generated -= len(job.tokens)
             job.generation.take(drawn)
-            generated += len(job.tokens)
+            generated += len(job.tokens) - length
         if any(drawn.tokens for drawn in results):
             self.fault = None
-        counters.stepped(generated, now - started)
+        counters.record_step(generated, now - started)
         counters.cells_used = self._cache.used()
-        prompts = [each.size for each in batch if each.size > 1]
-        self._pacer.measured(len(batch) - len(prompts), sum(prompts), now - started)
-        self._gather = min((now - started) / 10, LONGEST_PAUSE)
+        prefills = [each.size for each in batch if each.size > 1]
+        self._pacer.record(len(batch) - len(prefills), sum(prefills), now - started)
+        self._pause = min((now - started) / 10, LONGEST_PAUSE)
         for job in sampled:
             if job.generation.ended:
                 self._finish(job)
 
-    def _end(self, job: Job, error: BaseException | None = None) -> None:
-        """Tell the reader. It touches neither scheduler nor cache, which may be what failed."""
-        if job not in self.open:
-            return
-        if error is not None:
-            job.generation.error = copy_error(error)
-        self._encoder.remove(job)
-        job.ready = True  # so that its conversation is not read any more
-        self.counters.finished += 1
-        self.counters.failed += job.generation.error is not None
-        self.open.discard(job)  # before the reader hears of it, and perhaps submits again
-        job.generation.finish()
+    def _feed(self, scheduled: Scheduled, max_draft: int) -> Feed:
+        job, size, limit = scheduled
+        assert job.seq is not None
+        cached = self._cached(job)
+        if limit:
+            return job.generation.feed(job.seq, cached, limit, max_draft)
+        return Feed(job.tokens[cached : cached + size], job.seq)
+
+    def _cached(self, job: Job) -> int:
+        """Cut the job's sequence back to the tokens that are cached, and return their number.
+
+        A sequence can lose its cache, as after a failed decode. The context would then replay all
+        the lost tokens in the next step, past the prefill budget. Once they are removed, the
+        scheduler has them prefilled in chunks like any prompt.
+        """
+        assert job.seq is not None
+        cached = self._memory.cached(job.seq)
+        if cached < self._memory.length(job.seq):
+            self._memory.remove(job.seq, cached)
+        if job.generation.cached_tokens is None:  # this is the job's first batch
+            job.generation.cached_tokens = cached
+            self.counters.record_prompt(len(job.tokens), cached)
+        return cached
 
     def _finish(self, job: Job, error: BaseException | None = None) -> None:
+        """Take a job out of the scheduler, end its stream, and store its conversation."""
         failed = error is not None or job.generation.error is not None
         seq = None if job in self.scheduler.waiting else job.seq
         self.scheduler.remove(job)
         if seq is not None and failed:
             self._memory.remove(seq)
-            self._check_for_fault(seq)  # before the reader hears, and asks whether all is well
+            # This comes first, because a reader that gets an error may read `Engine.fault` next.
+            self._check_for_fault(seq)
             self.counters.cells_used = self._cache.used()
-        self._end(job, error)
+        self._end_stream(job, error)
         if seq is None or not job.key or self.stopping or not self._memory.cached(seq):
             return
-        assert self.lookups
-        self.producer.wake()
+        assert self._store_io
+        self.producer.wake()  # so that the reader does not wait while the cache is copied
         try:
-            self.lookups.store_io.write(job.key, self._memory.save_under(job.weights, seq))
-        except Exception as error:  # out of memory or of threads, which must cost no answer
-            self.lookups.store_io.warn("cannot be given a conversation", error)
+            self._store_io.write(job.key, self._memory.save_under(job.fingerprint, seq))
+        except Exception as error:  # out of memory or of threads, which must not fail other jobs
+            self._store_io.warn("cannot be given a conversation", error)
+
+    def _finish_all(self, error: BaseException | None) -> None:
+        """End every job that the scheduler has, and start again from an empty cache."""
+        for job in [*self.scheduler.running, *self.scheduler.waiting]:
+            self._finish(job, error)
+        self._memory.clear()
+        self.counters.cells_used = 0
+
+    def _end_stream(self, job: Job, error: BaseException | None) -> None:
+        """Give the reader its outcome. This avoids the scheduler and cache, which may be broken."""
+        job.move_to(JobState.FINISHED)
+        self._encoder.remove(job)
+        if self.lookups:
+            self.lookups.remove(job)
+        if job not in self.unfinished:  # its `submit` raised, so it has no reader
+            return
+        if error is not None:
+            job.generation.error = copy_error(error)
+        self.counters.finished += 1
+        self.counters.failed += job.generation.error is not None
+        # A reader that hears of the end may submit again at once. If this job still had its place
+        # in a full queue then, that request would be refused.
+        self.unfinished.discard(job)
+        job.generation.finish()
 
     def _check_for_fault(self, seq: int) -> None:
         """See whether the model still works, in the empty sequence that a failed request left."""
@@ -275,16 +313,9 @@ class Runner:
     def _decode_trial(self, seq: int, text: str) -> None:
         tokens = self._model.tokenize(text, add_special=False)[-1:] or [0]
         try:
-            with Sampler(self._model) as sampler:  # it is the sampler that finds a NaN
+            with Sampler(self._model) as sampler:  # NaN logits show only when they are sampled
                 [drawn] = self._context.generate([Feed(tokens, seq, sampler)], self.abort)
             if drawn.error is not None:
                 raise drawn.error
         finally:
             self._memory.remove(seq)
-
-    def _end_all(self, error: BaseException | None) -> None:
-        """End every request that the scheduler has, and start again from an empty cache."""
-        for job in [*self.scheduler.running, *self.scheduler.waiting]:
-            self._finish(job, error)
-        self._memory.clear()
-        self.counters.cells_used = 0

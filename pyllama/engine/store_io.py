@@ -18,17 +18,20 @@ CLOSE_PATIENCE = 30.0  # seconds that closing waits for a write to succeed
 _log = logger.getChild("engine")
 
 
-def store_key(weights: bytes, conversation: str) -> str:
-    """Part of the stored format. The name is hashed so that no store has to escape it."""
+def store_key(fingerprint: bytes, conversation: str) -> str:
+    """This is part of the stored format. The name is hashed so that no store has to escape it."""
     name = hashlib.sha256(conversation.encode(errors="surrogatepass")).hexdigest()
-    return f"{weights.hex()}-{name}"
+    return f"{fingerprint.hex()}-{name}"
 
 
 def _is_oversized(state: State) -> bool:
+    """One such state may be pending beside the others, and is not counted in their bytes."""
     return state.size > MAX_PENDING_BYTES
 
 
 class StoreIO:
+    """Calls a store on worker threads, and turns its failures into warnings."""
+
     def __init__(self, store: Store) -> None:
         self.writes = 0
         self.errors = 0
@@ -36,40 +39,46 @@ class StoreIO:
         self._readers = Workers("pyllama-store-read", READERS)
         self._writer = Workers("pyllama-store-write")
         self._changed = threading.Condition()
-        self._pending: dict[str, State] = {}  # oldest first; a newer turn replaces an older
+        # The states still to be written, oldest first. A later turn replaces an earlier one.
+        self._pending: dict[str, State] = {}
         self._pending_bytes = 0
         self._writing = False
 
     def read(
         self,
         key: str,
+        fingerprint: Fingerprint,
         wanted: Callable[[], bool],
         done: Callable[[State | None, bool], object],
-        weights: Fingerprint,
     ) -> None:
-        """Call `done` with what is stored, and whether the read failed or was not made."""
+        """Read in the background, and call `done(state, failed)`. A missing entry is no failure.
 
-        def job() -> None:
+        A read can wait long for a thread. If `wanted()` is false by then, the store is not asked,
+        and that counts as failed, since it does not show that the store works.
+        """
+
+        def read_now() -> None:
             with self._changed:
                 state = self._pending.get(key)
             failed = state is None
             try:
                 if state is None and wanted():
-                    state, failed = self._get(key, weights), False
+                    state, failed = self._get(key, fingerprint), False
             except BaseException as error:
                 self.warn("cannot read a conversation, so it is decoded again", error)
             done(state, failed)
 
         try:
-            self._readers.start(job)
+            self._readers.start(read_now)
         except RuntimeError as error:
             self.warn("has no thread to read with", error)
             done(None, True)
 
     def write(self, key: str, state: State) -> None:
+        """Write in the background. If the store is far behind, older writes are dropped."""
         with self._changed:
             self._forget(key)
-            dropped = self._make_room(state)
+            dropped = self._drop_oldest(state)
             self._pending[key] = state
             self._pending_bytes += 0 if _is_oversized(state) else state.size
             if not self._writing:
@@ -79,9 +88,10 @@ class StoreIO:
             self.warn("is behind with its writes", f"{dropped} dropped")
 
     def flush(self) -> None:
+        """Wait for the pending writes, for as long as one succeeds in each `CLOSE_PATIENCE`."""
         with self._changed:
             written = None
-            while self._writing and written != self.writes:  # a write that fails is no progress
+            while self._writing and written != self.writes:
                 written = self.writes
                 self._changed.wait_for(lambda: not self._writing, CLOSE_PATIENCE)
             lost = len(self._pending)
@@ -92,22 +102,22 @@ class StoreIO:
     def warn(self, trouble: str, cause: object) -> None:
         with self._changed:
             self.errors += 1
-        # Formatted by `logging`, which survives an error whose `repr` fails.
+        # The formatting is left to `logging`, which survives an error whose `repr` fails.
         form = "the store %s: %s" if isinstance(cause, str) else "the store %s: %r"
         _log.warning(form, trouble, cause)
 
-    def _get(self, key: str, weights: Fingerprint) -> State | None:
+    def _get(self, key: str, fingerprint: Fingerprint) -> State | None:
         """The entry, or else the one that an earlier release stored under a sampled fingerprint."""
         data = exit_waits_for(self._store.get, key)
-        if data is None and weights.sampled != weights.whole:
-            old_key = key.replace(weights.whole.hex(), weights.sampled.hex(), 1)
+        if data is None and fingerprint.sampled != fingerprint.whole:
+            old_key = key.replace(fingerprint.whole.hex(), fingerprint.sampled.hex(), 1)
             data = exit_waits_for(self._store.get, old_key)
         if data is None:
             return None
-        return relabelled(State.from_bytes(data), weights.sampled, weights.whole)
+        return relabelled(State.from_bytes(data), fingerprint.sampled, fingerprint.whole)
 
-    def _make_room(self, new: State) -> int:
-        """Drop the oldest pending writes until the new one fits, and say how many went.
+    def _drop_oldest(self, new: State) -> int:
+        """Drop the oldest pending writes until the new one fits, and return how many went.
 
         No amount of dropping makes room for a state that is past the limit by itself. One such
         state may wait beside the others, so it displaces only an earlier one of its kind.
@@ -139,6 +149,7 @@ class StoreIO:
             except BaseException as error:
                 self.warn("cannot write a conversation", error)
             with self._changed:
-                # Kept until now, so that a read in the meantime finds it.
+                # The state stayed pending during the `put`, or a read in that time would have found
+                # it neither here nor in the store. A later turn may have replaced it meanwhile.
                 if self._pending.get(key) is state:
                     self._forget(key)

@@ -30,36 +30,48 @@ class _Reader(Unique, Generic[Item]):
     _stream: Stream
 
     def _ready(self) -> bool:
+        """Whether `_take` has an item to give."""
         raise NotImplementedError
 
     def _take(self) -> Item:
-        """The next item, or IndexError."""
+        """Return the next item, or raise IndexError if there is none yet."""
         raise NotImplementedError
 
     def _follow(self, completion: _Reader[Any]) -> None:
+        """Read the completion's stream, and keep the completion, since dropping it cancels it."""
         self._stream = completion._stream
-        self._completion = completion  # dropping it would cancel
+        self._completion = completion
 
     def _result(self) -> Result:
+        """Return the result of a stream that has ended, or raise its error."""
         stream = self._stream
         stream.open = False
-        answer = stream.unparsed  # read first: another reader clears it after it sets the outcome
+        # Two readers may get here together. The other stores the parsed outcome and then clears
+        # `answer_format`. Had we read the outcome before both writes and the format after them, we
+        # would return a result with no `parsed`. So the format is read first.
+        answer_format = stream.answer_format
         if isinstance(stream.outcome, Result):
-            if answer is not None:  # here, so that a user's validators never hold up an engine
-                parsed = answer.parse(stream.outcome.text)
+            # Parsing runs a user's validators. It is done here so that they hold up no engine.
+            if answer_format is not None:
+                parsed = answer_format.parse(stream.outcome.text)
                 stream.outcome = dataclasses.replace(stream.outcome, parsed=parsed)
-                stream.unparsed = None
+                stream.answer_format = None
             return stream.outcome
         error = stream.outcome
         assert error is not None
-        stream.outcome = copy_error(error)  # the one that is raised will hold the reader's frames
+        # The traceback of the raised error will hold the reader's frames, and through them this
+        # stream. The stream keeps a copy and this frame forgets the error, so no cycle forms.
+        stream.outcome = copy_error(error)
         try:
             raise error
         finally:
             del error
 
     def _poll(self, end: type[Exception]) -> Item | None:
-        ended = self._stream.outcome is not None  # read first: every item comes before the end
+        """Return the next item, or None if it has yet to come. Raise `end` after the last."""
+        # Suppose that we first found no item, and the producer then added the last one and ended
+        # the stream. Seeing the end, we would skip that item. So we look for the end first.
+        ended = self._stream.outcome is not None
         try:
             return self._take()
         except IndexError:
@@ -73,7 +85,7 @@ class _Reader(Unique, Generic[Item]):
 
     def __next__(self) -> Item:
         while (item := self._poll(StopIteration)) is None:
-            self._stream.wait(self._stream.readers, self._ready, math.inf)
+            self._stream.wait(self._stream.output_waiters, self._ready, math.inf)
         return item
 
     def __aiter__(self) -> Self:
@@ -81,7 +93,7 @@ class _Reader(Unique, Generic[Item]):
 
     async def __anext__(self) -> Item:
         while (item := self._poll(StopAsyncIteration)) is None:
-            await self._stream.wait_async(self._stream.readers, self._ready)
+            await self._stream.wait_async(self._stream.output_waiters, self._ready)
         return item
 
 
@@ -94,13 +106,13 @@ class Completion(_Reader[str]):
 
     def __init__(self, stream: Stream, source: object) -> None:
         self._stream = stream
-        self._source = source  # the session or engine, which must outlive it
+        self._source = source  # keeps the session or engine alive for as long as this is
 
     def _ready(self) -> bool:
-        return bool(self._stream.pieces)
+        return bool(self._stream.unread)
 
     def _take(self) -> str:
-        return self._stream.pieces.popleft()
+        return self._stream.unread.popleft()
 
     @property
     def done(self) -> bool:
@@ -109,11 +121,11 @@ class Completion(_Reader[str]):
 
     def result(self, timeout: float | None = None) -> Result:
         """Wait for the end. A `TimeoutError` cancels nothing."""
-        self._stream.wait(self._stream.awaiting_end, _never, deadline_after(timeout))
+        self._stream.wait(self._stream.end_waiters, _never, deadline_after(timeout))
         return self._result()
 
     def __await__(self) -> Generator[Any, None, Result]:
-        yield from self._stream.wait_async(self._stream.awaiting_end, _never).__await__()
+        yield from self._stream.wait_async(self._stream.end_waiters, _never).__await__()
         return self._result()
 
     def stream_tokens(self) -> TokenStream:
@@ -132,7 +144,7 @@ class Completion(_Reader[str]):
         self._stream.cancel()
 
     def __del__(self) -> None:
-        if hasattr(self, "_stream"):  # or a Ctrl-C cut __init__ short
+        if hasattr(self, "_stream"):  # it is missing if a Ctrl-C cut __init__ short
             self.cancel()
 
     def __enter__(self) -> Self:
@@ -149,14 +161,14 @@ class Completion(_Reader[str]):
 
 
 class _Cursor(_Reader[Item]):
-    """Reads from the start, and takes nothing from other readers."""
+    """Reads a stream from its start by position, so any number of them can read it whole."""
 
     def __init__(self, completion: Completion) -> None:
         self._follow(completion)
         self._position = 0
 
     def _at(self, position: int) -> Item:
-        """The item there, or IndexError."""
+        """Return the item at this position, or raise IndexError if it has yet to come."""
         raise NotImplementedError
 
     def _ready(self) -> bool:
@@ -184,12 +196,12 @@ class DeltaStream(_Cursor["Delta"]):
         if stream.deltas is not None:
             delta = stream.deltas[position]
         else:
-            from pyllama.chat import Delta  # with Jinja, which is slow to import
+            from pyllama.chat import Delta  # the reply parser is slow to import
 
             delta = Delta(stream.text[position])
         if stream.logprobs is None:
             return delta
-        start, stop = stream.logprob_counts[position : position + 2]
+        start, stop = stream.logprob_bounds[position : position + 2]
         return dataclasses.replace(delta, logprobs=tuple(stream.logprobs[start:stop]))
 
 

@@ -1,9 +1,18 @@
-"""One completion, as the thread that generates it sees it."""
+"""One completion, as the thread that generates it sees it.
+
+A `Generation` never runs a step itself, so that an engine can put many of them into one batch.
+A session and an engine both drive it like this:
+
+    generation.start()
+    while not generation.ended:
+        feed = generation.feed(seq, cached, limit, max_draft)
+        [drawn] = context.generate([feed])
+        generation.take(drawn)
+    generation.finish()
+"""
 
 import contextlib
-from typing import TYPE_CHECKING
 
-from pyllama._support.exit import exit_waits_for
 from pyllama._support.failures import for_reader
 from pyllama.core.context.abort import Abort
 from pyllama.core.context.context import Context
@@ -11,202 +20,167 @@ from pyllama.core.context.step import Drawn, Feed
 from pyllama.core.media.chunks import chunk_around, chunks_in
 from pyllama.core.model.model import Model
 from pyllama.core.sampling.logprobs import Token
-from pyllama.core.sampling.sampler import Sampler, forced_draft, latest_logprobs
+from pyllama.core.sampling.sampler import Sampler, latest_logprobs
 from pyllama.errors import MovedError
+from pyllama.generation.output import OutputProcessor, TextProcessor
 from pyllama.generation.request import PreparedRequest
-from pyllama.generation.result import FinishReason, Result
-from pyllama.generation.scoring import extend, scored
-from pyllama.generation.speculation.drafters import SpeculationFactory
-from pyllama.generation.stream import Stream
-from pyllama.generation.text import Detokenizer
-
-if TYPE_CHECKING:
-    from pyllama.chat.parse.parser import Delta
-    from pyllama.generation.reply import Reply
+from pyllama.generation.result import FinishReason
+from pyllama.generation.result_builder import ResultBuilder
+from pyllama.generation.scoring import PromptScorer
+from pyllama.generation.speculation.speculator import Speculator
+from pyllama.generation.stream import Producer, Stream
 
 
 class Generation:
-    """Made on the caller's thread, where bad arguments raise, and then run on the producer's."""
+    """Owns a completion's tokens and sampler, and decides when and why the completion ends.
+
+    It is made on the caller's thread, so that a bad grammar raises there. From `start` on, only
+    the generating thread uses it. `context_length` bounds the prompt and the answer together.
+    """
 
     def __init__(
         self,
         model: Model,
         prepared: PreparedRequest,
-        stream: Stream,
-        room: int,
-        speculate: SpeculationFactory,
+        context_length: int,
+        producer: Producer,
+        speculator: Speculator,
+        abort: Abort,
     ) -> None:
-        request, lark = prepared.request, prepared.chat.lark if prepared.chat else None
-        self.prepared, self.request, self.stream = prepared, request, stream
+        sampling, max_tokens = prepared.request.sampling, prepared.request.max_tokens
+        self.prepared = prepared
         self.tokens = list(prepared.prompt)
-        """The prompt, and then what is generated."""
+        """The prompt, followed by the tokens generated so far."""
         self.prompt_length = len(prepared.prompt)
-        self.cached = 0
         self.media = chunks_in(prepared.prompt)
-        if request.sampling.prompt_logprobs is not None and (self.media or prepared.encoder_input):
+        self.cached_tokens: int | None = None
+        """How many prompt tokens were found in the cache. None until the driver has looked."""
+        if sampling.prompt_logprobs is not None and (self.media or prepared.encoder_input):
             raise ValueError(
                 "prompt_logprobs needs a prompt that the model could have written, unlike a "
                 "picture or an encoder's input; use Session.score for the text that follows"
             )
-        wanted = room + 1 if request.max_tokens is None else self.prompt_length + request.max_tokens
-        self.max_length = min(wanted, room)
-        self._at_limit: FinishReason = "length" if wanted <= room else "context_full"
-        self._scores: list[Token] = []  # of the prompt's tokens, from the second on
-        self._end_token: Token | None = None
-        self.ending: FinishReason | None = None
-        self._end_if_full()
-        self.error: BaseException | None = None  # test it by identity: an error can be falsy
+        self.scorer = PromptScorer(self.tokens, sampling.prompt_logprobs)
 
-        self._detokenizer = Detokenizer(
-            model, request.stop, starts_text=bool(prepared.encoder_input)
+        self.max_length = context_length
+        """The length of `tokens` at which the completion ends."""
+        self._reason_at_max_length: FinishReason = "context_full"
+        if max_tokens is not None and self.prompt_length + max_tokens <= context_length:
+            self.max_length, self._reason_at_max_length = self.prompt_length + max_tokens, "length"
+        self.finish_reason: FinishReason | None = None
+        self.error: BaseException | None = None
+        """Compare it with None, because an exception of a user's class can be falsy."""
+        self._end_tokens = model.special_tokens.endings
+        self._end_if_at_max_length()
+
+        self.stream = Stream(producer, prepared.chat is not None, sampling.logprobs is not None)
+        self._output = _output_processor(model, prepared)
+        self._result = ResultBuilder(prepared, self.stream, self._output, self.scorer)
+        self._speculation = speculator.for_request(prepared, abort)
+        self.sampler = Sampler(
+            model, sampling, prepared.prompt, _lark=prepared.lark, _in_completion=True
         )
-        self._reply: Reply | None = None
-        if prepared.chat:
-            from pyllama.generation import reply  # with Jinja, which is slow to import
-
-            self._reply = reply.Reply(model, prepared.chat.parser(), request.stop)
-            stream.deltas = []
-        self._stops = (self._reply or self._detokenizer).filter
-        self._endings = model.special_tokens.endings
-        self._speculation = speculate(request.sampling)
-        if request.sampling.logprobs is not None:
-            stream.logprobs = []
-        sampling = request.sampling
-        constrained = any((lark, sampling.grammar, sampling.json_schema))
-        # A recurrent model cannot take a wrong guess back.
-        self._drafts_forced = constrained and sampling.custom is None and not model.is_recurrent
-        self.sampler = Sampler(model, sampling, prepared.prompt, _lark=lark, _in_completion=True)
-        self._parcel = self.sampler.send()
+        self._sampler_parcel = self.sampler.send()
 
     @property
     def ended(self) -> bool:
-        return self.ending is not None or self.error is not None
-
-    @property
-    def unscored(self) -> int:
-        """How many prompt tokens have yet to be decoded for their logits. `feed` takes the last."""
-        if self.request.sampling.prompt_logprobs is None:
-            return 0
-        return self.prompt_length - 1 - len(self._scores)
+        return self.finish_reason is not None or self.error is not None
 
     @property
     def reusable(self) -> int:
-        """How many of the tokens may come from a cache, which has no logits."""
-        return chunk_around(self.tokens, len(self.tokens) - 1 - self.unscored)[0]
+        """How many of `tokens`, from the first, may be taken from a cache.
+
+        A cache has no logits. So the last token must be decoded again, to sample after it, and so
+        must every token whose logits the scorer still needs. A picture's chunk is never split.
+        """
+        return chunk_around(self.tokens, len(self.tokens) - 1 - self.scorer.unscored)[0]
 
     def start(self) -> None:
-        self._parcel.receive()
+        """Move the sampler to the calling thread, which is the one that generates."""
+        self._sampler_parcel.receive()
 
-    def score(self, context: Context, seq: int, held: int, size: int, abort: Abort | None) -> None:
-        """Decode up to `size` more of the prompt, after the `held` tokens that the sequence has.
+    def score(
+        self, context: Context, seq: int, cached: int, size: int, abort: Abort | None
+    ) -> None:
+        """Run `PromptScorer.score`. With `max_tokens=0`, the last score ends the completion."""
+        self.scorer.score(context, seq, cached, size, abort)
+        self._end_if_at_max_length()
 
-        It takes several decodes, so a failure may leave the sequence with some of them.
+    def feed(self, seq: int, cached: int, limit: int, max_draft: int) -> Feed:
+        """This completion's part of the next step, for a sequence with its first `cached` tokens.
+
+        The step may sample up to `limit` tokens, and check a draft of up to `max_draft`.
         """
-        stop = min(held + size, self.prompt_length - 1)
-        start = min(self.reusable, stop)
-        extend(context, seq, self.tokens[held:start], abort)
-        top = self.request.sampling.prompt_logprobs or 0
-        for token in scored(context, seq, self.tokens[start : stop + 1], top, abort):
-            self._scores.append(token)
-        self._end_if_full()
-
-    def _end_if_full(self) -> None:
-        if len(self.tokens) >= self.max_length and not self.unscored:
-            self.ending = self._at_limit
-
-    def feed(self, seq: int, held: int, limit: int, draft_room: int) -> Feed:
-        """What continues a sequence that has the first `held` tokens, by up to `limit` more."""
         tokens = self.tokens
-        # The first token goes out at once.
+        # The first token is sampled alone, so that the reader gets it at once.
         limit = min(limit, self.max_length - len(tokens)) if len(tokens) > self.prompt_length else 1
-        room = min(draft_room, limit - 1)
-        draft = forced_draft(self.sampler, room) if self._drafts_forced else []
-        if self._speculation and draft_room and not draft:
+        draft: list[int] = []
+        if self._speculation:
             try:
-                draft = exit_waits_for(self._speculation.draft, tokens, room)
-            except BaseException as error:  # the user's drafter: it ends this completion alone
+                draft = self._speculation.draft(self.sampler, tokens, limit, max_draft)
+            except BaseException as error:  # a user's drafter failed, which ends this request alone
                 self.error = error
-        return Feed(tokens[held:], seq, self.sampler, limit, draft, self._stops.last_bytes)
+        return Feed(tokens[cached:], seq, self.sampler, limit, draft, self._output.stops.last_bytes)
 
     def take(self, drawn: Drawn) -> None:
-        """Publish what was sampled, and see whether it is the end."""
-        stream = self.stream
-        details = [] if stream.logprobs is None else latest_logprobs(self.sampler)
+        """Publish the tokens that a step sampled, up to the one that ends the completion."""
+        stream, output = self.stream, self._output
+        logprobs = None if stream.logprobs is None else latest_logprobs(self.sampler)
         for index, token in enumerate(drawn.tokens):
             if self.ended:
                 break
-            if token not in self._endings:
-                if stream.logprobs is not None:
-                    stream.logprobs.append(details[index])
-                stream.tokens.append(token)
+            details = None if logprobs is None else logprobs[index]
+            if is_end := token in self._end_tokens:
+                self._result.end_token = Token(token) if details is None else details
+            else:
+                stream.add_token(token, details)
                 self.tokens.append(token)
+            text, deltas = output.push(token)
+            stream.add_output(text, deltas)
+            if output.stops.stopped:
+                self.finish_reason = "stop"
+            elif is_end:
+                self.finish_reason = "eos"
             else:
-                self._end_token = Token(token) if stream.logprobs is None else details[index]
-            self._read(token)
-            if self._stops.stopped:
-                self.ending = "stop"
-            elif token in self._endings:
-                self.ending = "eos"
-            else:
-                self._end_if_full()
+                self._end_if_at_max_length()
         if not self.ended:
             self.error = drawn.error
         if self._speculation:
             self._speculation.observe(drawn.tokens)
-        if stream.readers:
-            stream.producer.will_wake(stream.readers)
-
-    def _read(self, token: int) -> None:
-        reply = self._reply
-        self._publish(*reply.push(token) if reply else (self._detokenizer.push(token), []))
-
-    def _publish(self, text: str, deltas: "list[Delta]") -> None:
-        stream = self.stream
-        if stream.logprobs is not None:  # before the deltas, which a reader may take at once
-            count = bool(text) if stream.deltas is None else len(deltas)
-            stream.logprob_counts += [len(stream.logprobs)] * count
-        if text:
-            stream.text.append(text)
-        if stream.deltas is not None:
-            stream.deltas += deltas
-            stream.pieces += [delta.content for delta in deltas if delta.content]
-        elif text:
-            stream.pieces.append(text)
+        if stream.output_waiters:
+            stream.producer.will_wake(stream.output_waiters)
 
     def finish(self) -> None:
-        """End the stream whatever fails; as cancelled, unless it has ended otherwise."""
+        """End the stream with a `Result` or an error. The stream ends even if this method fails.
+
+        A completion that has neither a finish reason nor an error ends as "cancelled".
+        """
         try:
-            with contextlib.suppress(MovedError):  # never started: it goes with its parcel
+            # If `start` was never called, the sampler is still in its parcel and is freed with it.
+            with contextlib.suppress(MovedError):
                 self.sampler.close()
-            outcome = self._result() if self.error is None else for_reader(self.error)
+            outcome = (
+                self._result.build(self.finish_reason or "cancelled", self.cached_tokens or 0)
+                if self.error is None
+                else for_reader(self.error)
+            )
         except BaseException as error:
             outcome = error.with_traceback(None)
-        self.error = None  # once raised, it holds the reader's frames
+        # Once a reader raises the error, its traceback holds the reader's frames. Keeping the
+        # error here would keep those frames alive.
+        self.error = None
         self.stream.end(outcome)
 
-    def _result(self) -> Result:
-        stream, request, reply = self.stream, self.request, self._reply
-        prepared = self.prepared
-        self._publish(*reply.finish() if reply else (self._detokenizer.finish(), []))
-        if self.ending == "eos" and self._stops.stopped:  # in text that was held back until now
-            self.ending = "stop"
-        text, message, reason = "".join(stream.text), None, self.ending or "cancelled"
-        if reply and prepared.chat:
-            message = reply.message()
-            text = message["content"] or ""
-            if message.get("tool_calls") and reason in ("eos", "stop"):
-                reason = "tool_calls"
-            if reason == "eos":
-                stream.unparsed = prepared.chat.answer
-        return Result(
-            text,
-            stream.tokens.copy(),
-            reason,
-            len(prepared.encoder_input) or self.prompt_length,
-            self.cached,
-            None if stream.logprobs is None else stream.logprobs.copy(),
-            message,
-            dropped_messages=prepared.chat.dropped_messages if prepared.chat else 0,
-            prompt_logprobs=None if request.sampling.prompt_logprobs is None else self._scores,
-            end_token=self._end_token,
-        )
+    def _end_if_at_max_length(self) -> None:
+        if len(self.tokens) >= self.max_length and not self.scorer.unscored:
+            self.finish_reason = self._reason_at_max_length
+
+
+def _output_processor(model: Model, prepared: PreparedRequest) -> OutputProcessor:
+    stops = prepared.request.stop
+    if prepared.chat is None:
+        # An encoder-decoder's output is a new text, where any other completion continues a prompt.
+        return TextProcessor(model, stops, starts_text=bool(prepared.encoder_input))
+    from pyllama.generation.chat_output import ChatProcessor  # the reply parser is slow to import
+
+    return ChatProcessor(model, stops, prepared.chat)

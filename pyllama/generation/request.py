@@ -7,6 +7,7 @@ that a bad request raises there.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pyllama._support.checks import Prompt, instance, integer
@@ -20,6 +21,7 @@ from pyllama.errors import ContextFullError
 
 if TYPE_CHECKING:
     from pyllama.chat.format import PreparedChat
+    from pyllama.constraints.lark import Lark
 
 MAX_STOPS = 1024
 MAX_STOP_LENGTH = 4096
@@ -27,16 +29,16 @@ MAX_STOP_LENGTH = 4096
 
 @dataclass(frozen=True, slots=True, init=False)
 class Request:
-    """One completion to generate. Making it checks all that can be checked with no model."""
+    """One completion to generate. The constructor makes every check that needs no model."""
 
     input: Prompt | Chat
     max_tokens: int | None
     sampling: Sampling
     stop: tuple[str, ...]
     conversation: str | None
-    """The name of its entry in an engine's store."""
+    """The name under which an engine keeps this conversation in its store."""
     max_input_tokens: int | None
-    """A longer prompt loses its start, but keeps its BOS token."""
+    """A prompt with more tokens than this loses its start, but keeps its BOS token."""
     adapters: Adapters | None
     """What an engine applies in place of its own adapters."""
 
@@ -59,10 +61,14 @@ class Request:
             if isinstance(input, Chat):
                 raise ValueError("max_input_tokens would cut into a message; use drop_oldest")
         sampling = GREEDY if sampling is None else instance("sampling", sampling, Sampling)
-        stop = _stop_strings(stop)
-        values = input, max_tokens, sampling, stop, conversation, max_input_tokens, adapters
-        for name, value in zip(self.__slots__, values, strict=True):
-            object.__setattr__(self, name, value)
+        set_field = partial(object.__setattr__, self)  # a frozen class refuses plain assignment
+        set_field("input", input)
+        set_field("max_tokens", max_tokens)
+        set_field("sampling", sampling)
+        set_field("stop", _stop_strings(stop))
+        set_field("conversation", conversation)
+        set_field("max_input_tokens", max_input_tokens)
+        set_field("adapters", adapters)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +82,16 @@ class PreparedRequest:
     encoder_input: tuple[int, ...] = ()
     """For a model such as T5: the encoder's input. `prompt` is then the decoder's first token."""
 
+    @property
+    def lark(self) -> "Lark | None":
+        """The grammar that a chat's tools or response format put on its reply."""
+        return self.chat.lark if self.chat else None
+
+    @property
+    def is_constrained(self) -> bool:
+        sampling = self.request.sampling
+        return any((self.lark, sampling.grammar, sampling.json_schema))
+
 
 def prepare(request: Request, model: Model, max_length: int) -> PreparedRequest:
     """Tokenize the request. Its prompt must leave room for an answer in `max_length` tokens."""
@@ -88,7 +104,7 @@ def prepare(request: Request, model: Model, max_length: int) -> PreparedRequest:
     if request.max_input_tokens is None:
         try:
             tokens = model.prompt_tokens(request.input, limit=max_length)
-        except ContextFullError as error:
+        except ContextFullError as error:  # the tokenizer cannot know which arguments would help
             raise _prompt_too_long(error.problem) from None
     else:
         tokens = _last_tokens(model, request.input, request.max_input_tokens)

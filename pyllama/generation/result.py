@@ -15,7 +15,7 @@ class Result:
     """A completion that has ended."""
 
     text: str
-    """Ends before any stop string. Of a chat, it is the content."""
+    """The text before any stop string. For a chat, this is the message's content."""
     tokens: list[int]
     """All that was sampled, less an end-of-generation token."""
     finish_reason: FinishReason

@@ -8,35 +8,43 @@ from pyllama._support.checks import Logits, Prompt, integer
 from pyllama.core.context.abort import Abort
 from pyllama.core.context.memory import check_state
 from pyllama.core.context.state import State, state_of_tokens
+from pyllama.core.model.model import Model
 from pyllama.core.sampling.logprobs import log_softmax
 from pyllama.errors import ContextFullError
 from pyllama.generation.generation import Generation
 from pyllama.generation.request import PreparedRequest
+from pyllama.generation.speculation.speculator import Speculator
 from pyllama.raw import lib
 from pyllama.session.sequence import Current, Sequence
 
 
 class EncoderDecoderSequence(Sequence):
-    """Every input token sees all others, so any edit means encoding anew, once it is needed.
+    """The session's tokens are the encoder's input, and the context's sequence is the output.
 
-    The context's own sequence holds an output, which never joins the session's tokens.
+    In an encoder every token sees all the others, so nothing can be kept after an edit. An edit
+    therefore only changes the tokens, and the whole input is encoded when it is next needed.
     """
 
-    _encoded: list[int] | None = None
+    def __init__(
+        self, model: Model, n_ctx: int | None, params: Mapping[str, Any], speculator: Speculator
+    ) -> None:
+        super().__init__(model, n_ctx, params, speculator)
+        with self.model.pointer() as raw:
+            start, special = lib.llama_model_decoder_start_token(raw), self.model.special_tokens
+        self._decoder_prompt = [start if start >= 0 else special.bos or 0]
+        self._eos = [] if special.eos is None else [special.eos]
+        self._encoded: list[int] | None = None  # the input that the context has encoded
 
-    def _generates(self, params: Mapping[str, Any]) -> bool:
+    def _can_generate(self, params: Mapping[str, Any]) -> bool:
         with self._context.model as model, model.pointer() as raw:
-            start, special = lib.llama_model_decoder_start_token(raw), model.special_tokens
-            self._start = [start if start >= 0 else special.bos or 0]
-            self._end = [] if special.eos is None else [special.eos]
             return lib.llama_model_has_decoder(raw) and not params.get("embeddings")
 
     def logits(self, abort: Abort | None = None) -> Logits:
         if not self._current.tokens:
             raise ValueError("the session is empty, and has no logits; advance() it first")
-        self._encode(self._input(self._current.tokens), abort)
-        self._trim(self._start, 0)
-        self._decode(self._start, abort)
+        self._encode(self._with_eos(self._current.tokens), abort)
+        self._trim(self._decoder_prompt, 0)
+        self._decode(self._decoder_prompt, abort)
         return self._context.logits(-1)
 
     def remove(self, start: int, stop: int | None, approximate: bool) -> None:
@@ -46,7 +54,7 @@ class EncoderDecoderSequence(Sequence):
         self._current = Current(tokens[:start] + tokens[stop:])
 
     def assign(self, tokens: list[int]) -> None:
-        """A completion's prompt is the decoder's, and leaves the input as it is."""
+        """Do nothing: a completion's prompt is the decoder's, and must not replace the input."""
 
     def memory_size(self) -> int:
         return 0
@@ -60,38 +68,39 @@ class EncoderDecoderSequence(Sequence):
 
     def score(self, continuations: Iterable[Prompt], abort: Abort | None = None) -> list[float]:
         checked = self._continuations(continuations, self.n_ctx, first=True)
-        return self._score_each(self._start, log_softmax(self.logits(abort)), checked, abort)
+        return self._score_each(
+            self._decoder_prompt, log_softmax(self.logits(abort)), checked, abort
+        )
 
-    def request(self, request: PreparedRequest) -> PreparedRequest:
-        if request.chat:
+    def for_decoder(self, prepared: PreparedRequest) -> PreparedRequest:
+        if prepared.chat:
             raise ValueError("an encoder-decoder model does not chat; advance() and complete()")
-        source = tuple(self._input(list(request.prompt)))
-        return replace(request, prompt=tuple(self._start), encoder_input=source)
+        source = tuple(self._with_eos(list(prepared.prompt)))
+        return replace(prepared, prompt=tuple(self._decoder_prompt), encoder_input=source)
 
     def generate(self, generation: Generation, abort: Abort) -> None:
         source = list(generation.prepared.encoder_input)
-        generation.cached = len(source) if source == self._encoded else 0
+        generation.cached_tokens = len(source) if source == self._encoded else 0
         self._encode(source, abort)
-        self._generate_on(generation, abort)
+        self._run_steps(generation, abort)
 
-    def _input(self, tokens: list[int]) -> list[int]:
+    def _with_eos(self, tokens: list[int]) -> list[int]:
         """The model was trained on inputs that end with EOS."""
-        return tokens if tokens[-1:] == self._end else tokens + self._end
+        return tokens if tokens[-1:] == self._eos else tokens + self._eos
 
     def _set_tokens(self, tokens: list[int], abort: Abort | None) -> None:
-        room = min(self.n_ctx, self._context.n_ubatch)
-        if len(self._input(tokens)) > room:
-            limit = "n_ctx" if room == self.n_ctx else "n_ubatch"
+        length = len(self._with_eos(tokens))
+        limit = min(self.n_ctx, self._context.n_ubatch)  # an input is encoded in one micro-batch
+        if length > limit:
             raise ContextFullError(
-                f"the input has {len(self._input(tokens))} tokens with its end, and the encoder "
-                f"takes {room}",
+                f"the input has {length} tokens with its end, and the encoder takes {limit}",
                 ["shorten it"],
-                [limit],
+                ["n_ctx" if limit == self.n_ctx else "n_ubatch"],
             )
         self._current = Current(tokens)
 
     def _encode(self, source: list[int], abort: Abort | None) -> None:
         if source != self._encoded:
-            self._encoded = None
+            self._encoded = None  # if encoding fails, the context has neither input
             self._context.encode(source, abort)
             self._encoded = source

@@ -1,4 +1,11 @@
-"""One sequence of tokens over one context: what a `Session` guards with its lock."""
+"""One sequence of tokens over one context: what a `Session` guards with its lock.
+
+The session's tokens are the truth, and the context is only a cache of them. Say that the tokens
+are [1, 2, 3], and a Ctrl-C stops `advance([4, 5])` just after its decode. The context then has five
+tokens, but the assignment that ends `advance` never ran, so the session still has three. The next
+call, `advance([6])`, begins with `_trim`, which cuts the context back to the [1, 2, 3] that the two
+have in common. So no failure or edit ever needs to be undone.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -22,31 +29,31 @@ from pyllama.core.sampling.logprobs import log_softmax
 from pyllama.errors import ContextFullError
 from pyllama.generation.generation import Generation
 from pyllama.generation.request import PreparedRequest
-from pyllama.generation.scoring import scored
-from pyllama.generation.speculation.drafters import MAX_DRAFT, Speculator
+from pyllama.generation.scoring import score_tokens
+from pyllama.generation.speculation.drafters import MAX_DRAFT
+from pyllama.generation.speculation.speculator import Speculator
 from pyllama.ownership import ThreadBound
 
 
 class Current(NamedTuple):
+    """A session's contents. They are one value, so that no Ctrl-C can part tokens and logits."""
+
     tokens: list[int]
-    logits: npt.NDArray[np.float32] | None = None  # after the last token, if known
+    logits: npt.NDArray[np.float32] | None = None
+    """The logits that follow the last token, if they have been computed."""
 
 
 class Sequence(ThreadBound):
-    """The tokens are the truth, and they change by one assignment, which nothing can interrupt.
-
-    Whatever needs the context first compares it with them and brings it up to date. So it does not
-    matter where a failure, a Ctrl-C or an edit has left the context.
-    """
+    """Implements `Session`'s methods, for whichever thread holds the session's lock."""
 
     def __init__(
         self, model: Model, n_ctx: int | None, params: Mapping[str, Any], speculator: Speculator
     ) -> None:
         super().__init__()
-        self.__ownership__.name = "Session"  # in errors: a user never sees this class
+        self.__ownership__.name = "Session"  # for error messages, as users never see this class
         self._context = self.adopt(Context(model, n_ctx, **with_checkpoints(params)))
         try:
-            if not self._generates(params):
+            if not self._can_generate(params):
                 raise ValueError(
                     "a Session needs a model that generates text, and embeddings=False"
                 )
@@ -60,7 +67,7 @@ class Sequence(ThreadBound):
         self.n_ctx = min(n_ctx or self.model.n_ctx_train or max_length, max_length)
         self._current = Current([])
 
-    def _generates(self, params: Mapping[str, Any]) -> bool:
+    def _can_generate(self, params: Mapping[str, Any]) -> bool:
         return self._context.can_generate
 
     def close(self) -> None:
@@ -115,7 +122,7 @@ class Sequence(ThreadBound):
         if start < stop:
             refuse_cut(tokens, start)
             refuse_cut(tokens, stop)
-            self._trim(tokens, len(tokens))
+            self._trim(tokens, len(tokens))  # so that `start` and `stop` mean the same in both
             self._current = Current(tokens[:start] + tokens[stop:])
             self._context.memory.remove(0, start, stop, approximate=approximate)
 
@@ -145,76 +152,81 @@ class Sequence(ThreadBound):
         tokens = self._current.tokens
         if not tokens:
             raise ValueError("the session is empty, so nothing can follow it; advance() it first")
+        # A continuation's last token is scored without being decoded, so it needs no cell.
         checked = self._continuations(continuations, self.n_ctx - len(tokens) + 1, first=False)
-        first = log_softmax(self.logits(abort))
-        return self._score_each(tokens, first, checked, abort)
+        return self._score_each(tokens, log_softmax(self.logits(abort)), checked, abort)
 
-    def _continuations(self, given: Iterable[Prompt], room: int, first: bool) -> list[list[int]]:
+    def _continuations(self, given: Iterable[Prompt], limit: int, first: bool) -> list[list[int]]:
         if isinstance(given, str | bytes) or not isinstance(given, Iterable):
             raise TypeError("score takes a list of continuations; put a single one in a list")
-        checked = [self.model.prompt_tokens(each, first=first, limit=room) for each in given]
+        checked = [self.model.prompt_tokens(each, first=first, limit=limit) for each in given]
         if any(map(chunks_in, checked)):
             raise ValueError("a picture has no probability; advance() past it, and score the text")
         return checked
 
     def _score_each(
-        self, start: list[int], first: Logits, continuations: list[list[int]], abort: Abort | None
+        self,
+        prompt: list[int],
+        next_logprobs: Logits,
+        continuations: list[list[int]],
+        abort: Abort | None,
     ) -> list[float]:
-        """`first` has the log-probabilities that follow `start`."""
+        """`next_logprobs` follow the prompt, and so score the first token of each continuation."""
         scores = []
         for each in continuations:
-            logprobs = [float(first[token]) for token in each[:1]]
+            logprobs = [float(next_logprobs[token]) for token in each[:1]]
             if len(each) > 1:
-                held = self._trim(start, len(start))
-                if held < len(start):  # with its logits, so that a checkpoint is taken near its end
-                    self._decode(start[held:], abort)
-                logprobs += [
-                    token.logprob or 0 for token in scored(self._context, 0, each, 0, abort)
-                ]
+                cached = self._trim(prompt, len(prompt))
+                if cached < len(prompt):
+                    # A recurrent model could not go back to the prompt's end. Asking for logits
+                    # there takes a checkpoint near it, which the next continuation starts from.
+                    self._decode(prompt[cached:], abort)
+                rest = score_tokens(self._context, 0, each, 0, abort)
+                logprobs += [token.logprob or 0 for token in rest]
             scores.append(math.fsum(logprobs))
         return scores
 
-    def request(self, request: PreparedRequest) -> PreparedRequest:
-        """The request as the model's decoder is to see it."""
-        return request
+    def for_decoder(self, prepared: PreparedRequest) -> PreparedRequest:
+        """The request with the prompt that the decoder continues, which differs only for T5."""
+        return prepared
 
     def generate(self, generation: Generation, abort: Abort) -> None:
         """Run a completion that was made from the present tokens, until it ends or is aborted."""
         tokens, logits = generation.tokens, self._current.logits
         self._current = Current(tokens)  # the very list that the generation appends to
-        if logits is None or generation.unscored:
-            generation.cached = held = self._trim(tokens, generation.reusable)
-            if generation.unscored:
-                generation.score(self._context, 0, held, len(tokens), abort)
-        else:
-            generation.cached = len(tokens)
+        if logits is None or generation.scorer.unscored:
+            generation.cached_tokens = cached = self._trim(tokens, generation.reusable)
+            if generation.scorer.unscored:
+                generation.score(self._context, 0, cached, len(tokens), abort)
+        else:  # the first token can be sampled with no decode
+            generation.cached_tokens = len(tokens)
             generation.take(Drawn([generation.sampler.sample_logits(logits)]))
-        self._generate_on(generation, abort)
+        self._run_steps(generation, abort)
 
-    def _generate_on(self, generation: Generation, abort: Abort) -> None:
+    def _run_steps(self, generation: Generation, abort: Abort) -> None:
         tokens = generation.tokens
-        held = self._trim(tokens, len(tokens) - 1)
+        cached = self._trim(tokens, len(tokens) - 1)
         while not generation.ended:
             generation.stream.producer.wake()
-            feed = generation.feed(0, held, self.n_ctx, MAX_DRAFT)
+            feed = generation.feed(0, cached, self.n_ctx, MAX_DRAFT)
             generation.take(self._context.generate([feed], abort)[0])
-            held = len(tokens) - 1
+            cached = len(tokens) - 1  # a step decodes all that it samples but the last token
 
     def _trim(self, tokens: list[int], at_most: int) -> int:
-        """Cut the context back to what it has cached of `tokens`, and say how much that is."""
+        """Cut the context back to a cached prefix of `tokens[:at_most]`, and return its length."""
         memory = self._context.memory
-        memory.remove(
-            0, chunk_around(tokens, min(common_prefix(memory.tokens(0), tokens), at_most))[0]
-        )
-        cached = memory.cached(0)
+        shared = min(common_prefix(memory.tokens(0), tokens), at_most)
+        memory.remove(0, chunk_around(tokens, shared)[0])  # never inside a picture's chunk
+        cached = memory.cached(0)  # a recurrent state or a sliding window may have lost more
         memory.remove(0, cached)
         return cached
 
     def _set_tokens(self, tokens: list[int], abort: Abort | None) -> None:
-        held = self._trim(tokens, max(len(tokens) - 1, 0))  # the last one is decoded for its logits
+        """Decode what the context lacks of the tokens, and only then make them the session's."""
+        cached = self._trim(tokens, max(len(tokens) - 1, 0))  # the last is decoded for its logits
         logits = None
         if tokens:
-            self._decode(tokens[held:], abort)
+            self._decode(tokens[cached:], abort)
             logits = self._context.logits(-1)
         self._current = Current(tokens, logits)
 
@@ -224,6 +236,7 @@ class Sequence(ThreadBound):
         self._context.decode(batch, abort)
 
     def _sync_cache(self, abort: Abort | None) -> None:
+        """Make the context hold exactly the session's tokens."""
         tokens = self._current.tokens
         if self._trim(tokens, len(tokens)) < len(tokens):
             self._set_tokens(tokens, abort)

@@ -23,7 +23,7 @@ from pyllama.errors import AbortedError, BusyError, ClosedError
 from pyllama.generation.completion import Completion
 from pyllama.generation.generation import Generation
 from pyllama.generation.request import PreparedRequest, Request, prepare
-from pyllama.generation.speculation.drafters import Speculate, Speculator
+from pyllama.generation.speculation.speculator import Speculate, Speculator
 from pyllama.generation.stream import Producer, Stream
 from pyllama.ownership import Mutex, Unique
 from pyllama.session.encoder_decoder import EncoderDecoderSequence
@@ -55,7 +55,8 @@ class Session(Unique):
         **context_params: Unpack[SessionParams],
     ) -> None:
         self._speculator = Speculator(speculate, instance("model", model, Model))
-        # The n_ctx that was asked for: with a split cache, the session's own is only a share of it.
+        # For `deep_copy`. It needs the n_ctx that was asked for: a cache that is not unified is
+        # split among the sequences, so `self._n_ctx` may be only a share of that.
         self._settings = {"n_ctx": n_ctx, **context_params, "adapters": ()}
         kind = EncoderDecoderSequence if native_model(model).has_encoder else Sequence
         sequence = kind(model, n_ctx, context_params, self._speculator)
@@ -63,7 +64,8 @@ class Session(Unique):
         self._mutex = Mutex(sequence)
         self._producer = Producer()
         self._worker = Workers("pyllama-session")
-        self._stream: Stream | None = None  # of the latest completion
+        # The latest completion's stream, and a weak reference to that completion.
+        self._stream: Stream | None = None
         self._completion: Callable[[], Completion | None] = lambda: None
         self._closed = False
 
@@ -194,20 +196,25 @@ class Session(Unique):
 
         return self._call(start)
 
-    def _start(self, sequence: Sequence, request: PreparedRequest) -> Completion:
-        request = sequence.request(request)
-        stream, abort = Stream(self._producer), Abort()
-        speculation = partial(self._speculator.for_completion, abort)
-        generation = Generation(sequence.model, request, stream, self._n_ctx, speculation)
+    def _start(self, sequence: Sequence, prepared: PreparedRequest) -> Completion:
+        """Hand a request to the worker thread. The caller holds the lock on `sequence`."""
+        prepared, abort = sequence.for_decoder(prepared), Abort()
+        generation = Generation(
+            sequence.model, prepared, self._n_ctx, self._producer, self._speculator, abort
+        )
+        stream = generation.stream
         stream.on_cancel = abort.set
         completion = Completion(stream, self)
         self._completion = weakref.ref(completion)
         self._stream = stream
         try:
-            self._check_not_closed()  # close() may have come too early to see this stream
+            # Another thread's `close` sets `_closed` and then cancels `_stream`. If it read
+            # `_stream` before the line above, it missed this completion, but then we see its flag.
+            self._check_not_closed()
             self._worker.start(partial(_produce, self._mutex, generation, abort))
-            # Last, so that a refusal changes nothing. The worker is still waiting for the lock.
-            sequence.assign(list(request.prompt))
+            # The tokens change last, so that a call that raises leaves them as they were. The
+            # worker cannot see them before this, because it is still waiting for our lock.
+            sequence.assign(list(prepared.prompt))
         except BaseException:
             completion.cancel()
             raise
@@ -235,48 +242,54 @@ class Session(Unique):
         if self._closed:
             raise ClosedError("this Session is closed; make a new one")
 
-    def _check_free(self) -> None:
+    def _check_no_open_completion(self) -> None:
         self._check_not_closed()
-        stream = self._stream  # read first, so that the completion is its own or a later one
+        # `_start` writes `_completion` and then `_stream`, and this reads them in the other order.
+        # Otherwise we could pair a new stream with the last completion, find that one dropped, and
+        # cancel a stream that someone is reading.
+        stream = self._stream
         if stream and stream.open:
             if self._completion() is not None:
                 raise BusyError(
                     "this Session has an open completion; read it to its end, or cancel() it, first"
                 )
-            stream.cancel()  # it was dropped, and a Ctrl-C cut its finalizer short
+            stream.cancel()  # the completion was dropped, and a Ctrl-C cut its finalizer short
 
-    def _in_turn(
+    def _call_locked(
         self, sequence: Sequence, method: Callable[..., Returned], *args: object
     ) -> Returned:
-        self._check_free()  # again, as a completion may have been opened while this call waited
+        # Another thread may have opened a completion while this call waited for the lock.
+        self._check_no_open_completion()
         return method(sequence, *args)
 
     def _call(self, method: Callable[[Sequence], Returned]) -> Returned:
-        self._check_free()
+        self._check_no_open_completion()
         try:
             with self._mutex.lock() as sequence:
-                return self._in_turn(sequence, method)
+                return self._call_locked(sequence, method)
         finally:
             release_threads()  # the next decode is likely to be on another thread
 
     async def _call_async(self, method: Callable[[Sequence, Abort], Returned]) -> Returned:
-        self._check_free()
+        self._check_no_open_completion()
         abort = Abort()
         try:
-            return await self._mutex.run(self._in_turn, method, abort)
+            return await self._mutex.run(self._call_locked, method, abort)
         finally:
             abort.set()  # stops the work if the task was cancelled
 
 
 def _produce(mutex: Mutex[Sequence], generation: Generation, abort: Abort) -> None:
+    """Run one completion, on the session's worker thread."""
     producer = generation.stream.producer
     producer.thread = threading.current_thread()
     try:
         generation.start()
         with mutex.lock() as sequence:
-            # Once it is cancelled, other calls may get in first and change the tokens.
-            if generation.ending:
-                generation.cached = generation.prompt_length
+            # A cancel opens the session to other calls. One of them may have taken the lock before
+            # us and changed the tokens, so a cancelled completion must not touch the sequence.
+            if generation.finish_reason:  # it ended when it was made, as with max_tokens=0
+                generation.cached_tokens = generation.prompt_length
             elif not generation.stream.cancelled:
                 sequence.generate(generation, abort)
     except BaseException as error:

@@ -66,11 +66,11 @@ def test_a_request_keeps_its_adapters_alive_and_bad_ones_are_refused(tiny, tiny_
 
 def test_sets_take_turns_and_never_share_a_batch():
     simulation = Simulation(cells=1000, max_running=8)
-    for index, weights in enumerate([b"a", b"a", b"a", b"b", b"c"]):
-        simulation.submit([index], 50).weights = weights
+    for index, fingerprint in enumerate([b"a", b"a", b"a", b"b", b"c"]):
+        simulation.submit([index], 50, fingerprint)
     turns = []
     for step in range(12):
         batch = simulation.scheduler.schedule(step * scheduler.ADAPTER_SLICE / 2, 64)
-        (weights,) = {each.job.weights for each in batch}
-        turns.append(weights)
+        (fingerprint,) = {each.job.fingerprint for each in batch}
+        turns.append(fingerprint)
     assert b"".join(turns) == b"aabbccaabbcc"

@@ -9,10 +9,11 @@ import pytest
 from pyllama import Engine, Model, Session
 from pyllama._support.threads import Workers
 from pyllama.engine import store_io
-from pyllama.engine.job import Job
+from pyllama.engine.job import JobState
 from pyllama.engine.lookups import Lookups
 from pyllama.stores import DirectoryStore, MemoryStore, RedisStore
 from tests.core.model.test_fingerprint import as_earlier_releases, padded
+from tests.engine.jobs import make_job
 from tests.generating import PATIENCE, assert_greedy, random_tokens
 from tests.models import write_model
 
@@ -28,7 +29,7 @@ def turn(model, store, prompt, name="ada", **params):
     return [*prompt, *result.tokens, 1, 2], result, engine.stats()
 
 
-class Fake:
+class FakeStore:
     def __init__(self, get=lambda key: None, put=lambda key, data: None):
         self.get, self.put, self.delete = get, put, lambda key: None
 
@@ -97,7 +98,9 @@ def test_a_bad_store_costs_a_warning_and_no_answer(tiny, tmp_path, caplog, troub
         other.advance(HISTORY[:30])
         foreign = other.save().to_bytes()
     answers = {"rubbish": b"rubbish", "text": "text", "foreign": foreign}
-    store = Fake(_fail, _fail) if trouble == "down" else Fake(lambda key: answers[trouble])
+    store = (
+        FakeStore(_fail, _fail) if trouble == "down" else FakeStore(lambda key: answers[trouble])
+    )
     with caplog.at_level(logging.WARNING, "pyllama.engine"):
         _, result, stats = turn(tiny, store, HISTORY)
     assert result.cached_tokens == 0
@@ -107,7 +110,7 @@ def test_a_bad_store_costs_a_warning_and_no_answer(tiny, tmp_path, caplog, troub
 
 def test_a_store_that_never_answers_costs_only_its_timeout(tiny):
     release = threading.Event()
-    store = Fake(lambda key: release.wait(PATIENCE) and None)
+    store = FakeStore(lambda key: release.wait(PATIENCE) and None)
     with Engine(tiny, store=store, store_timeout=0.2, n_threads=1) as engine:
         for user in range(8):
             assert engine.submit([user], 1, conversation=str(user)).result(PATIENCE).tokens
@@ -118,7 +121,7 @@ def test_a_store_that_never_answers_costs_only_its_timeout(tiny):
 def test_pending_writes_are_bounded_and_close_finishes_them(tiny, monkeypatch):
     monkeypatch.setattr(store_io, "MAX_PENDING_BYTES", 100_000)
     release, written = threading.Event(), []
-    store = Fake(put=lambda key, data: release.wait(PATIENCE) and written.append(key))
+    store = FakeStore(put=lambda key, data: release.wait(PATIENCE) and written.append(key))
     with Engine(tiny, store=store, n_threads=1) as engine:
         for user in range(20):
             engine.submit(random_tokens(user, 40), 1, conversation=str(user)).result()
@@ -131,7 +134,7 @@ def test_pending_writes_are_bounded_and_close_finishes_them(tiny, monkeypatch):
 def test_a_write_past_the_bound_displaces_only_another_such(tiny, monkeypatch):
     monkeypatch.setattr(store_io, "MAX_PENDING_BYTES", 100_000)
     release, written = threading.Event(), []
-    store = Fake(put=lambda key, data: release.wait(PATIENCE) and written.append(key))
+    store = FakeStore(put=lambda key, data: release.wait(PATIENCE) and written.append(key))
     lengths = {"first": 10, "second": 10, "large": 900, "larger": 1000, "last": 10}
     with Engine(tiny, store=store, n_threads=1) as engine:
         for user, (name, length) in enumerate(lengths.items()):
@@ -171,7 +174,7 @@ def test_closing_gives_up_on_a_store_whose_writes_only_time_out(tiny, monkeypatc
 
     with Session(tiny, n_threads=1) as session:
         state = session.save()
-    pending = store_io.StoreIO(Fake(put=time_out))
+    pending = store_io.StoreIO(FakeStore(put=time_out))
     for key in range(200):
         pending.write(str(key), state)
     pending.flush()
@@ -181,7 +184,7 @@ def test_closing_gives_up_on_a_store_whose_writes_only_time_out(tiny, monkeypatc
 
 def test_a_stuck_store_delays_neither_unnamed_nor_resident_conversations(tiny):
     stuck, release = threading.Event(), threading.Event()
-    store = Fake(lambda key: (stuck.is_set() and release.wait(PATIENCE) and None) or None)
+    store = FakeStore(lambda key: (stuck.is_set() and release.wait(PATIENCE) and None) or None)
     with Engine(tiny, 512, 2, store, n_threads=1, store_timeout=3600) as engine:
         history = HISTORY + engine.submit(HISTORY, 5, conversation="ada").result(PATIENCE).tokens
         stuck.set()
@@ -196,12 +199,26 @@ def test_a_stuck_store_delays_neither_unnamed_nor_resident_conversations(tiny):
 
 def test_a_queue_waits_for_a_failing_store_once_and_not_once_each():
     answers = queue.SimpleQueue()
-    lookups = Lookups(store_io.StoreIO(Fake(_fail)), answers.put, timeout=5, cells=100)
-    first, second = (Job(None, [1, 2], 9, 0, "key", ready=False) for _ in range(2))
+    failing = store_io.StoreIO(FakeStore(_fail))
+    lookups = Lookups(failing, answers.put, lambda job: None, timeout=5, cells=100)
+    first, second = (make_job([1, 2], 9, "key") for _ in range(2))
     lookups.update([first], set(), now=0)
     answers.get(timeout=PATIENCE)()
     lookups.update([second], set(), now=4)
     assert lookups.next_deadline == 5
+
+
+def test_a_conversation_that_is_evicted_while_its_job_waits_is_read_once():
+    answers, done = queue.SimpleQueue(), []
+    lookups = Lookups(store_io.StoreIO(FakeStore()), answers.put, done.append, timeout=5, cells=100)
+    job = make_job([1, 2], 9, "key")
+    lookups.update([job], {"key"}, now=0)
+    assert job.state is JobState.WAITING
+    lookups.update([job], set(), now=0)
+    assert job.state is JobState.WAITING_FOR_STORE
+    answers.get(timeout=PATIENCE)()
+    lookups.update([job], set(), now=0)
+    assert (job.state, done, lookups.misses) == (JobState.WAITING, [job], 1)
 
 
 def test_a_refused_store_thread_costs_a_warning_and_no_answer(tiny, monkeypatch, caplog):

@@ -43,7 +43,7 @@ def test_requests_that_together_exceed_n_ctx_all_finish(any_tiny, max_parked_byt
         assert engine.stats().parked_bytes == 0
 
 
-def test_a_parked_runner_goes_on_with_its_sampler_and_grammar(any_tiny, monkeypatch):
+def test_a_preempted_request_goes_on_with_its_sampler_and_grammar(any_tiny, monkeypatch):
     monkeypatch.setattr(scheduler, "LONGEST_SLICE", 0)  # so that they swap at every step
     grammar = 'root ::= ([A-C] [0-2] "-"){12}'
     settings = [Sampling(seed=seed, grammar=grammar, repeat_penalty=1.3) for seed in range(4)]

@@ -3,13 +3,17 @@
 import itertools
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyllama._support.prefix import common_prefix
 from pyllama.engine.cache import CacheManager
-from pyllama.engine.job import Job
+from pyllama.engine.job import JobState
 from pyllama.engine.scheduler import SLICE_BEFORE_NEW, Scheduler
+from tests.engine.jobs import make_job
+
+RUNNING_STATES = {JobState.ADMITTED, JobState.RUNNING}
 
 
 class SimulatedCache:
@@ -17,46 +21,48 @@ class SimulatedCache:
 
     def __init__(self, capacity, sequences, recurrent):
         self.capacity, self.recurrent = capacity, recurrent
-        self.held = [[] for _ in range(sequences)]  # of (token, cell)
+        self.sequences = [[] for _ in range(sequences)]  # each a list of (token, cell)
         self._new_cell = itertools.count()
 
     def put(self, seq, tokens):
-        self.held[seq] += [(token, next(self._new_cell)) for token in tokens]
-        assert self.cells(range(len(self.held))) <= self.capacity
+        self.sequences[seq] += [(token, next(self._new_cell)) for token in tokens]
+        assert self.cells(range(len(self.sequences))) <= self.capacity
 
     def tokens(self, seq):
-        return [token for token, _ in self.held[seq]]
+        return [token for token, _ in self.sequences[seq]]
 
     def cached(self, seq):
-        return len(self.held[seq])
+        return len(self.sequences[seq])
 
     size = cached
 
     def all_cached(self):
-        return [len(each) for each in self.held]
+        return [len(each) for each in self.sequences]
 
     def cells(self, seqs, prefix=(0, 0)):
-        parts = [*(self.held[seq] for seq in seqs), self.held[prefix[0]][: prefix[1]]]
+        parts = [*(self.sequences[seq] for seq in seqs), self.sequences[prefix[0]][: prefix[1]]]
         return len({cell for part in parts for _, cell in part})
 
     def prefixes(self, tokens):
-        common = [common_prefix(self.tokens(seq), tokens) for seq in range(len(self.held))]
+        common = [common_prefix(self.tokens(seq), tokens) for seq in range(len(self.sequences))]
         return [n * (not self.recurrent or n == self.cached(seq)) for seq, n in enumerate(common)]
 
     def copy(self, source, target, length):
         whole = self.cached(source)
         assert length in ((0, whole) if self.recurrent else range(whole + 1))
-        self.held[target] = self.held[source][:length]
+        self.sequences[target] = self.sequences[source][:length]
 
     def remove(self, seq, start=0):
         self.copy(seq, seq, start)
 
-    def save_under(self, weights, seq):
-        return SimpleNamespace(tokens=self.tokens(seq), size=self.cached(seq), weights=weights)
+    def save_under(self, fingerprint, seq):
+        return SimpleNamespace(
+            tokens=self.tokens(seq), size=self.cached(seq), fingerprint=fingerprint
+        )
 
-    def restore_under(self, weights, state, seq):
-        assert not self.held[seq]
-        assert weights == state.weights
+    def restore_under(self, fingerprint, state, seq):
+        assert not self.sequences[seq]
+        assert fingerprint == state.fingerprint
         self.put(seq, state.tokens)
 
 
@@ -70,14 +76,15 @@ class Simulation:
         self.chunk, self.burst = chunk, burst
         self.finished, self.now, self.decoded = [], 0.0, 0
 
-    def submit(self, prompt, count):
-        job = Job(None, list(prompt), min(len(prompt) + count, self.cache.cells))
+    def submit(self, prompt, count, fingerprint=b""):
+        max_length = min(len(prompt) + count, self.cache.cells)
+        job = make_job(prompt, max_length, fingerprint=fingerprint)
         self.scheduler.add(job)
         return job
 
     def lose_cache(self):
         """As after NaN logits: running requests go on, and are prompts again."""
-        self.memory.held = [[] for _ in self.memory.held]
+        self.memory.sequences = [[] for _ in self.memory.sequences]
 
     def step(self, seconds=0.1):
         scheduler = self.scheduler
@@ -89,19 +96,22 @@ class Simulation:
         assert [each.job for each in batch[: len(streams)]] == streams
         assert sum(each.size for each in batch[len(streams) :]) <= self.chunk
         for job, size, limit in batch:
-            held = self.memory.tokens(job.seq)
-            assert held == job.tokens[: len(held)]
-            assert bool(limit) == (len(held) + size == len(job.tokens))
-            drawn = [len(job.tokens) % 3] * min(limit, self.burst, job.max_length - len(job.tokens))
-            added = job.tokens[len(held) : len(held) + size] + drawn[:-1]
+            cached, max_length = self.memory.tokens(job.seq), job.generation.max_length
+            assert cached == job.tokens[: len(cached)]
+            assert bool(limit) == (len(cached) + size == len(job.tokens))
+            drawn = [len(job.tokens) % 3] * min(limit, self.burst, max_length - len(job.tokens))
+            added = job.tokens[len(cached) : len(cached) + size] + drawn[:-1]
             self.memory.put(job.seq, added)
             self.decoded += len(added)
             job.tokens += drawn
-            if len(job.tokens) == job.max_length:
+            if len(job.tokens) == max_length:
                 scheduler.remove(job)
                 self.finished.append(job)
-        assert self.cache.used() == self.memory.cells(range(len(self.memory.held)))
-        assert scheduler.preempted == sum(job.started for job in scheduler.waiting)
+        assert self.cache.used() == self.memory.cells(range(len(self.memory.sequences)))
+        waiting = [job.state for job in scheduler.waiting]
+        assert scheduler.n_preempted == waiting.count(JobState.PREEMPTED)
+        assert {job.state for job in scheduler.running} <= RUNNING_STATES
+        assert RUNNING_STATES.isdisjoint(waiting)
         swapped = [job.saved.state.size for job in scheduler.waiting if job.saved]
         assert self.cache.swapped_bytes == sum(swapped)
         return batch
@@ -170,6 +180,43 @@ def test_no_one_starves_in_an_endless_flood(simulation, flood):
     raise AssertionError("the large request never finished")
 
 
+def test_the_schedulers_worked_example():
+    simulation = Simulation(cells=1000, max_running=3, chunk=8)
+    a = simulation.submit([1], 50)
+    simulation.step()
+    b, c = simulation.submit([2] * 20, 50), simulation.submit([3] * 3, 50)
+    batches = [{each.job: each.size for each in simulation.step()} for _ in range(3)]
+    assert batches == [{a: 1, b: 5, c: 3}, {a: 1, b: 8, c: 1}, {a: 1, b: 7, c: 1}]
+    assert [len(job.tokens) for job in (b, c)] == [20 + 1, 3 + 3]
+
+
+def test_the_caches_worked_example():
+    simulation = Simulation(cells=1000, max_running=2, spare=1, chunk=64)
+    cache = simulation.cache
+    a = simulation.submit([1] * 40, 1)
+    simulation.drain()
+    b = simulation.submit([1] * 30 + [2] * 5, 50)
+    simulation.step()
+    assert (b.seq, cache.used()) == (1, 45)
+    c = simulation.submit([*a.tokens, 3], 50)
+    simulation.step()
+    assert c.seq == 0
+    simulation.scheduler._preempt(b)
+    assert (b.state, b.seq, b.saved) == (JobState.PREEMPTED, 1, None)
+    assert cache.evict()
+    assert (b.seq, b.saved.swapped_out) == (None, True)
+    assert {each.job: each.size for each in simulation.step()} == {b: 1, c: 1}
+
+
+def test_a_job_cannot_skip_a_state_or_come_back_from_its_end():
+    job = make_job([1], 9)
+    with pytest.raises(AssertionError, match="WAITING to RUNNING"):
+        job.move_to(JobState.RUNNING)
+    job.move_to(JobState.FINISHED)
+    with pytest.raises(AssertionError, match="FINISHED to WAITING"):
+        job.move_to(JobState.WAITING)
+
+
 def test_a_shared_prefix_is_computed_once():
     simulation = Simulation(cells=600, max_running=8, chunk=66)
     for user in range(8):
@@ -204,12 +251,12 @@ def test_the_least_recently_used_conversation_goes_first():
     for token in (3, 4, 3, 5):
         simulation.submit([token] * 40, 1)
         simulation.drain()
-    assert {sequence[0][0] for sequence in simulation.memory.held if sequence} == {3, 5}
+    assert {sequence[0][0] for sequence in simulation.memory.sequences if sequence} == {3, 5}
 
 
 def test_a_request_waiting_for_the_store_holds_up_no_one():
     simulation = Simulation(cells=100, max_running=1)
-    simulation.submit([1], 1).ready = False
+    simulation.submit([1], 1).move_to(JobState.WAITING_FOR_STORE)
     other = simulation.submit([2], 1)
     simulation.step()
     assert simulation.finished == [other]
@@ -218,7 +265,7 @@ def test_a_request_waiting_for_the_store_holds_up_no_one():
 def test_requests_waiting_for_the_store_hide_no_one_behind_them():
     simulation = Simulation(cells=100, max_running=1)
     for _ in range(100):
-        simulation.submit([1], 1).ready = False
+        simulation.submit([1], 1).move_to(JobState.WAITING_FOR_STORE)
     other = simulation.submit([2], 1)
     simulation.step()
     assert simulation.finished == [other]

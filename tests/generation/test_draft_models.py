@@ -1,6 +1,5 @@
 """Draft models, on a clock that counts work, so that the policy decides the same on any machine."""
 
-import pickle
 import threading
 from dataclasses import replace
 
@@ -8,9 +7,9 @@ import numpy as np
 import pytest
 
 from pyllama import Context, Engine, Model, Sampling, Session
-from pyllama.generation.speculation import drafter
-from pyllama.generation.speculation.context import CHUNK
-from pyllama.generation.speculation.costs import StepCosts, gains
+from pyllama.generation.speculation import draft_model
+from pyllama.generation.speculation.draft_context import CHUNK
+from pyllama.generation.speculation.step_costs import StepCosts, gains
 from pyllama.testing import assert_no_leaks
 from pyllama.testing.models.vocabulary import vocabulary_metadata
 from tests.generating import PATIENCE, alone, assert_greedy, random_tokens
@@ -47,7 +46,7 @@ def work(monkeypatch):
 
     monkeypatch.setattr(Context, "generate", counted_generate)
     monkeypatch.setattr(Context, "decode", counted_decode)
-    monkeypatch.setattr(drafter, "perf_counter", lambda: work.steps)
+    monkeypatch.setattr(draft_model, "perf_counter", lambda: work.steps)
     return work
 
 
@@ -94,15 +93,13 @@ def test_an_engine_shares_one_draft_context_and_counts(tiny, caplog):
     assert "the draft model failed" not in caplog.text
 
 
-def test_a_drafter_is_counted_and_older_statistics_still_load(tiny):
+def test_a_drafters_tokens_are_counted(tiny):
     guesses = PROMPT + alone(tiny, PROMPT, 6)
     guesses[-3] ^= 1
     with Engine(tiny, 64, n_threads=1, speculate=lambda seen, _: guesses[len(seen) :]) as engine:
         engine.submit(PROMPT, 6).result()
         stats = engine.stats()
     assert (stats.drafted_tokens, stats.accepted_tokens) == (4, 2)
-    del vars(stats)["drafted_tokens"]
-    assert pickle.loads(pickle.dumps(stats)).drafted_tokens == 0
 
 
 def test_the_next_turn_reads_only_what_is_new(tiny, work):
@@ -192,7 +189,7 @@ def test_either_vocabulary_may_be_padded(tiny, tiny_paths, tmp_path, work, caplo
 def test_the_size_follows_measured_costs():
     costs = StepCosts()
     for size, seconds in (0, 9.0), (0, 1.0), (1, 1.8), (3, 2.5), (7, 3.0):
-        costs.measured([size], seconds)
+        costs.record([size], seconds)
     for chance, best in (0.5, 0), (0.9, 7):
-        by_size = gains([chance] * 7, costs.extras())
+        by_size = gains([chance] * 7, costs.draft_costs())
         assert max(by_size, key=by_size.get) == best

@@ -1,14 +1,12 @@
-import dataclasses
-import pickle
-
 import numpy as np
 import pytest
 
-from pyllama import Batch, Context, Result, Sampler, Sampling, Session
+from pyllama import Abort, Batch, Context, Sampler, Sampling, Session
 from pyllama.generation import scoring
 from pyllama.generation.generation import Generation
 from pyllama.generation.request import PreparedRequest, Request
-from pyllama.generation.stream import Producer, Stream
+from pyllama.generation.speculation.speculator import Speculator
+from pyllama.generation.stream import Producer
 from tests.core.support import context, noise
 
 SCORING = Sampling(temperature=0, prompt_logprobs=3)
@@ -59,23 +57,18 @@ def test_the_shortest_and_the_longest_prompt(tiny):
 
 
 def test_scoring_goes_on_after_the_cache_is_lost(tiny):
-    tokens, stream, ctx = noise(30), Stream(Producer()), context(tiny)
-    generation = Generation(
-        tiny,
-        PreparedRequest(Request(tokens, 0, SCORING), tuple(tokens)),
-        stream,
-        256,
-        lambda _: None,
-    )
+    tokens, ctx = noise(30), context(tiny)
+    prepared = PreparedRequest(Request(tokens, 0, SCORING), tuple(tokens))
+    generation = Generation(tiny, prepared, 256, Producer(), Speculator(False, tiny), Abort())
     generation.score(ctx, 0, 0, 12, None)
-    assert (generation.reusable, generation.unscored, generation.ended) == (12, 17, False)
+    assert (generation.reusable, generation.scorer.unscored, generation.ended) == (12, 17, False)
     ctx.memory.remove(0, 3)
-    for held, size in (3, 4), (7, 10), (17, 99):
-        assert ctx.memory.tokens(0) == tokens[:held]
-        generation.score(ctx, 0, held, size, None)
-    assert (generation.reusable, generation.unscored, generation.ended) == (29, 0, True)
+    for cached, size in (3, 4), (7, 10), (17, 99):
+        assert ctx.memory.tokens(0) == tokens[:cached]
+        generation.score(ctx, 0, cached, size, None)
+    assert (generation.reusable, generation.scorer.unscored, generation.ended) == (29, 0, True)
     generation.finish()
-    assert_scored(tiny, tokens, stream.outcome.prompt_logprobs)
+    assert_scored(tiny, tokens, generation.stream.outcome.prompt_logprobs)
 
 
 def test_a_decode_holds_a_bounded_number_of_logits(tiny, monkeypatch):
@@ -101,10 +94,3 @@ def test_against_transformers(f16, reference):
 def test_a_lone_sampler_warns(tiny):
     with pytest.warns(UserWarning, match="prompt_logprobs has no effect"):
         Sampler(tiny, SCORING)
-
-
-@pytest.mark.parametrize("value", [Sampling(seed=1), Result("a", [1], "eos", 1, 0)])
-def test_a_pickle_without_the_field_opens(value):
-    older = dataclasses.replace(value)
-    del vars(older)["prompt_logprobs"]
-    assert dataclasses.replace(pickle.loads(pickle.dumps(older))) == value

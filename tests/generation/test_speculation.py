@@ -3,8 +3,8 @@ import random
 import pytest
 
 from pyllama import Context, Engine, Model, Sampling, Session
-from pyllama.generation.speculation.drafters import Guesses, Lookup
-from tests.generating import alone, assert_greedy
+from pyllama.generation.speculation.drafters import FunctionProposer, NgramDrafter
+from tests.generating import alone, assert_greedy, warns_if_recurrent
 
 PROMPT = [1, 2, 3]
 
@@ -43,12 +43,12 @@ def knowing(answer, wrong_at=()):
 
 
 def test_lookup_continues_the_latest_match():
-    assert Lookup()([5, 6, 7, 8, 1, 5, 6, 9, 2, 5, 6], 3) == [9, 2, 5]
-    assert Lookup()([1, 2, 3], 3) == ()
+    assert NgramDrafter()([5, 6, 7, 8, 1, 5, 6, 9, 2, 5, 6], 3) == [9, 2, 5]
+    assert NgramDrafter()([1, 2, 3], 3) == ()
 
 
 def test_lookup_keeps_up_with_a_growing_text():
-    rng, lookup, tokens = random.Random(0), Lookup(), []
+    rng, lookup, tokens = random.Random(0), NgramDrafter(), []
     while len(tokens) < 300:
         tokens += rng.choices(range(3), k=rng.randint(0, 3))
         matches = (
@@ -69,19 +69,19 @@ def test_speculation_that_cannot_work_warns_at_the_caller(tiny, tiny_paths, comp
 
 
 def test_drafts_back_off_after_a_miss_and_grow_with_hits():
-    speculation = Guesses(lambda tokens, count: [7] * count, 10)
-    assert speculation.draft([1], 15) == [7] * 3
-    speculation.observe([7, 7, 7, 7])
-    assert speculation.draft([1], 15) == [7] * 7
-    speculation.observe([7, 8])
-    assert speculation.draft([1], 15) == []
+    proposer = FunctionProposer(lambda tokens, count: [7] * count, 10)
+    assert proposer.propose([1], 15) == [7] * 3
+    proposer.observe([7, 7, 7, 7])
+    assert proposer.propose([1], 15) == [7] * 7
+    proposer.observe([7, 8])
+    assert proposer.propose([1], 15) == []
 
 
-@pytest.mark.filterwarnings("ignore:speculate has no effect on a recurrent")
 def test_greedy_text_stays_the_same(any_tiny, complete):
     drafter = knowing(alone(any_tiny, PROMPT, 60), wrong_at=(9, 30, 31))
     for speculate in (True, drafter):
-        tokens = complete(any_tiny, speculate, 60).tokens
+        with warns_if_recurrent(any_tiny):
+            tokens = complete(any_tiny, speculate, 60).tokens
         assert len(tokens) == 60
         assert_greedy(any_tiny, PROMPT, tokens)
 

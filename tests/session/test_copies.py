@@ -3,7 +3,7 @@
 import pytest
 
 from pyllama import Session
-from pyllama.session import sequence as conversation
+from pyllama.session import sequence
 
 
 @pytest.mark.parametrize(
@@ -17,13 +17,13 @@ from pyllama.session import sequence as conversation
     ],
 )
 def test_a_copy_of_a_copy_is_made_as_the_original_was(tiny, monkeypatch, settings):
-    made, context = [], conversation.Context
+    made, context = [], sequence.Context
 
     def recorded(model, n_ctx, **params):
         made.append({"n_ctx": n_ctx, "adapters": {}, **params})
         return context(model, n_ctx, **params)
 
-    monkeypatch.setattr(conversation, "Context", recorded)
+    monkeypatch.setattr(sequence, "Context", recorded)
     session = Session(tiny, n_threads=1, **settings)
     session.advance([5] * session.n_ctx)
     clone = session.deep_copy().deep_copy()

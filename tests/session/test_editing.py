@@ -17,7 +17,7 @@ def session(tiny):
 
 def decoded(session):
     """How many tokens llama.cpp has decoded since this was last asked."""
-    counters = session._call(lambda conversation: conversation._context.performance(reset=True))
+    counters = session._call(lambda sequence: sequence._context.performance(reset=True))
     return counters.prompt_tokens + counters.generated_tokens
 
 

@@ -1,86 +1,93 @@
-"""Guessing the next tokens, so that several can be checked in one decode."""
+"""Drafts from a function: the user's own drafter, or the built-in lookup of n-grams.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+The lookup finds where the latest tokens occurred before, and guesses what followed them there:
+
+    >>> NgramDrafter()([5, 6, 7, 8, 1, 5, 6], 3)
+    [7, 8, 1]
+
+A `FunctionProposer` decides how much of such a guess to send. Its drafts grow while they are
+right, and stop at the first miss. Here the drafter always guesses the token 7:
+
+    >>> proposer = FunctionProposer(lambda tokens, count: [7] * count, n_vocab=10)
+    >>> proposer.propose([1], max_size=15)
+    [7, 7, 7]
+    >>> proposer.observe([7, 7, 7, 7])
+    >>> proposer.propose([1, 7, 7, 7, 7], max_size=15)
+    [7, 7, 7, 7, 7, 7, 7]
+    >>> proposer.observe([7, 8])
+    >>> proposer.propose([1, 7, 7, 7, 7, 7, 8], max_size=15)
+    []
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from pyllama._support.checks import integer, token_array
-from pyllama._support.no_effect import warn_no_effect
 from pyllama._support.prefix import common_prefix
-from pyllama.core.context.abort import Abort
-from pyllama.core.context.context import Context
 from pyllama.core.media.chunks import chunks_in
-from pyllama.core.model.model import Model
-from pyllama.core.sampling.sampling import Sampling
-from pyllama.generation.speculation.checks import check_vocabularies
-from pyllama.generation.speculation.context import DraftContext
-from pyllama.generation.speculation.drafter import ModelDrafter, ModelGuesses
 
 Drafter: TypeAlias = Callable[[Sequence[int], int], Sequence[int]]
 """Given the tokens so far and a count, guesses at most that many that follow."""
-Speculate: TypeAlias = bool | Drafter | Model
 
 MAX_DRAFT = 15
-# A drafted token costs about a third of a step on a CPU, so drafts are sent only once guesses have
-# come true for a while. Until then each guess is compared with what is sampled, which is free.
-_PROOF = 3
-_MATCH_LENGTHS = (8, 4, 2)
-_MOST_STREAMS = 8  # an engine sends no drafts in a larger batch
-_CANNOT_GO_BACK = "which cannot take a wrong guess back"
+# On a CPU each drafted token costs about a third of a step. So nothing is sent until this many
+# tokens in a row were guessed right. Until then guesses are only compared with what is sampled,
+# which costs the model nothing.
+_MIN_STREAK = 3
+_NGRAM_LENGTHS = (8, 4, 2)  # the longest that matches is used
 
 
-class Lookup:
-    """The built-in drafter: what followed the latest tokens when they last occurred."""
+class NgramDrafter:
+    """The built-in drafter. It serves one completion, whose tokens it indexes as they grow."""
 
     def __init__(self) -> None:
-        # For the hash of each run of tokens, where it last ended. A collision is only a bad guess.
+        # From the hash of each n-gram to the index just after its latest occurrence. If two hashes
+        # collide, the only harm is a bad guess.
         self._ends: dict[int, int] = {}
-        self._indexed = 0
+        self._indexed = 0  # how many tokens there were at the last call
 
     def __call__(self, tokens: Sequence[int], count: int) -> Sequence[int]:
         size = len(tokens)
-        for length in _MATCH_LENGTHS:
+        # Index the new n-grams, but not those that end the text, which would match themselves.
+        for length in _NGRAM_LENGTHS:
             ends = range(max(self._indexed, length), size)
             if ends:
+                # Zipping shifted slices makes every n-gram without a loop in Python.
                 columns = [tokens[ends.start - back : size - back] for back in range(length, 0, -1)]
                 self._ends.update(zip(map(hash, zip(*columns, strict=True)), ends, strict=True))
         self._indexed = size
-        for length in _MATCH_LENGTHS:
+        for length in _NGRAM_LENGTHS:
             if start := self._ends.get(hash(tuple(tokens[-length:]))):
-                return list(takewhile((0).__le__, tokens[start : start + count]))  # no picture
+                return _before_any_picture(tokens[start : start + count])
         return ()
 
 
-@dataclass
-class DraftCounts:
-    drafted: int = 0
-    accepted: int = 0
-
-
-class Guesses:
-    """Decides, for one completion, how much of a drafter's guess is worth sending."""
+class FunctionProposer:
+    """One completion's `Proposer` for a user's drafter, or for the lookup if that is None."""
 
     def __init__(self, drafter: Drafter | None, n_vocab: int) -> None:
         self._drafter = drafter
-        self._lookup = Lookup()
+        self._lookup = NgramDrafter()
         self._n_vocab = n_vocab
-        self._streak = 0 if drafter is None else _PROOF  # tokens in a row that were guessed
-        self._guess: list[int] | None = None
+        # How many tokens in a row were guessed right. A user's drafter is trusted from the start.
+        self._streak = 0 if drafter is None else _MIN_STREAK
+        self._guess: list[int] | None = None  # the whole guess, of which only the start is sent
 
-    def draft(self, tokens: list[int], room: int) -> list[int]:
-        count = min(self._streak, MAX_DRAFT, room) if self._streak >= _PROOF else 0
+    def propose(self, tokens: list[int], max_size: int) -> list[int]:
+        size = min(self._streak, MAX_DRAFT, max_size) if self._streak >= _MIN_STREAK else 0
+        # A step samples one token more than it accepts, so one more is guessed, for `observe`.
         if self._drafter is None:
             self._guess = list(self._lookup(tokens, MAX_DRAFT + 1))
         else:
-            asked = max(count + 1, _PROOF)
+            asked = max(size + 1, _MIN_STREAK)
             guess = self._drafter(tokens.copy(), asked)
             self._guess = token_array(guess)[:asked].tolist()
-            if chunks_in(guess):  # a drafter that copies from the prompt
-                self._guess = list(takewhile((0).__le__, self._guess))
+            if chunks_in(guess):  # the drafter copied a picture from the prompt
+                self._guess = _before_any_picture(self._guess)
             for token in self._guess:
                 integer("a drafted token id", token, 0, self._n_vocab - 1)
-        return self._guess[:count]
+        return self._guess[:size]
 
     def observe(self, sampled: list[int]) -> None:
         if self._guess is None:
@@ -91,68 +98,6 @@ class Guesses:
         self._guess = None
 
 
-class Speculation:
-    """One completion's drafts, counted."""
-
-    def __init__(self, guesses: Guesses | ModelGuesses, counts: DraftCounts) -> None:
-        self._guesses, self._counts = guesses, counts
-        self._sent: list[int] = []
-
-    def draft(self, tokens: list[int], room: int) -> list[int]:
-        self._sent = self._guesses.draft(tokens, room)
-        return self._sent
-
-    def observe(self, sampled: list[int]) -> None:
-        sent, self._sent = self._sent, []
-        self._counts.drafted += len(sent)
-        self._counts.accepted += common_prefix(sent, sampled)
-        self._guesses.observe(sampled)
-
-
-SpeculationFactory: TypeAlias = Callable[[Sampling], Speculation | None]
-
-
-class Speculator:
-    """The `speculate` argument of a session or an engine, checked."""
-
-    def __init__(self, speculate: Speculate, model: Model) -> None:
-        if not isinstance(speculate, bool | Model) and not callable(speculate):
-            raise TypeError(
-                f"speculate must be True, False, a draft Model or a drafter, not {speculate!r:.80}"
-            )
-        if isinstance(speculate, Model):
-            check_vocabularies(model, speculate)
-        if speculate is not False and model.is_recurrent:
-            speculate = False
-            warn_no_effect("speculate", f"on a recurrent model, {_CANNOT_GO_BACK}")
-        elif isinstance(speculate, Model) and speculate.is_recurrent:
-            speculate = False
-            warn_no_effect("speculate", f"with a recurrent draft model, {_CANNOT_GO_BACK}")
-        self._speculate, self._n_vocab = speculate, model.n_vocab
-        self._draft: tuple[Context, ModelDrafter] | None = None
-        self.counts = DraftCounts()
-
-    def attach(self, context: Context, streams: int, settings: Mapping[str, Any]) -> None:
-        """Give a draft model its context, which moves and closes with the one that it serves."""
-        if isinstance(draft := self._speculate, Model):
-            slots = DraftContext(draft, context.n_ctx, min(streams, _MOST_STREAMS), settings)
-            context.adopt(slots.context)
-            with context.model as model:
-                self._draft = slots.context, ModelDrafter(slots, model, draft)
-            self._speculate = True  # the caller's handle is theirs to close or drop
-
-    def argument(self) -> Speculate:
-        """What gives a copy the same speculation. Only the context's owner may ask."""
-        return self._draft[0].model if self._draft else self._speculate
-
-    def for_completion(self, abort: Abort, sampling: Sampling) -> Speculation | None:
-        if self._speculate is False:
-            return None
-        if sampling.custom is not None:
-            warn_no_effect("speculate", "on a completion with custom")
-            return None
-        if self._draft:
-            guesses = ModelGuesses(self._draft[1], abort, sampling.temperature)
-            return Speculation(guesses, self.counts)
-        drafter = self._speculate if callable(self._speculate) else None
-        return Speculation(Guesses(drafter, self._n_vocab), self.counts)
+def _before_any_picture(tokens: Iterable[int]) -> list[int]:
+    """A picture's tokens have negative ids, and the model can never sample one."""
+    return list(takewhile((0).__le__, tokens))

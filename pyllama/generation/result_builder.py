@@ -1,0 +1,44 @@
+"""Making a completion's `Result` from what its parts have collected."""
+
+from pyllama.core.sampling.logprobs import Token
+from pyllama.generation.output import OutputProcessor
+from pyllama.generation.request import PreparedRequest
+from pyllama.generation.result import FinishReason, Result
+from pyllama.generation.scoring import PromptScorer
+from pyllama.generation.stream import Stream
+
+
+class ResultBuilder:
+    def __init__(
+        self,
+        prepared: PreparedRequest,
+        stream: Stream,
+        output: OutputProcessor,
+        scorer: PromptScorer,
+    ) -> None:
+        self._stream, self._output, self._scorer = stream, output, scorer
+        self._prompt_tokens = len(prepared.encoder_input or prepared.prompt)
+        self.end_token: Token | None = None
+        """The end-of-generation token, which is in neither the stream's tokens nor its text."""
+
+    def build(self, reason: FinishReason, cached_tokens: int) -> Result:
+        """Publish the text that was still held back, and return the result. Call it once."""
+        stream, output = self._stream, self._output
+        stream.add_output(*output.finish())
+        if reason == "eos" and output.stops.stopped:  # the held-back text had a stop string in it
+            reason = "stop"
+        result = output.amend(
+            Result(
+                text="".join(stream.text),
+                tokens=stream.tokens.copy(),
+                finish_reason=reason,
+                prompt_tokens=self._prompt_tokens,
+                cached_tokens=cached_tokens,
+                logprobs=None if stream.logprobs is None else stream.logprobs.copy(),
+                prompt_logprobs=self._scorer.scores,
+                end_token=self.end_token,
+            )
+        )
+        if result.finish_reason == "eos":  # any other answer was cut off, or calls a tool
+            stream.answer_format = output.answer_format
+        return result
