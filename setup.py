@@ -19,6 +19,7 @@ sys.path.insert(0, str(CHECKOUT))
 
 import build_ffi
 from llama_cpp_src import locate, options, package
+from llama_cpp_src.object_cache import compile_cached
 from pyllama._support.system import shared_libraries
 from pyllama.bindgen.emit_checks import unchecked_types
 from pyllama.bindgen.errors import BindgenError
@@ -79,7 +80,7 @@ class BuildNative(build_ext):
         api = build_ffi.guardable(binding.api)
         unlinked = [name for name, home in binding.exports.items() if home not in binding.libraries]
         source = build_ffi.write_module(api, module.name, find_headers(prefix), generated, unlinked)
-        includes = [str(package.NATIVE_SOURCES), str(generated), str(prefix / "include")]
+        includes = [package.NATIVE_SOURCES, generated, prefix / "include"]
         # A thousand thin wrappers gain 3 ns a call from the optimiser, which triples the wait.
         jobs = {source: ["-O0", "-w"]}
         jobs |= {own: ["-O3"] for own in sorted(package.NATIVE_SOURCES.glob("*.cpp"))}
@@ -90,17 +91,18 @@ class BuildNative(build_ext):
         package.write_rules(api, target)
         package.write_facts(target, prefix, binding, identity, features)
 
-    def _compile(self, jobs: dict[Path, list[str]], includes: list[str]) -> list[str]:
-        """Compile side by side, each source with its own flags; setuptools does neither."""
+    def _compile(self, jobs: dict[Path, list[str]], includes: list[Path]) -> list[str]:
+        """Compile each source with its own flags, in parallel and through the cache."""
+        includes = [*includes, *map(Path, self.compiler.include_dirs)]  # Python's headers
 
-        def compile_one(source: Path) -> str:
-            (compiled,) = self.compiler.compile(
-                [str(source)], self.build_temp, None, includes, extra_postargs=FLAGS + jobs[source]
-            )
-            return str(compiled)
+        def compile_one(number: int, source: Path) -> str:
+            command = [*self.compiler.compiler_so_cxx, *FLAGS, *jobs[source]]
+            output = Path(self.build_temp, f"{number}-{source.stem}.o")
+            output.write_bytes(compile_cached(command, includes, source))
+            return str(output)
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            return list(pool.map(compile_one, jobs))
+            return list(pool.map(compile_one, range(len(jobs)), jobs))
 
 
 class EditableWheel(bdist_wheel):
