@@ -23,7 +23,8 @@ def write_module(
     ]
     (folder / "declared.h").write_text("#pragma once\n" + "".join(declared))
 
-    included = [*(header.name for header in headers), "guard.h", "backends.h", "pyllama.h"]
+    included = [header.name for header in headers]
+    included += ["guard/guard.h", "platform/backends.h", "pyllama.h"]
     lines = [f'#include "{header}"\n' for header in included]
     lines += [
         f'#define {f}(...) decltype(&{f})(pyllama::cpu_backend_function("{f}"))(__VA_ARGS__)\n'

@@ -58,6 +58,8 @@ class BuildNative(build_ext):
         generated = Path(self.build_temp)
         generated.mkdir(parents=True, exist_ok=True)
 
+        # Taken before compiling, so that the import notices a file that is edited meanwhile.
+        checksums = package.source_checksums()
         prefix = locate.users_prefix() or locate.pinned_prefix()
         if not locate.users_prefix():
             options.check_cmake_args(find_libraries(prefix)["llama"].parent)
@@ -83,13 +85,13 @@ class BuildNative(build_ext):
         includes = [package.NATIVE_SOURCES, generated, prefix / "include"]
         # A thousand thin wrappers gain 3 ns a call from the optimiser, which triples the wait.
         jobs = {source: ["-O0", "-w"]}
-        jobs |= {own: ["-O3"] for own in sorted(package.NATIVE_SOURCES.glob("*.cpp"))}
+        jobs |= {own: ["-O3"] for own in sorted(package.NATIVE_SOURCES.rglob("*.cpp"))}
         module.extra_objects = self._compile(jobs, includes)
         module.extra_link_args = [*map(str, libraries), f"-Wl,-rpath,{run_path}"]
         self.build_extension(module)
         package.write_stubs(api, target)
         package.write_rules(api, target)
-        package.write_facts(target, prefix, binding, identity, features)
+        package.write_facts(target, prefix, binding, identity, features, checksums)
 
     def _compile(self, jobs: dict[Path, list[str]], includes: list[Path]) -> list[str]:
         """Compile each source with its own flags, in parallel and through the cache."""

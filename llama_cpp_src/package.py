@@ -83,8 +83,19 @@ def identity(prefix: Path, binding: Binding) -> str:
     return f"{binding.version} {digest[:16]}"
 
 
+def source_checksums() -> dict[str, int]:
+    """A checksum of each of our C++ files, by its path in `NATIVE_SOURCES`."""
+    sources = [*NATIVE_SOURCES.rglob("*.h"), *NATIVE_SOURCES.rglob("*.cpp")]
+    return _checksums(NATIVE_SOURCES, sorted(sources))
+
+
 def write_facts(
-    package: Path, prefix: Path, binding: Binding, identity: str, cpu: list[str]
+    package: Path,
+    prefix: Path,
+    binding: Binding,
+    identity: str,
+    cpu: list[str],
+    sources: dict[str, int],
 ) -> None:
     """Record what `pyllama.raw` checks at import. Paths in `package` are kept relative to it."""
 
@@ -99,10 +110,8 @@ def write_facts(
         "LIBRARIES: list[str]": [portable(path) for path in reversed(binding.libraries.values())],
         "BACKEND_FOLDER: str | None": binding.backend_folder and portable(binding.backend_folder),
         "CPU_FEATURES: list[str]": cpu,
-        "HEADERS: dict[str, int]": _checksums(_headers(prefix, binding)),
-        "NATIVE_SOURCES: dict[str, int]": _checksums(
-            sorted([*NATIVE_SOURCES.glob("*.h"), *NATIVE_SOURCES.glob("*.cpp")])
-        ),
+        "HEADERS: dict[str, int]": _checksums(prefix / "include", _headers(prefix, binding)),
+        "NATIVE_SOURCES: dict[str, int]": sources,
     }
     lines = ['"""What the build of pyllama made, and from what. Private."""', ""]
     lines += [f"{name} = {pformat(value, sort_dicts=False)}" for name, value in facts.items()]
@@ -114,5 +123,5 @@ def _headers(prefix: Path, binding: Binding) -> list[Path]:
     return [path for path in paths if path.is_file()]
 
 
-def _checksums(paths: Iterable[Path]) -> dict[str, int]:
-    return {path.name: zlib.crc32(path.read_bytes()) for path in paths}
+def _checksums(folder: Path, paths: Iterable[Path]) -> dict[str, int]:
+    return {str(path.relative_to(folder)): zlib.crc32(path.read_bytes()) for path in paths}

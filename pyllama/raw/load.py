@@ -61,6 +61,19 @@ def _check_unchanged(folder: Path, checksums: dict[str, int]) -> None:
             raise ImportError(f"{path} has changed since pyllama was built. {_REBUILD}")
 
 
+def _check_sources() -> None:
+    """Refuse a checkout whose C++ is not what was compiled, as its Python may rely on the change."""
+    folder = Path(__file__).parents[2] / "llama_cpp_src" / "native"
+    if not folder.is_dir():  # an installed wheel has no sources
+        return
+    for name in built.NATIVE_SOURCES:
+        if not (folder / name).is_file():
+            raise ImportError(
+                f"{folder / name} has been moved or deleted since pyllama was built. {_REBUILD}"
+            )
+    _check_unchanged(folder, built.NATIVE_SOURCES)
+
+
 def load_backends() -> None:
     """Left to itself, llama.cpp would look for them in the working directory."""
     if build.backend_dir and not lib.pyllama_load_backends(bytes(build.backend_dir)):
@@ -77,8 +90,7 @@ def _check_version() -> None:
         )
 
 
-# Only a checkout has these, and its Python may then be ahead of the installed C++.
-_check_unchanged(Path(__file__).parents[2] / "llama_cpp_src" / "native", built.NATIVE_SOURCES)
+_check_sources()
 build = _describe()
 _check_cpu()
 _check_unchanged(build.include_dir, built.HEADERS)

@@ -71,10 +71,22 @@ def test_a_library_of_another_version_is_refused(tmp_path):
     assert "0ther" in message
 
 
-def test_a_checkout_whose_cpp_is_newer_is_refused(site):
-    pretend(site, "NATIVE_SOURCES['guard.h'] = 0")
-    message = refusal(*IMPORT, cwd=site, PYTHONPATH=CHECKOUT)
-    assert "guard.h has changed since pyllama was built" in message
+@pytest.mark.parametrize(
+    ("edit", "verdict"),
+    [
+        (lambda path: path.write_text("// newer"), "has changed"),
+        (lambda path: path.rename(path.parents[1] / path.name), "has been moved or deleted"),
+        (lambda path: path.unlink(), "has been moved or deleted"),
+    ],
+    ids=["changed", "moved", "deleted"],
+)
+def test_a_checkout_whose_cpp_is_not_what_was_built_is_refused(tmp_path, edit, verdict):
+    for folder in ("pyllama", "llama_cpp_src"):
+        shutil.copytree(CHECKOUT / folder, tmp_path / folder)
+    run(*IMPORT, cwd=tmp_path)
+    edit(tmp_path / "llama_cpp_src/native/context/step.cpp")
+    message = refusal(*IMPORT, cwd=tmp_path)
+    assert f"context/step.cpp {verdict} since pyllama was built" in message
 
 
 def test_a_checkout_that_was_never_installed_says_how_to():

@@ -1,6 +1,6 @@
 // Runs the policy on a made-up machine. Each line of input is a token, and says how many cores are
 // free, how many look free, and what other waiting and turns there are. Prints the count for each.
-#include "thread_policy.h"
+#include "context/thread_policy.h"
 
 #include <cstdio>
 #include <cstdlib>

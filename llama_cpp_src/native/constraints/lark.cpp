@@ -1,0 +1,231 @@
+#include "constraints/lark.h"
+
+#include <dlfcn.h>
+
+#include <cmath>
+#include <regex>
+
+#include "guard/python_error.h"
+
+namespace pyllama {
+namespace {
+
+// llguidance installs no header. The structs and functions below are those of this version, which
+// pyproject.toml asks for too.
+constexpr std::string_view KNOWN_VERSION = "llguidance@1.9.";
+constexpr const char * REINSTALL = "; run: pip install 'llguidance>=1.9.1,<1.10'";
+constexpr size_t MAX_PARSER_ITEMS = 20'000;  // an optional property takes four
+
+struct TokenizerSettings {
+    uint32_t n_tokens, ending;
+    const uint32_t * lengths;
+    const char * bytes;
+    const char * json;
+    bool tokenize_takes_text;
+    void (*tokenize)();
+    bool tokenize_greedily;
+    const void * tokenize_data;
+    const char * const * slices;
+};
+
+struct MatcherSettings {
+    const void * tokenizer;
+    uint32_t buffer_log_level, stderr_log_level;
+    bool fast_forwards, backtracks;
+    size_t max_items_in_row;
+    uint64_t first_lexer_fuel, step_lexer_fuel;
+    size_t max_step_items, max_lexer_states, max_grammar_size;
+    bool precomputes_lexemes, verbose_errors;
+};
+
+class Api {
+public:
+    // Python never unloads an extension, and neither does this.
+    explicit Api(const char * path) {
+        void * const library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+        if (!library) throw PythonError("ImportError", "cannot open ", path, REINSTALL);
+        const char * (*version)();
+        find(library, "llg_get_version", version);
+        if (std::string_view(version()).substr(0, KNOWN_VERSION.size()) != KNOWN_VERSION) {
+            throw PythonError("ImportError", "pyllama does not know the C API of ", version(),
+                              REINSTALL);
+        }
+        find(library, "llg_new_tokenizer", new_tokenizer);
+        find(library, "llg_free_tokenizer", free_tokenizer);
+        find(library, "llg_constraint_init_set_defaults", set_defaults);
+        find(library, "llg_new_matcher", new_matcher);
+        find(library, "llg_clone_matcher", clone_matcher);
+        find(library, "llg_free_matcher", free_matcher);
+        find(library, "llg_matcher_compute_mask_into", compute_mask);
+        find(library, "llg_matcher_consume_token", consume);
+        find(library, "llg_matcher_get_error", error);
+    }
+
+    void * (*new_tokenizer)(const TokenizerSettings *, char * error, size_t error_size);
+    void (*free_tokenizer)(void *);
+    void (*set_defaults)(MatcherSettings *, const void * tokenizer);
+    void * (*new_matcher)(const MatcherSettings *, const char * notation, const char * grammar);
+    void * (*clone_matcher)(const void *);  // with its own lexer, so a failure does not spread
+    void (*free_matcher)(void *);
+    int32_t (*compute_mask)(void *, uint32_t * words, size_t bytes);
+    int32_t (*consume)(void *, uint32_t token);
+    const char * (*error)(void *);
+
+private:
+    template <class Function> static void find(void * library, const char * name, Function & slot) {
+        slot = reinterpret_cast<Function>(dlsym(library, name));
+        if (!slot) throw PythonError("ImportError", "this llguidance lacks ", name, REINSTALL);
+    }
+};
+
+using Owned = std::unique_ptr<void, void (*)(void *)>;
+
+// Two tokens follow the vocabulary's own. The first stands for every ending. The second is never
+// generated: a grammar allows it to say that any forbidden token ends the text there.
+llama_token any_ending(const Vocabulary & vocabulary) { return vocabulary.size; }
+llama_token otherwise_end(const Vocabulary & vocabulary) { return vocabulary.size + 1; }
+
+// A control token has no text here, so only its id matches it. With no exact way to tokenize,
+// llguidance allows every way to spell a fixed text.
+std::shared_ptr<void> new_tokenizer(const Api & api, const Vocabulary & vocabulary) {
+    std::string bytes;
+    std::vector<uint32_t> lengths;
+    const auto add = [&](std::string_view text) {
+        bytes += text;
+        lengths.push_back(text.size());
+    };
+    for (llama_token token = 0; token < vocabulary.size; token++) {
+        const std::string_view text = vocabulary.text(token);
+        const bool marked = text.substr(0, 1) == "\xff";  // llguidance's sign of a control token
+        add(marked || vocabulary.ends_generation(token) ? "" : text);
+    }
+    add("\xff<end>");
+    add("\xff<otherwise_end>");
+    TokenizerSettings settings{uint32_t(lengths.size()), uint32_t(any_ending(vocabulary)),
+                               lengths.data(), bytes.data()};
+    settings.tokenize_greedily = true;
+    char error[256] = "";
+    void * const tokenizer = api.new_tokenizer(&settings, error, sizeof error);
+    if (!tokenizer) throw PythonError("GrammarError", "llguidance cannot read the tokens: ", error);
+    return {tokenizer, api.free_tokenizer};
+}
+
+// The rest of llguidance's report quotes the grammar, or its own state.
+std::string_view cause_in(std::string_view report) {
+    for (const char * rest : {"\n<non-verbose", " Enable '"}) {
+        report = report.substr(0, report.find(rest));
+    }
+    const std::regex quoted_line(R"(\n +\d+ \| )");
+    if (std::cmatch line; std::regex_search(report.data(), report.data() + report.size(), line,
+                                            quoted_line)) {
+        report = report.substr(0, line.position());
+    }
+    constexpr std::string_view lead = "failed to compile JSON schema: ";
+    if (const size_t at = report.rfind(lead); at != report.npos) {
+        report.remove_prefix(at + lead.size());
+    }
+    return report.substr(0, report.find_last_not_of('.') + 1);
+}
+
+// What never changes, and so is shared among clones.
+struct Compiled {
+    const Api api;
+    const Vocabulary & vocabulary;
+    const std::string subject;
+    const Owned start;  // a matcher that is only ever cloned
+};
+
+class LarkMatcher : public Constraint {
+public:
+    LarkMatcher(std::shared_ptr<const Compiled> compiled, const void * original)
+        : compiled(std::move(compiled)),
+          api(this->compiled->api),
+          vocabulary(this->compiled->vocabulary),
+          matcher(api.clone_matcher(original), api.free_matcher) {}
+
+    bool allows(llama_token token) {
+        vocabulary.check(token);
+        return bit(token) || (vocabulary.ends_generation(token) && bit(any_ending(vocabulary)));
+    }
+
+    bool ends_otherwise() override { return bit(otherwise_end(vocabulary)); }
+
+    void mask(llama_token_data * candidates, size_t count) override {
+        for (size_t i = 0; i < count; i++) {
+            if (!allows(candidates[i].id)) candidates[i].logit = -INFINITY;
+        }
+    }
+
+    void accept(llama_token token) override {
+        if (!allows(token)) {
+            throw PythonError("ValueError", "the ", compiled->subject, " does not allow token ",
+                              token, " here; allowed() tells which tokens it does");
+        }
+        if (vocabulary.ends_generation(token)) return;
+        words.clear();
+        check(api.consume(matcher.get(), token));
+    }
+
+    void reset() override {
+        matcher.reset(api.clone_matcher(compiled->start.get()));
+        words.clear();
+    }
+
+    std::unique_ptr<Constraint> clone() const override {
+        auto copy = std::make_unique<LarkMatcher>(compiled, matcher.get());
+        copy->words = words;
+        return copy;
+    }
+
+private:
+    bool bit(llama_token token) {
+        if (words.empty()) compute_mask();
+        return words[token / 32] >> token % 32 & 1;
+    }
+
+    void compute_mask() {
+        std::vector<uint32_t> computed(otherwise_end(vocabulary) / 32 + 1);
+        check(api.compute_mask(matcher.get(), computed.data(), computed.size() * sizeof(uint32_t)));
+        words = std::move(computed);
+    }
+
+    void check(int32_t status) {
+        const char * const report = api.error(matcher.get());
+        if (status == 0 && !report) return;
+        throw PythonError("GrammarError", "the ", compiled->subject, " cannot be enforced: ",
+                          cause_in(report ? report : "llguidance failed"),
+                          ". Simplify that part of it, and check the result for it afterwards");
+    }
+
+    const std::shared_ptr<const Compiled> compiled;
+    const Api & api;
+    const Vocabulary & vocabulary;
+    Owned matcher;
+    std::vector<uint32_t> words;  // the mask, once it is known: the draft and the draw share it
+};
+
+}  // namespace
+
+std::unique_ptr<Constraint> lark_constraint(const Vocabulary & vocabulary, const char * library,
+                                            const char * lark, const char * subject) {
+    const Api api(library);
+    // A race builds it twice. A lock held for that long could be inherited by a forked child.
+    std::shared_ptr<void> tokenizer = std::atomic_load(&vocabulary.llguidance_tokenizer);
+    if (!tokenizer) {
+        tokenizer = new_tokenizer(api, vocabulary);
+        std::atomic_store(&vocabulary.llguidance_tokenizer, tokenizer);
+    }
+    MatcherSettings settings{};
+    api.set_defaults(&settings, tokenizer.get());
+    settings.buffer_log_level = settings.stderr_log_level = 0;
+    settings.max_items_in_row = MAX_PARSER_ITEMS;
+    settings.verbose_errors = false;
+    Owned start(api.new_matcher(&settings, "lark", lark), api.free_matcher);
+    const std::shared_ptr<const Compiled> compiled(
+        new Compiled{api, vocabulary, subject, std::move(start)});
+    auto matcher = std::make_unique<LarkMatcher>(compiled, compiled->start.get());
+    matcher->allows(0);  // some faults show only in the first mask
+    return matcher;
+}
+
+}  // namespace pyllama

@@ -1,0 +1,129 @@
+// The step: decode a batch, sample its outputs, and go on from them while that is worth it.
+#include "guard/guard.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "context/context.h"
+#include "platform/openmp.h"
+#include "sampling/sampler.h"
+
+using namespace std::chrono;
+
+namespace pyllama {
+namespace {
+
+// Every return to Python costs time: half a millisecond when the reader that it wakes takes a core
+// from llama.cpp, and 5 ms and more when another thread has the GIL. So a step goes on for a few
+// rounds, and beyond those until the time since the previous step is negligible beside its own.
+constexpr int FEW_ROUNDS = 8;
+constexpr int WORK_PER_RETURN = 50;
+constexpr auto LONGEST_STEP = 100ms;
+
+struct Stream {
+    pyllama_run * run;
+    std::vector<llama_token> & drawn;
+};
+
+// Samples one token for the stream, and says whether it may be given another.
+bool draw(Context & context, Stream & stream, int64_t index) {
+    Sampler & sampler = sampler_of(stream.run->sampler);
+    try {
+        const float * const logits = context.logits(index);
+        const llama_token token = sampler.sample(logits);
+        sampler.report(logits, token);
+        stream.drawn.push_back(token);
+    } catch (const std::exception &) {
+        sampler.failure = std::current_exception();  // it is this stream's fault alone
+        stream.run->failed = true;
+        return false;
+    }
+    const Vocabulary & vocabulary = context.model.vocabulary;
+    const llama_token token = stream.drawn.back();
+    for (const unsigned char byte : vocabulary.piece(token)) {  // a stop may spell a control token
+        if (stream.run->pause >> (byte % 64) & 1) return false;
+    }
+    return !vocabulary.ends_generation(token) && int32_t(stream.drawn.size()) < stream.run->limit;
+}
+
+// Samples after the run, whose last token is `last` in the batch, and through its draft for as long
+// as sampling agrees with it. Each token is an ordinary draw, so a draft cannot change the outcome.
+bool draw_through_draft(Context & context, Stream & stream, const llama_token * tokens,
+                        int64_t last) {
+    sampler_of(stream.run->sampler).clear_reports();
+    int64_t index = last - stream.run->drafted;
+    bool more = draw(context, stream, index);
+    while (more && index < last && stream.drawn.back() == tokens[index + 1]) {
+        more = draw(context, stream, ++index);
+    }
+    const int32_t seq = stream.run->seq;
+    context.truncate(seq, context.sequence(seq).length() - (last - index));
+    return more && stream.run->drafted == 0;
+}
+
+// Whether the caller would do better to send a draft of what the stream's constraint forces.
+bool has_draft(const Stream & stream) {
+    Sampler & sampler = sampler_of(stream.run->sampler);
+    const size_t left = stream.run->limit - stream.drawn.size() - 1;
+    return !sampler.draft(std::min(sampler.draft_room, left)).empty();
+}
+
+// Feeds every stream its last token and draws again.
+bool continue_streams(Context & context, std::vector<Stream> & streams, const int32_t * abort) {
+    std::vector<pyllama_run> runs;
+    std::vector<llama_token> tokens;
+    for (const Stream & stream : streams) {
+        runs.push_back({stream.run->seq, -1, 1, 1});
+        tokens.push_back(stream.drawn.back());
+    }
+    try {
+        context.decode(runs.data(), runs.size(), tokens.data(), abort);
+    } catch (const PythonError &) {
+        return false;  // what was drawn must reach the caller, whose next step meets the error
+    }
+    bool more = true;
+    for (size_t i = 0; i < streams.size(); i++) more &= draw(context, streams[i], i);
+    return more;
+}
+
+}  // namespace
+}  // namespace pyllama
+
+using namespace pyllama;
+
+void pyllama_step(pyllama_context * head, pyllama_run * runs, size_t n_runs,
+                  const llama_token * tokens, const int32_t * abort) {
+    Context & context = context_of(head);
+    const auto started = steady_clock::now();
+    const auto worthwhile =
+        std::min<steady_clock::duration>(started - context.step_ended, LONGEST_STEP) *
+        WORK_PER_RETURN;
+    context.decode(runs, n_runs, tokens, abort);
+
+    context.sampled.assign(n_runs, {});
+    std::vector<Stream> streams;
+    bool more = true;
+    int64_t last = -1;
+    for (pyllama_run * run = runs; run < runs + n_runs; run++) {
+        last += run->count;
+        if (run->sampler) streams.push_back({run, context.sampled[run - runs]});
+        more &= run->sampler && draw_through_draft(context, streams.back(), tokens, last);
+    }
+    auto before = started;
+    for (int rounds = 1; more && std::none_of(streams.begin(), streams.end(), has_draft); rounds++) {
+        const auto now = steady_clock::now();
+        const auto after_next = (now - started) + (now - before);  // going by the last round
+        if (after_next > LONGEST_STEP || (rounds >= FEW_ROUNDS && after_next > worthwhile)) break;
+        before = now;
+        more = continue_streams(context, streams, abort);
+    }
+
+    for (const Stream & stream : streams) {
+        stream.run->sampled = stream.drawn.data();
+        stream.run->n_sampled = stream.drawn.size();
+    }
+    // A context that goes from thread to thread would leave an idle team on each.
+    const auto thread = std::this_thread::get_id();
+    if (std::exchange(context.step_thread, thread) != thread) openmp::release_team();
+    context.step_ended = steady_clock::now();
+}

@@ -1,0 +1,182 @@
+#include "guard/guard.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+#include "guard/exit.h"
+#include "guard/logs.h"
+#include "guard/python_error.h"
+#include "model/model.h"
+#include "platform/openmp.h"
+#include "pyllama.h"
+
+using namespace std::chrono;
+
+namespace pyllama {
+namespace {
+
+// Checking for signals needs the GIL, and getting it from a busy thread takes 5 ms.
+constexpr auto SIGNAL_INTERVAL = 100ms;
+// A raw call may never reach a point where we can stop it; exit does not wait for ever.
+constexpr auto EXIT_PATIENCE = 3s;
+constexpr size_t MAX_ERROR_LOG = 1500;
+
+thread_local Call * innermost = nullptr;
+thread_local int own_in_flight = 0;
+std::atomic<int> in_flight{0};
+std::atomic<bool> exiting{false};
+pthread_t main_thread;
+steady_clock::time_point next_signal_check;  // the main thread's alone
+PyObject * find_error_type = nullptr;
+
+bool on_main_thread() { return pthread_equal(pthread_self(), main_thread); }
+bool must_stop() { return exiting && !on_main_thread(); }
+
+void stop_here_at_exit() {
+    if (!must_stop()) return;
+    in_flight -= own_in_flight;
+    for (;;) pause();
+}
+
+void enter_native() {
+    // Counted before the flag is read: either exit sees this call, or this call sees exit.
+    own_in_flight++;
+    in_flight++;
+    stop_here_at_exit();
+}
+
+void leave_native() {
+    stop_here_at_exit();
+    own_in_flight--;
+    in_flight--;
+}
+
+}  // namespace
+
+void throw_assertion(const char * message) {
+    if (assertions_throw) throw std::runtime_error(message);
+    if (!innermost || openmp::in_parallel_region()) {
+        fprintf(stderr, "%s\n", message);  // nothing can be unwound from here: ggml aborts next
+        return;
+    }
+    // Recorded first, because llama.cpp catches exceptions in places and returns as if all is well.
+    innermost->error_type = "NativeError";
+    innermost->error_message = message;
+    throw std::runtime_error(message);
+}
+
+Call::Call(bool keeps_gil)
+    : outer(innermost), thread_state(keeps_gil ? nullptr : PyEval_SaveThread()) {
+    innermost = this;
+    if (thread_state) enter_native();
+}
+
+Call * Call::current() { return innermost; }
+
+void Call::record_exception() {
+    // No exception object means CPython is ending this thread; swallowing that aborts the process.
+    if (!std::current_exception()) throw;
+    error_type = "NativeError";
+    try {
+        throw;
+    } catch (const PythonError & error) {
+        error_type = error.python_type;
+        error_message = error.what();
+    } catch (const std::exception & error) {
+        error_message = error.what() + logged_errors();
+    } catch (...) {
+        error_message = "unknown C++ exception" + logged_errors();
+    }
+}
+
+bool Call::finish() {
+    innermost = outer;
+    if (thread_state) {
+        leave_native();
+        PyEval_RestoreThread(thread_state);
+    }
+    const bool python_failed = raised_in_python || (!quiet && !logs::deliver());
+    if (!python_failed && !error_type) return true;
+    if (undo) undo();
+    if (!python_failed) raise();
+    return false;
+}
+
+void Call::raise() {
+    PyObject * type = PyObject_CallFunction(find_error_type, "s", error_type);
+    if (!type) return;
+    PyObject * text = PyUnicode_DecodeUTF8(error_message.data(), error_message.size(), "replace");
+    if (text) {
+        PyErr_SetObject(type, text);
+        Py_DECREF(text);
+    }
+    Py_DECREF(type);
+}
+
+void Call::enter_python() {
+    leave_native();  // Python may block for ever, so exit must not wait for it
+    innermost = nullptr;
+    PyEval_RestoreThread(thread_state);
+}
+
+void Call::leave_python() {
+    thread_state = PyEval_SaveThread();
+    innermost = this;
+    enter_native();
+}
+
+bool Call::interrupted() {
+    if (raised_in_python || must_stop()) return true;
+    if (!on_main_thread() || steady_clock::now() < next_signal_check) return false;
+    const bool carry_on = with_python([] { return PyErr_CheckSignals() == 0; });
+    next_signal_check = steady_clock::now() + SIGNAL_INTERVAL;
+    return !carry_on;
+}
+
+void Call::note_error(const std::string & line) {
+    if (error_log.size() < MAX_ERROR_LOG) error_log += (error_log.empty() ? "" : "; ") + line;
+}
+
+std::string Call::logged_errors() const {
+    return error_log.empty() ? "" : " (llama.cpp: " + error_log + ")";
+}
+
+}  // namespace pyllama
+
+using namespace pyllama;
+
+void pyllama_install_guard(uintptr_t error_type_finder, uintptr_t log_sink, uintptr_t main_ident) {
+    find_error_type = reinterpret_cast<PyObject *>(error_type_finder);
+    main_thread = (pthread_t) main_ident;
+    Call::current()->with_python([&] {
+        // Never released: calls still arrive while the interpreter tears its modules down.
+        Py_INCREF(find_error_type);
+        Py_INCREF(reinterpret_cast<PyObject *>(log_sink));
+        return true;
+    });
+    logs::install(reinterpret_cast<PyObject *>(log_sink));
+    adapter_list_lock();  // after the log's, so that fork() takes the two in the order we do
+    ggml_set_abort_callback(throw_assertion);
+    pthread_atfork(nullptr, nullptr, [] {
+        main_thread = pthread_self();
+        in_flight = own_in_flight;
+    });
+}
+
+void pyllama_begin_exit(void) {
+    main_thread = pthread_self();
+    exiting = true;
+    logs::mute();
+    const auto deadline = steady_clock::now() + EXIT_PATIENCE;
+    while (in_flight > own_in_flight && steady_clock::now() < deadline) {
+        std::this_thread::sleep_for(1ms);
+    }
+    // After Python's finalizers, and unless some call might still be using what is left.
+    Py_AtExit([] {
+        if (in_flight == 0) FreedAtExit::free_all();
+    });
+}

@@ -1,0 +1,61 @@
+// Keeping a sampler's records right while its raw pointer is in use.
+#include "guard/guard.h"
+
+#include <algorithm>
+
+#include "guard/python_error.h"
+#include "sampling/sampler.h"
+
+namespace pyllama {
+
+void Sampler::before(const RawCall &) {
+    was_constrained = grammar >= 0 && !constraint_of(stage(grammar)).idle();
+}
+
+void Sampler::after(const RawCall & call) {
+    const Change change = call.what.change;
+    raw_changes++;
+    if (change == Change::GET_STAGE) return watch(call.result.pointer);
+    if (change == Change::OVERWRITE || call.arguments[0].pointer != raw) {  // or a single stage
+        history_known = false;
+    } else if (change == Change::ACCEPT || change == Change::SAMPLE) {
+        const llama_token token = (change == Change::ACCEPT ? call.arguments[1] : call.result).number;
+        history.push_back(token);
+        if (was_constrained) forced.accept(token);
+    } else if (change == Change::RESET) {  // unlike ours, it has the penalties forget the prompt
+        forced.reset();
+        history.resize(prompt_length);
+        penalized_from = prompt_length;
+        history_known = true;
+    } else {
+        contenders = 0;  // another chain may need other candidates
+        if (change == Change::ADD_STAGE || !call.result.pointer) return;
+        unwatch(call.result.pointer);
+        const int removed = call.arguments[1].number;
+        penalties.erase(std::remove(penalties.begin(), penalties.end(), removed), penalties.end());
+        for (int & index : penalties) index -= index > removed;
+        grammar = grammar == removed ? -1 : grammar - (grammar > removed);
+    }
+}
+
+void Sampler::require_history() const {
+    if (history_known) return;
+    throw PythonError("StateError", "the tokens that this sampler has seen are not known, because "
+                      "a raw call changed one of its stages; call reset()");
+}
+
+size_t Sampler::accepted(llama_token * tokens) const {
+    require_history();
+    if (tokens) std::copy(history.begin() + prompt_length, history.end(), tokens);
+    return history.size() - prompt_length;
+}
+
+}  // namespace pyllama
+
+using namespace pyllama;
+
+void pyllama_sampler_lend(pyllama_sampler * sampler) { sampler_of(sampler).lend(); }
+
+size_t pyllama_query_accepted(pyllama_sampler * sampler, llama_token * tokens) {
+    return sampler_of(sampler).accepted(tokens);
+}
