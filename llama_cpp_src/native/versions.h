@@ -7,7 +7,10 @@
 #include "declared.h"
 #include "pyllama.h"
 
-namespace pyllama::versions {
+namespace pyllama {
+
+// What llama_decode returns. A status below INVALID_BATCH is a failure inside the computation.
+enum DecodeStatus { INVALID_BATCH = -1, DECODED = 0, CACHE_FULL = 1, ABORTED = 2 };
 
 struct Entry {
     llama_token token;
@@ -29,6 +32,8 @@ struct Entry {
     }
 };
 
+namespace versions {
+
 // Hands entries to llama.cpp, and gives llama_decode's status. They are all text, or else
 // consecutive rows of one media chunk.
 class NativeBatch {
@@ -48,7 +53,7 @@ public:
                 media ? llama_batch_ext_add_embd(batch, entry->seq,
                                                  {media->embeddings + entry->row * width, 1, width})
                       : llama_batch_ext_add_token(batch, entry->seq, entry->token);
-            if (index < 0) return -1;
+            if (index < 0) return INVALID_BATCH;
             llama_batch_ext_set_pos(batch, index,
                                     media ? entry->media_positions().data() : &entry->pos);
             llama_batch_ext_set_output_logits(batch, index, entry->output);
@@ -124,4 +129,5 @@ inline std::vector<llama_token> suppressed([[maybe_unused]] const llama_vocab * 
 #endif
 }
 
-}  // namespace pyllama::versions
+}  // namespace versions
+}  // namespace pyllama

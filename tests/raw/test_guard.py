@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from pyllama import NativeError
+from pyllama import ContextFullError, NativeError
 from pyllama.raw import ffi, lib
-from tests.core.support import on_thread, run_python
+from tests.core.support import batch_of, context, noise, on_thread, run_python
 
 
 def test_a_cpp_exception(plain):
@@ -65,3 +65,12 @@ def test_raw_alone_prints_nothing(tiny_paths):
             print(bool(lib.llama_model_load_from_file(path.encode(), params)))
     """
     assert run_python(script, tiny_paths["plain"]) == (0, "True\nFalse\n", "")
+
+
+def test_an_error_from_cpp_has_its_fields(plain):
+    with pytest.raises(ContextFullError) as caught:
+        context(plain, 256).decode(batch_of(noise(257)))
+    error = caught.value
+    assert error.problem == "sequence 0 would have 257 tokens, and the context has room for 256"
+    assert (error.remedies, error.arguments) == (("remove some",), ("n_ctx",))
+    assert str(error) == f"{error.problem}; remove some, or raise n_ctx"

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "llama.h"
+#include "model/vocabulary.h"
 
 namespace pyllama {
 
@@ -27,6 +28,18 @@ public:
     // Whether to end the text here if the model chooses a token that is forbidden.
     virtual bool ends_otherwise() { return false; }
 };
+
+// A GBNF grammar (gbnf.cpp). `program` comes from `pyllama.constraints.gbnf.compile_grammar`, and
+// is copied. A call on this constraint that throws changes nothing.
+std::unique_ptr<Constraint> gbnf_constraint(const Vocabulary & vocabulary, const int32_t * program,
+                                            size_t size);
+
+// A grammar in llguidance's Lark notation (lark.cpp). `library` is the file of llguidance's Python
+// extension, and `subject` is what error messages call the grammar. The first call for a vocabulary
+// is slow, because it indexes the tokens. Once this constraint has thrown a GrammarError, it keeps
+// throwing it until it is reset.
+std::unique_ptr<Constraint> lark_constraint(const Vocabulary & vocabulary, const char * library,
+                                            const char * lark, const char * subject);
 
 // Idle until the tokens of `trigger` have come in a row. `inner` governs all that follows them.
 std::unique_ptr<Constraint> triggered(std::unique_ptr<Constraint> inner,

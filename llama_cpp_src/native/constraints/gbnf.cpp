@@ -1,4 +1,4 @@
-#include "constraints/gbnf.h"
+#include "constraints/constraint.h"
 
 #include <algorithm>
 #include <cmath>

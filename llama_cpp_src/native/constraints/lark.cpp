@@ -1,4 +1,4 @@
-#include "constraints/lark.h"
+#include "constraints/constraint.h"
 
 #include <dlfcn.h>
 

@@ -1,32 +1,31 @@
-// Cutting a batch into calls to llama.cpp.
-#include "guard/guard.h"
+#include "context/batching.h"
 
 #include <algorithm>
-
-#include "context/context.h"
 
 namespace pyllama {
 namespace {
 
-// The costs of the CPU's flash attention, in units of one query against one cell in a tile. They
-// were measured on x86-64, and no GPU goes by them.
-constexpr size_t TILE = 64;      // queries; a smaller batch takes them one by one
-constexpr double UNTILED = 3;    // for a query against a cell that it sees
-constexpr double MASKED = 0.15;  // for a query against a cell that it does not
-// A call reads all the weights, which costs about as much as a dozen more tokens would. A
-// multiplication in attention costs 2.7 of one by a weight.
-constexpr double TOKENS_PER_CALL = 12, ATTENTION_COST = 2.7;
+// The CPU's flash attention works on tiles of this many queries. Fewer are taken one by one.
+constexpr size_t TILE = 64;
+// The unit of cost is one query against one cell, inside a tile. These costs were measured on
+// x86-64, and are not used for a GPU.
+constexpr double UNTILED = 3;    // one query against one cell, outside a tile
+constexpr double MASKED = 0.15;  // one query against one cell of another sequence
+// A call reads all the weights, which costs about as much as this many more tokens would.
+constexpr double TOKENS_PER_CALL = 12;
+// A multiplication in attention costs this many multiplications by a weight.
+constexpr double ATTENTION_COST = 2.7;
 
-// How many of the entries from `at` on belong to one sequence.
+// The length of the run that starts at `at`.
 size_t run_at(const Entry * entries, size_t at, size_t count) {
     size_t end = at;
     while (end < count && entries[end].seq == entries[at].seq) end++;
     return end - at;
 }
 
-// How many entries form equally long runs of different sequences.
-size_t equal_runs(const Entry * entries, size_t count, size_t n_sequences) {
-    std::vector<bool> seen(n_sequences);
+// How many of the first entries form equally long runs of different sequences.
+size_t equal_runs(const Cache & cache, const Entry * entries, size_t count) {
+    std::vector<bool> seen(cache.sequences.size());
     const size_t run = run_at(entries, 0, count);
     size_t size = 0;
     for (; size < count && run_at(entries, size, count) == run; size += run) {
@@ -36,62 +35,72 @@ size_t equal_runs(const Entry * entries, size_t count, size_t n_sequences) {
     return size;
 }
 
-}  // namespace
-
-// The cells that any of these entries sees.
-double Context::cells_seen(const Entry * entries, size_t count) const {
+// How many cells at least one of these entries attends to.
+double cells_seen(const Cache & cache, const Entry * entries, size_t count) {
     CellCount cells;
     for (size_t at = 0, run; at < count; at += run) {
         run = run_at(entries, at, count);
-        cells.add(sequences[entries[at].seq], entries[at + run - 1].index + 1);
+        cells.add(cache.sequences[entries[at].seq], entries[at + run - 1].index + 1);
     }
     return cells.total;
 }
 
-// Equal runs each attend to their own cells. In any other call every query goes through the cells
-// of all its sequences, and a tile skips only those that none of its queries sees.
-double Context::attention_cost(const Entry * entries, size_t count) const {
-    const bool apart = equal_runs(entries, count, sequences.size()) == count;
-    const size_t slice = apart ? run_at(entries, 0, count) : count;
-    double cost = apart ? 0 : MASKED * count * cells_seen(entries, count);
+// The cost of attention if these entries make one call. A tile skips only the cells that none of
+// its queries attends to.
+double attention_cost(const Cache & cache, const Entry * entries, size_t count) {
+    const bool apart = equal_runs(cache, entries, count) == count;
+    const size_t slice = apart ? run_at(entries, 0, count) : count;  // queries that go together
+    double cost = apart ? 0 : MASKED * count * cells_seen(cache, entries, count);
     for (size_t start = 0; start < count; start += slice) {
         for (size_t at = 0; at < slice; at += slice < TILE ? 1 : TILE) {
             const Entry * first = entries + start + at;
             cost += slice < TILE ? UNTILED * first->index
-                                 : TILE * cells_seen(first, std::min(TILE, slice - at));
+                                 : TILE * cells_seen(cache, first, std::min(TILE, slice - at));
         }
     }
     return cost;
 }
 
-size_t Context::call_size(const Entry * entries, size_t count) const {
-    // A call has either tokens or embeddings. Tokens that all see each other take one micro-batch.
+// The cost of one more call, in the same unit.
+double call_cost(const llama_model * model) {
+    const double multiplications = 2.0 * llama_model_n_layer(model) * llama_model_n_embd(model);
+    return TOKENS_PER_CALL * llama_model_n_params(model) / multiplications / ATTENTION_COST;
+}
+
+}  // namespace
+
+size_t next_call_size(const Cache & cache, bool on_gpu, const Entry * entries, size_t count) {
+    const size_t n_ubatch = llama_n_ubatch(cache.context);
+    // A call has either tokens or a picture's embeddings. The rows of a non-causal picture all
+    // attend to each other, so they must go in together.
     if (entries->media) {
         const size_t rest = entries->media->count - entries->row;
         return entries->media->non_causal ? rest : std::min(rest, n_ubatch);
     }
-    count = std::find_if(entries, entries + count, [](auto & each) { return each.media; }) - entries;
-    const size_t whole = count;
-    count = std::min(count, window > 0 ? n_ubatch : n_batch);
+    const size_t n_text =
+        std::find_if(entries, entries + count, [](auto & each) { return each.media; }) - entries;
+
+    // With a sliding window, no sequence may have tokens in a second micro-batch of one call.
     // llama_kv_cache::prepare places all the micro-batches of a call, as a dry run, before it
     // computes any. Reusing a cell that has left a window purges all earlier positions of that
     // sequence, and the dry run does not put them back, though an earlier micro-batch still attends
-    // to them. So with a window, no sequence may have tokens in a second micro-batch of one call.
-    // These caches cut a call into micro-batches of equal runs.
-    if (!unified || recurrent) {
-        return window > 0 ? equal_runs(entries, count, sequences.size()) : count;
+    // to them.
+    count = std::min<size_t>(n_text, cache.window > 0 ? n_ubatch : llama_n_batch(cache.context));
+    // For these two kinds of cache, llama.cpp itself cuts a call into micro-batches of equal runs.
+    if (!cache.unified || cache.recurrent) {
+        return cache.window > 0 ? equal_runs(cache, entries, count) : count;
     }
-    if (model.on_gpu || run_at(entries, 0, count) == count) return count;
+    if (on_gpu || run_at(entries, 0, count) == count) return count;
 
-    // On the CPU, groups of equal runs join a call only while that is cheaper than another call.
+    // On the CPU, groups of equal runs join the call for as long as that is cheaper than another.
     count = std::min(count, n_ubatch);
-    const double attention = 2.0 * llama_model_n_layer(model.raw) * llama_model_n_embd(model.raw);
-    const double call = TOKENS_PER_CALL * llama_model_n_params(model.raw) / attention / ATTENTION_COST;
-    size_t size = equal_runs(entries, count, sequences.size());
-    while (size < count && size + run_at(entries, size, whole) <= count) {
-        const size_t more = equal_runs(entries + size, count - size, sequences.size());
-        const double apart = attention_cost(entries, size) + attention_cost(entries + size, more);
-        if (attention_cost(entries, size + more) > apart + call) break;
+    const double another_call = call_cost(llama_get_model(cache.context));
+    size_t size = equal_runs(cache, entries, count);
+    while (size < count && size + run_at(entries, size, n_text) <= count) {
+        const size_t more = equal_runs(cache, entries + size, count - size);
+        const double apart =
+            attention_cost(cache, entries, size) + attention_cost(cache, entries + size, more);
+        if (attention_cost(cache, entries, size + more) > apart + another_call) break;
         size += more;
     }
     return size;

@@ -1,53 +1,58 @@
-// Checkpoints: copies of the part of a cache that cannot go back, which is a recurrent state or a
-// window. With one, a sequence is cut back to it, and not to nothing.
-#include "guard/guard.h"
+#include "context/checkpoints.h"
 
 #include <algorithm>
 #include <cstring>
-
-#include "context/context.h"
+#include <unordered_set>
 
 namespace pyllama {
 namespace {
 
 // Chat templates rewrite the last few tokens of a prompt, and people the last few dozen.
 constexpr int32_t BEFORE_PROMPT_END[] = {72, 8};
-constexpr int32_t NEAR = 8, WORTH_SHARING = 32;
-// Between periodic checkpoints. A GPU computes that much sooner, and has to send its state over.
+// A checkpoint near a prompt's end is skipped if it is closer than this to the previous one.
+constexpr int32_t MIN_DISTANCE = 8;
+// A branch gets a checkpoint only if the run shares this many tokens with the other sequence.
+constexpr int32_t MIN_SHARED = 32;
+// The tokens between periodic checkpoints. A GPU replays faster, and a checkpoint costs it more,
+// because the state has to be copied to the host.
 constexpr int32_t CPU_PERIOD = 64, GPU_PERIOD = 512;
-constexpr size_t KEPT[] = {2, 2, 1};  // for each sequence, by Checkpoint::Kind
+// How many checkpoints a sequence keeps of each Kind.
+constexpr size_t MAX_OF_KIND[] = {2, 2, 1};
 
-struct SavedHead {
+constexpr auto PARTIAL = LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
+
+// In a saved state, this comes before the bytes of each checkpoint.
+struct SavedHeader {
     int32_t length, kind;
     uint64_t size;
 };
 
-int32_t latest(const Sequence & held) {
-    return held.checkpoints.empty() ? 0 : held.checkpoints.back().length;
-}
-
 }  // namespace
 
-std::vector<uint8_t> Context::partial_state(int32_t seq) {
-    constexpr auto PARTIAL = LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
-    std::vector<uint8_t> state(llama_state_seq_get_size_ext(raw, seq, PARTIAL));
-    state.resize(llama_state_seq_get_data_ext(raw, state.data(), state.size(), seq, PARTIAL));
+std::vector<uint8_t> partial_state(llama_context * context, int32_t seq) {
+    std::vector<uint8_t> state(llama_state_seq_get_size_ext(context, seq, PARTIAL));
+    state.resize(llama_state_seq_get_data_ext(context, state.data(), state.size(), seq, PARTIAL));
     return state;
 }
 
-bool Context::load_partial_state(int32_t seq, const std::vector<uint8_t> & state) {
-    return !state.empty() && llama_state_seq_set_data_ext(raw, state.data(), state.size(), seq,
-                                                          LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+bool load_partial_state(llama_context * context, int32_t seq, const std::vector<uint8_t> & state) {
+    return !state.empty() &&
+           llama_state_seq_set_data_ext(context, state.data(), state.size(), seq, PARTIAL);
 }
 
-// Where, in the run of a prompt, checkpoints are to be taken.
-void Context::plan_checkpoints(const pyllama_run & run, const llama_token * tokens, size_t entry,
-                               std::vector<PlannedCheckpoint> & planned) const {
+Checkpoints::Checkpoints(llama_context * context, const std::vector<Sequence> & sequences,
+                         const MediaTable & media, size_t max_bytes, bool on_gpu)
+    : context(context), sequences(sequences), media(media), max_bytes(max_bytes),
+      period(on_gpu ? GPU_PERIOD : CPU_PERIOD), by_sequence(sequences.size()) {}
+
+void Checkpoints::plan(const pyllama_run & run, const llama_token * tokens, size_t first_entry,
+                       std::vector<Planned> & planned) const {
     const Sequence & held = sequences[run.seq];
     const int32_t start = held.length(), count = run.count - run.drafted;
-    if (!max_checkpoint_bytes || count < 2 || !held.replayable()) return;
-    std::vector<std::pair<int32_t, Checkpoint::Kind>> wanted;
-    // Where it parts from another sequence, as after a system prompt, more are likely to.
+    if (!max_bytes || count < 2 || !held.replayable()) return;
+    std::vector<std::pair<int32_t, Kind>> wanted;  // each with its offset in the run
+    // Where this sequence starts to differ from another, as after a shared system prompt, later
+    // sequences are likely to differ too.
     int32_t shared = 0;
     for (const Sequence & other : sequences) {
         if (other.length() < start || !std::equal(held.tokens.begin(), held.tokens.end(),
@@ -58,118 +63,118 @@ void Context::plan_checkpoints(const pyllama_run & run, const llama_token * toke
         const auto end = std::mismatch(tokens, tokens + count, rest, other.tokens.end()).first;
         shared = std::max<int32_t>(shared, end - tokens);
     }
-    if (shared >= WORTH_SHARING && shared < count) wanted.push_back({shared, Checkpoint::BRANCH});
-    for (const int32_t before : BEFORE_PROMPT_END) {
-        if (run.outputs) wanted.push_back({std::max(count - before, 0), Checkpoint::PROMPT_END});
+    if (shared >= MIN_SHARED && shared < count) wanted.push_back({shared, BRANCH});
+    for (const int32_t before : BEFORE_PROMPT_END) {  // a run that wants logits ends its prompt
+        if (run.outputs) wanted.push_back({std::max(count - before, 0), PROMPT_END});
     }
-    for (auto & each : wanted) each.first = media.uncut(tokens, each.first);
+    for (auto & each : wanted) each.first = media.round_down(tokens, each.first);
     std::sort(wanted.begin(), wanted.end());
-    int32_t previous = latest(held);
+    int32_t previous = latest(run.seq);
     for (const auto & [offset, kind] : wanted) {
-        if (start + offset < previous + NEAR && kind != Checkpoint::BRANCH) continue;
+        if (start + offset < previous + MIN_DISTANCE && kind != BRANCH) continue;
         previous = start + offset;
-        planned.push_back({entry + offset, kind});
+        planned.push_back({first_entry + offset, kind});
     }
 }
 
-void Context::take_periodic_checkpoints(const Entry * entries, size_t count) {
-    const int32_t period = model.on_gpu ? GPU_PERIOD : CPU_PERIOD;
-    for (size_t at = 0; max_checkpoint_bytes && at < count; at++) {
+void Checkpoints::take_periodic(const Entry * entries, size_t count) {
+    for (size_t at = 0; max_bytes && at < count; at++) {
         const int32_t seq = entries[at].seq;
-        const bool due = entries[at].index + 1 >= latest(sequences[seq]) + period;
+        const bool due = entries[at].index + 1 >= latest(seq) + period;
         const bool ends_run = at + 1 == count || entries[at + 1].seq != seq;
-        if (due && ends_run && entries[at].ends_media()) {
-            take_checkpoint(seq, entries[at].index + 1, Checkpoint::PERIODIC);
-        }
+        if (due && ends_run && entries[at].ends_media()) take(seq, entries[at].index + 1, PERIODIC);
     }
 }
 
-void Context::take_checkpoint(int32_t seq, int32_t length, Checkpoint::Kind kind) {
-    Sequence & held = sequences[seq];
-    if (length == 0 || !held.replayable()) return;
-    if (length == latest(held)) {
-        held.checkpoints.back().kind = std::max(kind, held.checkpoints.back().kind);
-        return;
+void Checkpoints::take(int32_t seq, int32_t length, Kind kind) {
+    if (length == 0 || !sequences[seq].replayable()) return;
+    if (length == latest(seq)) {  // one copy will do, under the more important kind
+        by_sequence[seq].back().kind = std::max(kind, by_sequence[seq].back().kind);
+    } else if (llama_state_seq_get_size_ext(context, seq, PARTIAL) <= max_bytes) {
+        keep(seq, length, kind, partial_state(context, seq));
     }
-    const size_t size = llama_state_seq_get_size_ext(raw, seq, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
-    if (size <= max_checkpoint_bytes) keep_checkpoint(seq, length, kind, partial_state(seq));
 }
 
-void Context::keep_checkpoint(int32_t seq, int32_t length, Checkpoint::Kind kind,
-                              std::vector<uint8_t> state) {
-    std::vector<Checkpoint> & own = sequences[seq].checkpoints;
-    const auto alike = [kind](const Checkpoint & each) { return each.kind == kind; };
-    if (size_t(std::count_if(own.begin(), own.end(), alike)) >= KEPT[kind]) {
-        own.erase(std::find_if(own.begin(), own.end(), alike));
+// Adds a checkpoint, and drops older ones to stay within MAX_OF_KIND and `max_bytes`.
+void Checkpoints::keep(int32_t seq, int32_t length, Kind kind, std::vector<uint8_t> state) {
+    std::vector<Checkpoint> & own = by_sequence[seq];
+    const auto same_kind = [kind](const Checkpoint & each) { return each.kind == kind; };
+    if (size_t(std::count_if(own.begin(), own.end(), same_kind)) >= MAX_OF_KIND[kind]) {
+        own.erase(std::find_if(own.begin(), own.end(), same_kind));
     }
-    own.push_back({length, kind, checkpoints_taken++,
+    own.push_back({length, kind, next_serial++,
                    std::make_shared<const std::vector<uint8_t>>(std::move(state))});
-    while (checkpoint_bytes() > max_checkpoint_bytes) {  // the oldest in the context goes
-        Sequence * oldest = nullptr;
-        for (Sequence & each : sequences) {
-            if (each.checkpoints.empty()) continue;
-            if (!oldest || each.checkpoints[0].serial < oldest->checkpoints[0].serial) oldest = &each;
+    while (total_bytes() > max_bytes) {
+        std::vector<Checkpoint> * oldest = nullptr;
+        for (std::vector<Checkpoint> & each : by_sequence) {
+            if (each.empty()) continue;
+            if (!oldest || each.front().serial < oldest->front().serial) oldest = &each;
         }
-        oldest->checkpoints.erase(oldest->checkpoints.begin());
+        oldest->erase(oldest->begin());
     }
 }
 
-size_t Context::checkpoint_bytes() const {
-    std::unordered_map<int64_t, size_t> sizes;  // copies of a sequence share its checkpoints
+size_t Checkpoints::total_bytes() const {
+    std::unordered_set<int64_t> counted;  // copies of a sequence share its checkpoints' bytes
     size_t total = 0;
-    for (const Sequence & held : sequences) {
-        for (const Checkpoint & each : held.checkpoints) {
-            if (sizes.emplace(each.serial, each.state->size()).second) total += each.state->size();
+    for (const std::vector<Checkpoint> & own : by_sequence) {
+        for (const Checkpoint & each : own) {
+            if (counted.insert(each.serial).second) total += each.state->size();
         }
     }
     return total;
 }
 
-bool Context::rewind_to_checkpoint(int32_t seq, int32_t length) {
-    Sequence & held = sequences[seq];
-    const Checkpoint * found = held.checkpoint_before(length);
-    if (!found || !load_partial_state(seq, *found->state)) return false;
-    // In a cache whose windowed layers are full-size, the window now has cells of its own.
-    if (window > 0 && !small_window) held.share_at_most(std::max(found->length - window, 0));
-    return llama_memory_seq_rm(memory, seq, media.position(held.tokens, found->length), -1) &&
-           cache_length(seq) == found->length;
+const Checkpoints::Checkpoint * Checkpoints::find(int32_t seq, int32_t length) const {
+    const std::vector<Checkpoint> & own = by_sequence[seq];
+    const auto found =
+        std::find_if(own.rbegin(), own.rend(), [=](auto & each) { return each.length <= length; });
+    return found == own.rend() ? nullptr : &*found;
 }
 
-size_t Context::save_checkpoints(int32_t seq, uint8_t * out) {
+int32_t Checkpoints::latest(int32_t seq) const {
+    return by_sequence[seq].empty() ? 0 : by_sequence[seq].back().length;
+}
+
+int32_t Checkpoints::last_within(int32_t seq, int32_t length) const {
+    const Checkpoint * found = find(seq, length);
+    return found ? found->length : 0;
+}
+
+int32_t Checkpoints::load(int32_t seq, int32_t length) {
+    const Checkpoint * found = find(seq, length);
+    return found && load_partial_state(context, seq, *found->state) ? found->length : 0;
+}
+
+void Checkpoints::drop_after(int32_t seq, int32_t length) {
+    std::vector<Checkpoint> & own = by_sequence[seq];
+    while (!own.empty() && own.back().length > length) own.pop_back();
+}
+
+size_t Checkpoints::save(int32_t seq, uint8_t * out) const {
     size_t size = 0;
-    for (const Checkpoint & each : sequence(seq).checkpoints) {
-        const SavedHead head{each.length, each.kind, each.state->size()};
+    for (const Checkpoint & each : by_sequence[seq]) {
+        const SavedHeader header{each.length, each.kind, each.state->size()};
         if (out) {
-            std::memcpy(out + size, &head, sizeof head);
-            std::memcpy(out + size + sizeof head, each.state->data(), head.size);
+            std::memcpy(out + size, &header, sizeof header);
+            std::memcpy(out + size + sizeof header, each.state->data(), header.size);
         }
-        size += sizeof head + head.size;
+        size += sizeof header + header.size;
     }
     return size;
 }
 
-void Context::restore_checkpoints(int32_t seq, const uint8_t * bytes, size_t size) {
-    const Sequence & held = sequence(seq);
-    for (SavedHead head; size >= sizeof head; bytes += head.size, size -= head.size) {
-        std::memcpy(&head, bytes, sizeof head);
-        bytes += sizeof head, size -= sizeof head;
-        if (head.size > size || head.length <= latest(held) || head.length > held.cached ||
-            head.kind < 0 || head.kind > Checkpoint::BRANCH || head.size > max_checkpoint_bytes) {
+// Checkpoints only save time, so one that is damaged or does not fit ends the reading quietly.
+void Checkpoints::restore(int32_t seq, const uint8_t * bytes, size_t size) {
+    for (SavedHeader header; size >= sizeof header; bytes += header.size, size -= header.size) {
+        std::memcpy(&header, bytes, sizeof header);
+        bytes += sizeof header, size -= sizeof header;
+        if (header.size > size || header.size > max_bytes || header.length <= latest(seq) ||
+            header.length > sequences[seq].cached || header.kind < 0 || header.kind > BRANCH) {
             return;
         }
-        keep_checkpoint(seq, head.length, Checkpoint::Kind(head.kind), {bytes, bytes + head.size});
+        keep(seq, header.length, Kind(header.kind), {bytes, bytes + header.size});
     }
 }
 
 }  // namespace pyllama
-
-using namespace pyllama;
-
-size_t pyllama_memory_save_checkpoints(pyllama_context * context, int32_t seq, uint8_t * out) {
-    return context_of(context).save_checkpoints(seq, out);
-}
-
-void pyllama_memory_restore_checkpoints(pyllama_context * context, int32_t seq,
-                                        const uint8_t * bytes, size_t size) {
-    context_of(context).restore_checkpoints(seq, bytes, size);
-}

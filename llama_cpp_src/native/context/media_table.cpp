@@ -1,12 +1,12 @@
-#include "guard/guard.h"
+#include "context/media_table.h"
 
 #include <algorithm>
 
-#include "context/context.h"
+#include "guard/python_error.h"
 
 namespace pyllama {
 
-const pyllama_media & MediaTable::starting(const llama_token * tokens, size_t count) const {
+const pyllama_media & MediaTable::chunk_at(const llama_token * tokens, size_t count) const {
     const pyllama_media & media = *by_id.at(*tokens);
     if (count < size_t(media.count) ||
         std::count(tokens, tokens + media.count, media.id) != media.count) {
@@ -16,16 +16,16 @@ const pyllama_media & MediaTable::starting(const llama_token * tokens, size_t co
     return media;
 }
 
-int32_t MediaTable::uncut(const llama_token * tokens, int32_t length) const {
+int32_t MediaTable::round_down(const llama_token * tokens, int32_t length) const {
     if (length == 0 || !is_media(tokens[length - 1])) return length;
     int32_t start = length - 1;
     while (start > 0 && tokens[start - 1] == tokens[start]) start--;
     return length - (length - start) % by_id.at(tokens[start])->count;
 }
 
-void MediaTable::refuse_cut(const Tokens & tokens, int32_t length) const {
+void MediaTable::check_cut(const Tokens & tokens, int32_t length) const {
     if (size_t(length) >= tokens.size()) return;
-    if (const int32_t start = uncut(tokens.data(), length); start != length) {
+    if (const int32_t start = round_down(tokens.data(), length); start != length) {
         throw PythonError("ValueError", "index ", length, " is inside a picture's tile; cut at ",
                           start, " or ", start + by_id.at(tokens[start])->count);
     }
@@ -58,19 +58,3 @@ int32_t MediaTable::length(const Tokens & tokens, llama_pos last) const {
 }
 
 }  // namespace pyllama
-
-using namespace pyllama;
-
-void pyllama_query_add_media(pyllama_context * context, const pyllama_media * media) {
-    context_of(context).media.add(media);
-}
-
-bool pyllama_query_drop_unused_media(pyllama_context * head, llama_token id) {
-    Context & context = context_of(head);
-    for (int32_t seq = 0; seq < context.n_sequences; seq++) {
-        const std::vector<llama_token> & tokens = context.sequence(seq).tokens;
-        if (std::find(tokens.begin(), tokens.end(), id) != tokens.end()) return false;
-    }
-    context.media.drop(id);
-    return true;
-}

@@ -22,10 +22,10 @@ public:
     void drop(llama_token id) { by_id.erase(id); }
 
     // The chunk that these tokens start with. Throws unless they have all of it.
-    const pyllama_media & starting(const llama_token * tokens, size_t count) const;
+    const pyllama_media & chunk_at(const llama_token * tokens, size_t count) const;
     // `length`, or the start of the chunk that it would cut.
-    int32_t uncut(const llama_token * tokens, int32_t length) const;
-    void refuse_cut(const Tokens & tokens, int32_t length) const;
+    int32_t round_down(const llama_token * tokens, int32_t length) const;
+    void check_cut(const Tokens & tokens, int32_t length) const;
     llama_pos position(const Tokens & tokens, int32_t index) const;
     // How many of the tokens a cache has whose highest position is `last`.
     int32_t length(const Tokens & tokens, llama_pos last) const;

@@ -29,7 +29,7 @@ struct Stream {
 bool draw(Context & context, Stream & stream, int64_t index) {
     Sampler & sampler = sampler_of(stream.run->sampler);
     try {
-        const float * const logits = context.logits(index);
+        const float * const logits = context.logits.row(index);
         const llama_token token = sampler.sample(logits);
         sampler.report(logits, token);
         stream.drawn.push_back(token);
@@ -57,7 +57,7 @@ bool draw_through_draft(Context & context, Stream & stream, const llama_token * 
         more = draw(context, stream, ++index);
     }
     const int32_t seq = stream.run->seq;
-    context.truncate(seq, context.sequence(seq).length() - (last - index));
+    context.cache.truncate(seq, context.cache.sequence(seq).length() - (last - index));
     return more && stream.run->drafted == 0;
 }
 
@@ -91,22 +91,22 @@ bool continue_streams(Context & context, std::vector<Stream> & streams, const in
 
 using namespace pyllama;
 
-void pyllama_step(pyllama_context * head, pyllama_run * runs, size_t n_runs,
+void pyllama_step(pyllama_context * visible, pyllama_run * runs, size_t n_runs,
                   const llama_token * tokens, const int32_t * abort) {
-    Context & context = context_of(head);
+    Context & context = context_of(visible);
     const auto started = steady_clock::now();
     const auto worthwhile =
-        std::min<steady_clock::duration>(started - context.step_ended, LONGEST_STEP) *
+        std::min<steady_clock::duration>(started - context.last_step.ended, LONGEST_STEP) *
         WORK_PER_RETURN;
     context.decode(runs, n_runs, tokens, abort);
 
-    context.sampled.assign(n_runs, {});
+    context.last_step.sampled.assign(n_runs, {});
     std::vector<Stream> streams;
     bool more = true;
     int64_t last = -1;
     for (pyllama_run * run = runs; run < runs + n_runs; run++) {
         last += run->count;
-        if (run->sampler) streams.push_back({run, context.sampled[run - runs]});
+        if (run->sampler) streams.push_back({run, context.last_step.sampled[run - runs]});
         more &= run->sampler && draw_through_draft(context, streams.back(), tokens, last);
     }
     auto before = started;
@@ -124,6 +124,6 @@ void pyllama_step(pyllama_context * head, pyllama_run * runs, size_t n_runs,
     }
     // A context that goes from thread to thread would leave an idle team on each.
     const auto thread = std::this_thread::get_id();
-    if (std::exchange(context.step_thread, thread) != thread) openmp::release_team();
-    context.step_ended = steady_clock::now();
+    if (std::exchange(context.last_step.thread, thread) != thread) openmp::release_team();
+    context.last_step.ended = steady_clock::now();
 }

@@ -9,8 +9,7 @@
 
 #include "guard/exit.h"
 #include "guard/logs.h"
-#include "guard/python_error.h"
-#include "model/model.h"
+#include "platform/locks.h"
 #include "platform/openmp.h"
 #include "pyllama.h"
 
@@ -55,6 +54,24 @@ void leave_native() {
     in_flight--;
 }
 
+// These three return a new reference, or null with a Python exception set.
+template <class ItemAt> PyObject * new_tuple(size_t size, ItemAt item_at) {
+    PyObject * tuple = PyTuple_New(size);
+    for (size_t i = 0; tuple && i < size; i++) {
+        PyObject * item = item_at(i);
+        if (!item || PyTuple_SetItem(tuple, i, item) < 0) Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+PyObject * to_python(const std::string & text) {
+    return PyUnicode_DecodeUTF8(text.data(), text.size(), "replace");
+}
+
+PyObject * to_python(const PythonError::Strings & texts) {
+    return new_tuple(texts.size(), [&](size_t i) { return to_python(texts[i]); });
+}
+
 }  // namespace
 
 void throw_assertion(const char * message) {
@@ -75,6 +92,8 @@ Call::Call(bool keeps_gil)
     if (thread_state) enter_native();
 }
 
+Call::~Call() = default;
+
 Call * Call::current() { return innermost; }
 
 void Call::record_exception() {
@@ -86,6 +105,7 @@ void Call::record_exception() {
     } catch (const PythonError & error) {
         error_type = error.python_type;
         error_message = error.what();
+        error_fields = error.fields;
     } catch (const std::exception & error) {
         error_message = error.what() + logged_errors();
     } catch (...) {
@@ -99,7 +119,7 @@ bool Call::finish() {
         leave_native();
         PyEval_RestoreThread(thread_state);
     }
-    const bool python_failed = raised_in_python || (!quiet && !logs::deliver());
+    const bool python_failed = raised_in_python || (!defers_logs && !logs::deliver());
     if (!python_failed && !error_type) return true;
     if (undo) undo();
     if (!python_failed) raise();
@@ -109,11 +129,11 @@ bool Call::finish() {
 void Call::raise() {
     PyObject * type = PyObject_CallFunction(find_error_type, "s", error_type);
     if (!type) return;
-    PyObject * text = PyUnicode_DecodeUTF8(error_message.data(), error_message.size(), "replace");
-    if (text) {
-        PyErr_SetObject(type, text);
-        Py_DECREF(text);
-    }
+    PyObject * arguments = new_tuple(1 + error_fields.size(), [&](size_t i) {
+        return i == 0 ? to_python(error_message) : to_python(error_fields[i - 1]);
+    });
+    if (arguments) PyErr_SetObject(type, arguments);
+    Py_XDECREF(arguments);
     Py_DECREF(type);
 }
 

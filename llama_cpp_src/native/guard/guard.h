@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#include "guard/python_error.h"
 #include "guard/raw_calls.h"
 
 namespace pyllama {
@@ -18,6 +19,7 @@ class Call {
 public:
     explicit Call(bool keeps_gil);
     Call(const Call &) = delete;
+    ~Call();  // not inline, because CFFI's wrappers are compiled without optimisation
 
     static Call * current();  // null on a thread that Python did not call in on
 
@@ -47,7 +49,7 @@ public:
     std::string logged_errors() const;  // ": ..." with llama.cpp's errors during this call, or ""
 
     std::string * override_log = nullptr;  // gets llama.cpp's lines about overridden metadata
-    bool quiet = false;         // leave log lines for a later call, as a finalizer must
+    bool defers_logs = false;         // leave log lines for a later call, as a finalizer must
     bool aborting = false;      // llama.cpp will log the abort that we asked for as an error
     bool stops_at_log = false;  // for long work that has no callback but the log's
     // Frees what the call made, should Ctrl-C land while its log is delivered and lose the pointer.
@@ -61,8 +63,12 @@ private:
 
     Call * const outer;
     PyThreadState * thread_state;
+    // The error that `finish` will raise, if `error_type` is set. It is not kept as a PythonError,
+    // since making one allocates, and the error may be that memory has run out.
     const char * error_type = nullptr;
-    std::string error_message, error_log;
+    std::string error_message;
+    std::vector<PythonError::Strings> error_fields;
+    std::string error_log;
     bool raised_in_python = false;
 };
 

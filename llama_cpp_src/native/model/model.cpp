@@ -1,11 +1,10 @@
 // Loading and freeing models and adapters, and quantising their files.
 #include "guard/guard.h"
 
-#include <pthread.h>
-
 #include "gguf.h"
 #include "guard/python_error.h"
 #include "model/model.h"
+#include "platform/locks.h"
 
 namespace pyllama {
 namespace {
@@ -61,16 +60,6 @@ std::string Model::metadata(const char * key) const {
     return value;
 }
 
-std::mutex & adapter_list_lock() {
-    static std::mutex & lock = []() -> std::mutex & {
-        // A child must not inherit the lock from a thread that it does not have.
-        pthread_atfork([] { adapter_list_lock().lock(); }, [] { adapter_list_lock().unlock(); },
-                       [] { adapter_list_lock().unlock(); });
-        return *new std::mutex;
-    }();
-    return lock;
-}
-
 }  // namespace pyllama
 
 using namespace pyllama;
@@ -121,7 +110,7 @@ bool pyllama_file_has_tensor(const char * path, const char * name) {
 }
 
 void pyllama_model_free(pyllama_model * model) {
-    Call::current()->quiet = true;
+    Call::current()->defers_logs = true;
     delete static_cast<Model *>(model);
 }
 
@@ -131,7 +120,7 @@ llama_adapter_lora * pyllama_adapter_load(pyllama_model * model, const char * pa
 }
 
 void pyllama_adapter_free(llama_adapter_lora * adapter) {
-    Call::current()->quiet = true;
+    Call::current()->defers_logs = true;
     std::lock_guard hold(adapter_list_lock());
     llama_adapter_lora_free(adapter);
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "guard/exit.h"
@@ -28,10 +27,5 @@ struct Model : pyllama_model, FreedAtExit {
 inline const Model & model_of(const pyllama_model * head) {
     return *static_cast<const Model *>(head);
 }
-
-// A llama_model is not quite read-only: it lists its adapters, and contexts read that list when
-// they plan their graphs. Both happen under this lock. Python never runs while it is held, so a
-// finalizer may take it.
-std::mutex & adapter_list_lock();
 
 }  // namespace pyllama

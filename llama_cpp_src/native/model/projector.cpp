@@ -10,7 +10,7 @@
 #include "declared.h"
 #include "guard/python_error.h"
 #include "model/model.h"
-#include "platform/gpu_lock.h"
+#include "platform/locks.h"
 #include "platform/openmp.h"
 
 #ifdef PYLLAMA_HAS_mtmd_encode_chunk

@@ -7,8 +7,6 @@
 #include <map>
 #include <utility>
 
-#include "constraints/gbnf.h"
-#include "constraints/lark.h"
 #include "context/context.h"
 #include "sampling/penalties.h"
 #include "versions.h"
@@ -375,7 +373,7 @@ pyllama_sampler * pyllama_sampler_clone(const pyllama_sampler * sampler) {
 }
 
 void pyllama_sampler_free(pyllama_sampler * sampler) {
-    Call::current()->quiet = true;
+    Call::current()->defers_logs = true;
     delete &sampler_of(sampler);
 }
 
@@ -407,7 +405,7 @@ void pyllama_sampler_raise(pyllama_sampler * sampler) {
 }
 
 llama_token pyllama_sample(pyllama_sampler * sampler, pyllama_context * context, int64_t index) {
-    const float * const logits = context_of(context).logits(index);
+    const float * const logits = context_of(context).logits.row(index);
     const llama_token token = sampler_of(sampler).sample(logits);
     pyllama_sampler_report(sampler, logits, token);
     return token;
