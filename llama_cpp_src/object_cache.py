@@ -1,9 +1,12 @@
 """A cache of compiled C++, so that a second install compiles only the files that changed.
 
 An object file is stored under a hash of all that decides its content: the compiler and its version,
-the flags, Python's ABI, and the source after preprocessing. That last has the text of every header
-that the source includes, whether ours, llama.cpp's, Python's or a generated one. The paths of those
+the flags, Python's ABI, and the preprocessed source. The preprocessed source has the text of every
+header that it includes, whether ours, llama.cpp's, Python's or a generated one. The paths of those
 files are left out, because pip builds in new temporary folders each time.
+
+So after an edit to `context/cache.h`, the files that include it are compiled again, and the others
+come from the cache. After an edit to a comment alone, nothing is compiled.
 
 Builds share the cache without a lock. Entries are compressed with zlib, whose checksum exposes one
 that is half written or damaged. Such an entry counts as missing, and is written again.
@@ -55,7 +58,8 @@ def _key(command: Sequence[str], includes: Sequence[Path], source: Path) -> str:
     version = _run(*command, "--version")
     # Apple's compiler builds for several architectures at once, but preprocesses for only one.
     one_arch = [word for before, word in pairwise(["", *command]) if "-arch" not in (before, word)]
-    text = _run(*one_arch, *(f"-I{folder}" for folder in includes), "-E", "-P", source)
+    # -P leaves the paths out. -dD keeps the macros, which show what `-march=native` means here.
+    text = _run(*one_arch, *(f"-I{folder}" for folder in includes), "-E", "-P", "-dD", source)
     settings = repr((list(command), version, sysconfig.get_config_var("SOABI")))
     return hashlib.sha256(settings.encode() + text).hexdigest()
 

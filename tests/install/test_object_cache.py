@@ -10,14 +10,15 @@ from llama_cpp_src import object_cache
 from pyllama.bindgen.errors import BindgenError
 from tests.components import require_program
 
-# Stands between the cache and the real compiler, to count compilations and to fake a version.
+# Stands between the cache and the real compiler, to count compilations, and to fake a version
+# or the macros that a compiler defines for its CPU.
 COMPILER = """#!/bin/sh
 cd "$(dirname "$0")"
 case " $* " in
   *" --version "*) exec cat version ;;
   *" -c "*) echo >>compilations; . ./before_compiling ;;
 esac
-exec {compiler} "$@"
+exec {compiler} $(cat macros) "$@"
 """
 
 
@@ -33,7 +34,7 @@ class Project:
         self.set_text("first text")
         (root / "c++").write_text(COMPILER.format(compiler=require_program("c++")))
         (root / "c++").chmod(0o755)
-        for name in ("version", "compilations", "before_compiling"):
+        for name in ("version", "macros", "compilations", "before_compiling"):
             (root / name).touch()
 
     def set_text(self, text):
@@ -76,6 +77,21 @@ def test_other_flags_another_compiler_and_another_python_share_nothing(project, 
     monkeypatch.setitem(sysconfig.get_config_vars(), "SOABI", "another-python")
     project.compile()
     assert project.compilations == 4
+
+
+def test_machines_with_different_cpus_may_share_a_home_folder(project):
+    """`-march=native` is the same flag on both, and only the compiler's own macros differ."""
+    project.compile()
+    (project.root / "macros").write_text("-D__NEWER_INSTRUCTIONS__")
+    project.compile()
+    assert project.compilations == 2
+
+
+def test_a_new_comment_compiles_nothing(project):
+    project.compile()
+    (project.folder / "include/outer.h").write_text('// A comment.\n#include "inner.h"\n')
+    project.compile()
+    assert project.compilations == 1
 
 
 @pytest.mark.parametrize(
