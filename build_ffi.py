@@ -1,4 +1,4 @@
-"""Headers -> pyllama.bindgen -> the C++ source of the CFFI module, and its stubs."""
+"""Writes the C++ source of the CFFI module, from the API that `pyllama.bindgen` has read."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,7 +15,9 @@ def write_module(
 ) -> Path:
     """Write the module `name` and "declared.h" into `folder`, and return the module's path.
 
-    The `unlinked` functions are those of a CPU back end that is chosen at run time.
+    "declared.h" tells our C++ which functions this llama.cpp has (see native/versions.h). The
+    `unlinked` functions belong to a CPU back end that ggml chooses at run time, so each becomes a
+    macro that looks the function up when it is called.
     """
     declared = [
         f"#define PYLLAMA_HAS_{function.name} {len(function.signature.parameters)}\n"
@@ -39,7 +41,10 @@ def write_module(
 
 
 def guardable(api: Api) -> Api:
-    """Drop the `...` of `ggml_abort`: CFFI calls a variadic function without the guard."""
+    """Drop the `...` from the functions that never return, such as `ggml_abort`.
+
+    CFFI writes no wrapper for a variadic function, so the guard could not catch its abort.
+    """
 
     def fixed(each: Declaration) -> Declaration:
         if isinstance(each, Function) and not each.returns:

@@ -26,13 +26,13 @@ from pyllama.bindgen.errors import BindgenError
 from pyllama.bindgen.prefix import find_headers, find_libraries, read_prefix
 
 FLAGS = ["-std=c++17", "-fvisibility=hidden", "-g0", "-Wno-deprecated-declarations"]
-# One wheel then serves every Python from 3.11 on. Free-threaded ones have no stable ABI.
+# With the stable ABI, one wheel serves every Python from 3.11 on. Free-threaded Pythons lack it.
 ABI3 = not sysconfig.get_config_var("Py_GIL_DISABLED")
 FLAGS += ["-DPy_LIMITED_API=0x030B0000"] * ABI3
 
 
 def check_requirements() -> None:
-    """Fail before pip spends minutes on llama.cpp, and in words that say what to do."""
+    """Fail with advice if something is missing, before pip spends minutes on llama.cpp."""
     compiler = shlex.split(os.environ.get("CXX") or sysconfig.get_config_var("CXX"))[0]
     if not shutil.which(compiler):
         raise BindgenError(
@@ -52,6 +52,8 @@ def check_requirements() -> None:
 
 
 class BuildNative(build_ext):
+    """Generates the binding from llama.cpp's headers, and compiles it with our own C++."""
+
     def build_extensions(self) -> None:
         cpu, module = self.extensions
         target = Path(self.build_lib, package.NAME).absolute()
@@ -70,10 +72,8 @@ class BuildNative(build_ext):
             print(f"not checked: {omission}")
         self.build_extension(cpu)
         features = package.required_cpu_features(binding, self.get_ext_fullpath(cpu.name))
-        identity, run_path = (
-            package.identity(prefix, binding),
-            str(binding.libraries["llama"].parent),
-        )
+        identity = package.identity(prefix, binding)
+        run_path = str(binding.libraries["llama"].parent)
         if locate.is_bundled():
             binding = package.bundle(prefix, binding, target)
             prefix, run_path = target, f"{shared_libraries.ORIGIN}/lib"
@@ -83,7 +83,8 @@ class BuildNative(build_ext):
         unlinked = [name for name, home in binding.exports.items() if home not in binding.libraries]
         source = build_ffi.write_module(api, module.name, find_headers(prefix), generated, unlinked)
         includes = [package.NATIVE_SOURCES, generated, prefix / "include"]
-        # A thousand thin wrappers gain 3 ns a call from the optimiser, which triples the wait.
+        # CFFI's thousand thin wrappers are not optimised. That would save 3 ns a call, and triple
+        # the time that they take to compile.
         jobs = {source: ["-O0", "-w"]}
         jobs |= {own: ["-O3"] for own in sorted(package.NATIVE_SOURCES.rglob("*.cpp"))}
         module.extra_objects = self._compile(jobs, includes)
@@ -91,7 +92,7 @@ class BuildNative(build_ext):
         self.build_extension(module)
         package.write_stubs(api, target)
         package.write_rules(api, target)
-        package.write_facts(target, prefix, binding, identity, features, checksums)
+        package.write_build_info(target, prefix, binding, identity, features, checksums)
 
     def _compile(self, jobs: dict[Path, list[str]], includes: list[Path]) -> list[str]:
         """Compile each source with its own flags, in parallel and through the cache."""
@@ -110,7 +111,8 @@ class BuildNative(build_ext):
 class EditableWheel(bdist_wheel):
     """A wheel with the build products, and the checkout's path in place of its Python files.
 
-    setuptools would put the products into the checkout, where only one build fits.
+    setuptools' own editable install puts the products into the checkout. Two virtual environments
+    could then not share one checkout.
     """
 
     def run(self) -> None:
@@ -140,7 +142,8 @@ def main(scratch: str) -> None:
     setup(
         **({} if locate.is_pure() else native_parts()),
         cmdclass={"build_ext": BuildNative, "editable_wheel": EditableWheel},
-        # A build folder that stayed would carry one llama.cpp's files into the next one's wheel.
+        # Each build gets a new folder, or files from a build on another llama.cpp would end up in
+        # this wheel. What is safe to reuse comes from llama_cpp_src/object_cache.py.
         options={"build": {"build_base": scratch}, "bdist_wheel": abi, "editable_wheel": abi},
     )
 

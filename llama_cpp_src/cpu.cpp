@@ -11,7 +11,8 @@
 
 static std::string supported() {
     enum { EAX, EBX, ECX, EDX };
-    // The register state that the operating system must save: bits of XCR0.
+    // A feature is usable only if the operating system saves its registers. These bits of XCR0
+    // say that it does.
     enum : unsigned { PLAIN = 0, YMM = 0x6, ZMM = 0xe6, TILES = 0x60000 };
     static const struct {
         const char *name;

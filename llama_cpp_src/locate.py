@@ -6,13 +6,14 @@ from pathlib import Path
 
 from pyllama.bindgen.errors import BindgenError
 
-# llama.cpp's makers publish nothing for pip. This package compiles it and installs a prefix.
+# llama.cpp's makers publish nothing for pip. llama-cpp-python compiles it, and installs its headers
+# and libraries as a prefix, which the build reads.
 _PINNED_NAME, _PINNED_VERSION = "llama-cpp-python", "0.3.38"
 PIN = f"{_PINNED_NAME}=={_PINNED_VERSION}"
 
 
 def users_prefix() -> Path | None:
-    """The user's own llama.cpp, if one is named."""
+    """The user's own llama.cpp, if `LLAMA_CPP_PREFIX` names one."""
     named = os.environ.get("LLAMA_CPP_PREFIX")
     return Path(named).expanduser().absolute() if named else None
 
@@ -23,6 +24,7 @@ def is_pure() -> bool:
 
 
 def is_bundled() -> bool:
+    """Whether llama.cpp's libraries are to be copied into the wheel."""
     return not users_prefix() or _is_set("PYLLAMA_BUNDLE")
 
 

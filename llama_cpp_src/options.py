@@ -18,13 +18,14 @@ _RENAMED = {"LLAMA_CUBLAS": "GGML_CUDA"} | {
 
 
 def configured_switches(library_dir: Path) -> dict[str, bool]:
-    """ggml's on/off options, which its CMake package records. A prefix need not have one."""
+    """ggml's on/off options, as its CMake package records them. Empty if it has no such package."""
     config = library_dir / "cmake" / "ggml" / "ggml-config.cmake"
     text = config.read_text("utf-8") if config.is_file() else ""
     return _switches(re.findall(r'^set\((GGML_\w+) "(\w+)"\)', text, re.MULTILINE))
 
 
 def check_cmake_args(library_dir: Path) -> None:
+    """Refuse a llama.cpp from pip's cache that was not built as `CMAKE_ARGS` asks."""
     arguments = os.environ.get("CMAKE_ARGS", "")
     for old_name, name in _RENAMED.items():
         arguments = re.sub(rf"{old_name}\b", name, arguments)

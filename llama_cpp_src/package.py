@@ -1,7 +1,8 @@
-"""Writes `_pyllama_native`, the package of build products, all but its two extensions.
+"""Writes `_pyllama_native`, the package of build products. setup.py adds its two extensions.
 
-Only an installation has that package. So a checkout's `pyllama/` may shadow the installed one,
-and each virtual environment can bind one checkout to another llama.cpp.
+That package exists only in an installation, and never in the checkout. So a checkout's `pyllama/`
+may shadow the installed one, and several virtual environments can share one checkout, each with a
+different llama.cpp.
 """
 
 import hashlib
@@ -26,7 +27,7 @@ NATIVE_SOURCES = Path("llama_cpp_src/native")
 
 
 def bundle(prefix: Path, binding: Binding, package: Path) -> Binding:
-    """Make `package` a prefix that holds a copy of this one."""
+    """Copy the prefix's headers and libraries into `package`, and describe the copy."""
     (package / "include").mkdir(parents=True, exist_ok=True)
     for header in _headers(prefix, binding):
         shutil.copyfile(header, package / "include" / header.name)
@@ -54,12 +55,16 @@ def write_stubs(api: Api, package: Path) -> None:
 
 
 def write_rules(api: Api, package: Path) -> None:
-    """What `pyllama.checked` checks in each function."""
+    """Write the rules by which `pyllama.checked` checks each function."""
     (package / "rules.json").write_text(emit_rules(api), "utf-8")
 
 
 def required_cpu_features(binding: Binding, cpu_extension: str) -> list[str]:
-    """What ggml says that it uses; after `-march=native`, also all that the compiler may have."""
+    """The CPU features that a machine must have to load this llama.cpp.
+
+    They are those that ggml says it uses. If it was compiled with `-march=native`, they are all the
+    features of this machine, since the compiler was free to use any of them.
+    """
     spec = importlib.util.spec_from_file_location("cpu", cpu_extension)
     assert spec and spec.loader
     cpu = importlib.util.module_from_spec(spec)
@@ -75,9 +80,12 @@ def required_cpu_features(binding: Binding, cpu_extension: str) -> list[str]:
 
 
 def identity(prefix: Path, binding: Binding) -> str:
-    """Of the prefix as it was installed, before any library is renamed."""
+    """A text that differs between any two llama.cpp whose saved states could differ.
+
+    Call it before `bundle`, which changes the bytes of the libraries that it renames.
+    """
     identifying = _headers(prefix, binding)
-    if binding.versions["ggml_commit"] == "unknown":  # built from an archive
+    if binding.versions["ggml_commit"] == "unknown":  # so the version does not identify the code
         identifying.append(binding.libraries["llama"])
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in identifying)).hexdigest()
     return f"{binding.version} {digest[:16]}"
@@ -89,7 +97,7 @@ def source_checksums() -> dict[str, int]:
     return _checksums(NATIVE_SOURCES, sorted(sources))
 
 
-def write_facts(
+def write_build_info(
     package: Path,
     prefix: Path,
     binding: Binding,
@@ -102,7 +110,7 @@ def write_facts(
     def portable(path: Path) -> str:
         return str(path.relative_to(package) if path.is_relative_to(package) else path)
 
-    facts = {
+    info = {
         "VERSION: str": binding.version,
         "IDENTITY: str": identity,
         "VERSIONS: dict[str, str]": binding.versions,
@@ -114,7 +122,7 @@ def write_facts(
         "NATIVE_SOURCES: dict[str, int]": sources,
     }
     lines = ['"""What the build of pyllama made, and from what. Private."""', ""]
-    lines += [f"{name} = {pformat(value, sort_dicts=False)}" for name, value in facts.items()]
+    lines += [f"{name} = {pformat(value, sort_dicts=False)}" for name, value in info.items()]
     (package / "__init__.py").write_text("\n".join(lines) + "\n", "utf-8")
 
 

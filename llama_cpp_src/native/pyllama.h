@@ -12,11 +12,13 @@ extern "C" {
 
 void pyllama_install_guard(uintptr_t error_type_finder, uintptr_t log_sink, uintptr_t main_ident);
 void pyllama_begin_exit(void);
-void pyllama_release_team(void);
-// Has every graph call `function`, which must never be freed, after each operation. 0 ends that.
+void pyllama_release_team(void);  // ends the calling thread's OpenMP workers
+// Has every graph call the Python `function` after each operation, until this is called with 0. The
+// function must never be freed.
 void pyllama_set_breakpoint(uintptr_t function);
 
-// Each of the three structs below is the visible head of a C++ object.
+// pyllama_model, pyllama_context and pyllama_sampler are each the base of a C++ class, and hold the
+// fields that Python may read.
 
 struct mtmd_context;
 struct mtmd_input_chunk;
@@ -26,8 +28,10 @@ struct pyllama_model {
     const struct llama_vocab * vocab;
     int32_t n_vocab;
     bool on_gpu;
-    const char * override_log;  // what llama.cpp said of `kv_overrides`, which is all that it says
-    struct mtmd_context * projector;  // or NULL; only for mtmd's functions that read it
+    // llama.cpp's log lines about `kv_overrides`, which are its only report of what it applied.
+    const char * override_log;
+    // NULL if there is none. Pass it only to those of mtmd's functions that do not change it.
+    struct mtmd_context * projector;
     // Token t is spelled piece_bytes[piece_offsets[t] : piece_offsets[t + 1]].
     const char * piece_bytes;
     const size_t * piece_offsets;
@@ -35,31 +39,32 @@ struct pyllama_model {
 
 struct pyllama_context {
     struct llama_context * raw;
-    int32_t max_length;  // of one sequence
+    int32_t max_length;  // the most tokens that one sequence can have
     int32_t n_sequences;
     bool can_generate;
-    // What raw calls have set.
+    // These record what raw calls have set, which the context cannot describe in a saved state.
     bool raw_adapters;
     bool raw_computation;  // a control vector, the kind of attention, or training
-    int32_t raw_threads;   // or 0
+    int32_t raw_threads;   // the number of threads, or 0 if no raw call has set it
 };
 
 struct pyllama_sampler {
     struct llama_sampler * raw;
-    // With `logprobs`, for each token of the last call: itself, and then the likeliest tokens.
+    // Filled in if `logprobs` was asked for. For each token that the last call sampled, there is an
+    // entry for that token, and then one for each of the likeliest tokens.
     const llama_logit_bias * reports;  // `bias` is the log-probability
     size_t n_reports;
     size_t raw_changes;  // counts the raw calls that may have changed it
 };
 
-// At import, if the back ends are modules. False if none of them is for this CPU.
+// Called at import if the back ends are modules. Returns false if none of them suits this CPU.
 bool pyllama_load_backends(const char * folder);
 void pyllama_start_backends(void);
 struct pyllama_model * pyllama_model_load(const char * path, struct llama_model_params params,
                                           uintptr_t progress);
 bool pyllama_file_has_tensor(const char * path, const char * name);
 void pyllama_model_free(struct pyllama_model * model);
-// Per token, its llama_token_attr, with the sign bit set if it ends generation.
+// Writes each token's llama_token_attr, with the sign bit set if the token ends generation.
 void pyllama_model_token_attributes(const struct pyllama_model * model, int32_t * attributes);
 // Like llama_tokenize, these two return minus the size needed if the buffer is too small.
 int32_t pyllama_tokenize(const struct pyllama_model * model, const char * text, int32_t length,
@@ -73,18 +78,19 @@ void pyllama_quantize(const char * source, const char * target,
 struct llama_adapter_lora * pyllama_adapter_load(struct pyllama_model * model, const char * path);
 void pyllama_adapter_free(struct llama_adapter_lora * adapter);
 
-// A part of a picture that is decoded whole or not at all. In a sequence it stands as `count` tokens
-// that all have its id. Python owns it.
+// A part of a picture that is decoded whole or not at all. In a sequence it stands as `count`
+// tokens that all have its id. Python owns it.
 struct pyllama_media {
     llama_token id;  // below LLAMA_TOKEN_NULL
     int32_t count;
     int32_t n_positions;    // how far it advances the position
-    int32_t last_position;  // the highest that it takes, from its first
+    int32_t last_position;  // its highest position, counted from its first
     bool non_causal;
-    // For M-RoPE, or NULL. Each token has four positions, then four factors of the first position.
+    // NULL unless the model uses M-RoPE. Each token then has four offsets followed by four factors.
+    // Its position on each axis is offset + factor * the position at which the chunk starts.
     const int32_t * positions;
     float * embeddings;  // a row for each token
-    bool encoded;        // whether those are written
+    bool encoded;        // whether `embeddings` have been written
 };
 
 void pyllama_projector_load(struct pyllama_model * model, const char * path, int32_t n_threads,
@@ -92,40 +98,44 @@ void pyllama_projector_load(struct pyllama_model * model, const char * path, int
 void pyllama_media_positions(const struct mtmd_input_chunk * chunk, int32_t * positions);
 void pyllama_projector_encode(struct pyllama_model * model, const struct mtmd_input_chunk * chunk,
                               struct pyllama_media * media, const int32_t * abort);
-// The context refers to `media` from now on, until it has been let go of.
+// The context keeps the pointer `media`, until pyllama_query_drop_unused_media returns true for its
+// id. That function returns false, and does nothing, while any sequence has the id.
 void pyllama_query_add_media(struct pyllama_context * context, const struct pyllama_media * media);
 bool pyllama_query_drop_unused_media(struct pyllama_context * context, llama_token id);
 
 // Consecutive tokens of one sequence, and what to sample after them.
 struct pyllama_run {
     int32_t seq;
-    int32_t pos;      // -1 continues the sequence
+    int32_t pos;  // -1 continues the sequence
     int32_t count;
     int32_t outputs;  // how many of its last tokens get logits
     struct pyllama_sampler * sampler;  // may be NULL
     int32_t drafted;  // how many of its last tokens are guesses, kept only while sampling agrees
-    int32_t limit;    // the most tokens to sample
-    uint64_t pause;   // sample no further after a token with a byte b for which bit b % 64 is set
+    int32_t limit;  // the most tokens to sample
+    // Sampling stops after a token that has a byte b for which bit b % 64 is set here.
+    uint64_t pause;
     // The step's outcome, valid until the next step.
     const llama_token * sampled;
     int32_t n_sampled;
-    bool failed;  // after those tokens; pyllama_sampler_raise says how
+    bool failed;  // the sampler failed after those tokens; pyllama_sampler_raise raises its error
 };
 
 struct pyllama_context_options {
-    bool serialize;  // take turns with other contexts on the GPU
-    bool adaptive_threads;
-    bool position_table;  // the model's file has one
-    int32_t longest;      // a further limit on a sequence, or 0
-    bool pools_last_token;  // of a decoder, which can therefore take a text in parts
+    bool serialize;         // take turns with other contexts on the GPU
+    bool adaptive_threads;  // use fewer threads while the machine is busy
+    bool position_table;    // the model's file has a table of position embeddings
+    int32_t longest;        // a further limit on a sequence's length, or 0
+    // The model is a decoder whose embedding is its last token's, so it can read a text in parts.
+    bool pools_last_token;
     size_t max_checkpoint_bytes;
-    size_t compute_bytes;  // of the host's memory, which it writes to only when it computes
+    // The size of its compute buffer on the host, which takes memory only once it is written to.
+    size_t compute_bytes;
 };
 
 // The bytes in one type of buffer.
 struct pyllama_buffers {
     ggml_backend_dev_t device;  // may be NULL for the host
-    bool mappable;              // weights lie there as they do in the file
+    bool mappable;  // the weights lie there as they do in the file, so they can be mapped
     size_t weights, cache, compute;
 };
 
@@ -134,7 +144,8 @@ struct pyllama_buffers {
 size_t pyllama_dry_run(const char * path, struct llama_model_params model_params,
                        struct llama_context_params params, struct pyllama_buffers * rows,
                        size_t capacity);
-size_t pyllama_query_reserved_memory(void);  // what contexts have allocated and not yet written to
+// The bytes that all contexts have allocated and not yet written to.
+size_t pyllama_query_reserved_memory(void);
 struct pyllama_context * pyllama_context_new(struct pyllama_model * model,
                                              struct llama_context_params params,
                                              struct pyllama_context_options options);
@@ -142,7 +153,8 @@ void pyllama_context_free(struct pyllama_context * context);
 void pyllama_context_set_adapters(struct pyllama_context * context,
                                   struct llama_adapter_lora ** adapters, float * scales,
                                   size_t count, bool keep_caches);
-void pyllama_context_resync(struct pyllama_context * context, bool loan_begins);  // or ends
+// Called when a loan of the context's raw pointer begins, and when it ends.
+void pyllama_context_resync(struct pyllama_context * context, bool loan_begins);
 
 void pyllama_step(struct pyllama_context * context, struct pyllama_run * runs, size_t n_runs,
                   const llama_token * tokens, const int32_t * abort);
@@ -161,8 +173,10 @@ bool pyllama_query_is_approximate(struct pyllama_context * context, int32_t seq)
 void pyllama_query_all_cached(struct pyllama_context * context, int32_t * lengths);
 const llama_token * pyllama_query_tokens(struct pyllama_context * context, int32_t seq);
 bool pyllama_query_can_truncate(struct pyllama_context * context, int32_t seq, int32_t length);
+// Writes, for each sequence, how many of the first `tokens` a copy of it would have in its cache.
 void pyllama_query_prefixes(struct pyllama_context * context, const llama_token * tokens,
                             int32_t count, int32_t * lengths);
+// The cells that `seqs` take, together with the first `prefix_length` tokens of `prefix_seq`.
 int32_t pyllama_query_cells(struct pyllama_context * context, const int32_t * seqs, size_t count,
                             int32_t prefix_seq, int32_t prefix_length);
 
@@ -175,6 +189,7 @@ void pyllama_memory_shift(struct pyllama_context * context, int32_t seq, int32_t
 void pyllama_memory_restore(struct pyllama_context * context, int32_t seq,
                             const llama_token * tokens, int32_t count, const uint8_t * cache,
                             size_t size);
+// Returns the size of the sequence's checkpoints, and writes them unless `out` is NULL.
 size_t pyllama_memory_save_checkpoints(struct pyllama_context * context, int32_t seq,
                                        uint8_t * out);
 void pyllama_memory_restore_checkpoints(struct pyllama_context * context, int32_t seq,
@@ -194,13 +209,15 @@ struct pyllama_sampling {
     uint32_t seed;
     int32_t logprobs;  // -1 for none
     const llama_logit_bias * biases;
-    const char ** breakers;
-    const int32_t * program;  // of a grammar
-    const char * lark;        // or NULL; with it come the next two
+    const char ** breakers;   // DRY's sequence breakers
+    const int32_t * program;  // a compiled GBNF grammar
+    // A Lark grammar, or NULL. With it come what errors call it, the file of llguidance's
+    // extension, and the tokens after which it starts to apply.
+    const char * lark;
     const char * lark_subject;
     const char * llguidance_library;
     const llama_token * trigger;
-    const llama_token * prompt;
+    const llama_token * prompt;  // the end of the prompt, for the penalties that look back
     size_t n_biases, n_breakers, n_program, n_trigger, n_prompt;
 };
 
@@ -208,7 +225,8 @@ struct pyllama_sampler * pyllama_sampler_new(const struct pyllama_model * model,
                                              const struct pyllama_sampling * sampling);
 struct pyllama_sampler * pyllama_sampler_clone(const struct pyllama_sampler * sampler);
 void pyllama_sampler_free(struct pyllama_sampler * sampler);
-void pyllama_sampler_lend(struct pyllama_sampler * sampler);  // follows raw calls from now on
+// From now on, the sampler follows the raw calls that change it.
+void pyllama_sampler_lend(struct pyllama_sampler * sampler);
 // Returns how many tokens it has accepted, and writes them unless `tokens` is NULL.
 size_t pyllama_query_accepted(struct pyllama_sampler * sampler, llama_token * tokens);
 void pyllama_sampler_reset(struct pyllama_sampler * sampler);
@@ -216,10 +234,12 @@ void pyllama_sampler_accept(struct pyllama_sampler * sampler, llama_token token)
 void pyllama_sampler_forbid(struct pyllama_sampler * sampler, float * logits);
 void pyllama_sampler_report(struct pyllama_sampler * sampler, const float * logits,
                             llama_token token);
-// Writes up to `room` tokens that the constraint makes near certain, and returns how many. Until
-// the next such call, a step ends early where there is another draft that fits that room.
+// Writes up to `room` tokens that the constraint makes near certain, and returns how many. Later
+// steps end early wherever there is another such draft, so that the caller can ask for it. A `room`
+// of 0 turns that off.
 size_t pyllama_sampler_draft(struct pyllama_sampler * sampler, llama_token * draft, size_t room);
-void pyllama_sampler_raise(struct pyllama_sampler * sampler);  // what failed in the last step
+// Raises the error that the sampler met in the last step, if there was one.
+void pyllama_sampler_raise(struct pyllama_sampler * sampler);
 llama_token pyllama_sample(struct pyllama_sampler * sampler, struct pyllama_context * context,
                            int64_t index);
 llama_token pyllama_sample_logits(struct pyllama_sampler * sampler, const float * logits);

@@ -1,4 +1,6 @@
-// All that differs between llama.cpp versions, decided by what their headers declare.
+// All that differs between llama.cpp versions, decided by what their headers declare. For each
+// declared function, the build writes a macro PYLLAMA_HAS_<name> into "declared.h". Its value is
+// the number of the function's parameters.
 #pragma once
 
 #include <array>
@@ -12,14 +14,15 @@ namespace pyllama {
 // What llama_decode returns. A status below INVALID_BATCH is a failure inside the computation.
 enum DecodeStatus { INVALID_BATCH = -1, DECODED = 0, CACHE_FULL = 1, ABORTED = 2 };
 
+// One token of a batch, or one row of a media chunk's embeddings.
 struct Entry {
     llama_token token;
-    int32_t index;  // in its sequence
+    int32_t index;  // its place in its sequence
     llama_seq_id seq;
-    bool output;
-    llama_pos pos = index;  // of the first token of its media, if it has any
+    bool output;            // whether it gets logits
+    llama_pos pos = index;  // for a row of a media chunk, the position at which the chunk starts
     const pyllama_media * media = nullptr;
-    int32_t row = 0;  // in its media
+    int32_t row = 0;  // which row of `media` it is
 
     bool ends_media() const { return !media || row + 1 == media->count; }
 
@@ -34,8 +37,8 @@ struct Entry {
 
 namespace versions {
 
-// Hands entries to llama.cpp, and gives llama_decode's status. They are all text, or else
-// consecutive rows of one media chunk.
+// Hands entries to llama.cpp, and returns a DecodeStatus. The entries of one call are either all
+// text, or consecutive rows of one media chunk.
 class NativeBatch {
 public:
     NativeBatch(const NativeBatch &) = delete;

@@ -10,4 +10,4 @@ from pyllama.raw.load import build, ffi, lib
 __all__ = ["build", "ffi", "lib"]
 
 guard.install()
-load.load_backends()  # after the guard, which takes what they log
+load.load_backends()  # after the guard is installed, so that what they log goes to `logging`

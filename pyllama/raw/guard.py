@@ -27,8 +27,9 @@ def _log_line(level: int, line: bytes) -> None:
 class _ExitHook:
     """Stops other threads' native calls after the last `atexit` handler has run.
 
-    Any earlier, and a handler that waits for one of those threads would hang. `atexit` drops its
-    handlers only after calling them all, so this is armed when called and acts when dropped.
+    If they were stopped any earlier, a handler that waits for one of those threads would hang.
+    `atexit` has no way to run a handler last, but it releases its handlers only after it has called
+    them all. So being called only arms this hook, and it acts in `__del__`.
     """
 
     armed = False
@@ -38,7 +39,7 @@ class _ExitHook:
 
     def __del__(self) -> None:
         if self.armed:
-            wait_for_calls()  # first, as those may make native calls
+            wait_for_calls()  # users' callbacks come first, as they may make native calls
             lib.pyllama_begin_exit()
 
 
@@ -47,5 +48,6 @@ def install() -> None:
     main_ident = threading.main_thread().ident or 0
     lib.pyllama_install_guard(id(find_error_type), id(_log_line), main_ident)
     atexit.register(_ExitHook())
-    # GNU OpenMP would have the child wait for workers that only the parent has.
+    # End this thread's OpenMP workers before a fork. With GNU OpenMP, the child would otherwise
+    # wait for workers that only the parent has.
     at_fork(before=lib.pyllama_release_team)

@@ -1,4 +1,9 @@
-"""Loads the compiled binding, having checked that doing so is safe."""
+"""Loads the compiled binding, and refuses an installation that has gone stale.
+
+The build records what it was made from in `_pyllama_native`. If our C++ or llama.cpp's headers
+have changed since, or the CPU lacks what llama.cpp was compiled for, a call could crash. Each of
+those is an `ImportError` here, before the binding is loaded.
+"""
 
 import zlib
 from dataclasses import dataclass
@@ -29,9 +34,9 @@ class Build:
     include_dir: Path
     library_dir: Path
     libraries: tuple[Path, ...]
-    """What a C program links, in order, to drive the very same llama.cpp."""
+    """The libraries that a C program must link, in this order, to use the same llama.cpp."""
     backend_dir: Path | None = None
-    """Where the back ends are, if they are modules, for `ggml_backend_load_all_from_path`."""
+    """The folder for `ggml_backend_load_all_from_path`, if the back ends are modules."""
 
 
 def _describe() -> Build:
@@ -62,7 +67,7 @@ def _check_unchanged(folder: Path, checksums: dict[str, int]) -> None:
 
 
 def _check_sources() -> None:
-    """Refuse a checkout whose C++ is not what was compiled, as its Python may rely on the change."""
+    """Refuse a checkout whose C++ has changed since the build, as its Python may rely on that."""
     folder = Path(__file__).parents[2] / "llama_cpp_src" / "native"
     if not folder.is_dir():  # an installed wheel has no sources
         return
@@ -75,7 +80,7 @@ def _check_sources() -> None:
 
 
 def load_backends() -> None:
-    """Left to itself, llama.cpp would look for them in the working directory."""
+    """Load the back ends that are modules, before llama.cpp tries the working directory."""
     if build.backend_dir and not lib.pyllama_load_backends(bytes(build.backend_dir)):
         raise ImportError(f"No back end in {build.backend_dir} loads on this CPU. {_REBUILD}")
 

@@ -25,14 +25,14 @@ def run(*command, cwd, **settings):
 
 
 def refusal(*command, cwd, **settings):
-    """The last line from a command that must fail, and not by a signal."""
+    """Run a command that must exit with status 1, and return the last line of its errors."""
     done = attempt(*command, cwd=cwd, **settings)
     assert done.returncode == 1, done.stdout + done.stderr
     return done.stderr.splitlines()[-1]
 
 
 def commit_working_tree(folder):
-    """A new repository with what `git add -A` would commit now."""
+    """Make `folder` a repository that holds what `git add -A` would commit in the checkout."""
     git = require_program("git")
     listed = run(git, "ls-files", "-coz", "--exclude-standard", cwd=CHECKOUT)
     for name in listed.split("\0"):
@@ -58,8 +58,8 @@ class Installation:
         command = (*PIP, "--python", self.python, "install", "--no-compile", *arguments)
         run(*command, cwd=self.folder, **settings)
 
-    def main_job(self, model, *emulator, tokens=16):
-        """With no PATH, and so no compiler."""
+    def complete(self, model, *emulator, tokens=16):
+        """Complete a prompt with `pyllama run`. PATH is empty, so no compiler can be found."""
         options = ("--model", model, "--max-tokens", str(tokens), "--temperature", "0")
         command = (*emulator, self.python, self.folder / "venv/bin/pyllama", "run", *options)
         return run(*command, "The capital of France is", cwd=self.folder, PATH="").strip()

@@ -47,16 +47,16 @@ def installed(tmp_path_factory):
     return Installation(tmp_path_factory.mktemp("portable"), wheel, python, **no_compiler)
 
 
-def test_the_main_job(installed, f16_path, reference):
-    assert installed.main_job(f16_path) == reference["continuations"][0]["greedy_text"].strip()
+def test_it_completes_a_prompt(installed, f16_path, reference):
+    assert installed.complete(f16_path) == reference["continuations"][0]["greedy_text"].strip()
 
 
 @pytest.mark.parametrize(("cpu", "variant"), [("Nehalem", "sse42"), ("Haswell", "haswell")])
-def test_a_lesser_cpu(installed, f16_path, reference, cpu, variant):
+def test_an_older_cpu_gets_its_own_back_end(installed, f16_path, reference, cpu, variant):
     emulator = require_program("qemu-x86_64"), "-cpu", cpu
     chosen = run(*emulator, installed.python, "-c", CHOSEN, cwd=installed.folder)
     assert chosen.split() == [variant]
-    text = installed.main_job(f16_path, *emulator, tokens=3)
+    text = installed.complete(f16_path, *emulator, tokens=3)
     assert text and reference["continuations"][0]["greedy_text"].strip().startswith(text)
 
 

@@ -15,15 +15,16 @@ IMPORT = (sys.executable, "-c", "import pyllama.raw")
 
 @pytest.fixture
 def site(tmp_path):
-    """A folder whose `_pyllama_native` shadows the installed one, for a Python standing in it."""
+    """A folder whose `_pyllama_native` shadows the installed one, for a Python started in it."""
     shutil.copytree(files("_pyllama_native"), tmp_path / "_pyllama_native")
     run(*IMPORT, cwd=tmp_path)
     return tmp_path
 
 
-def pretend(site, facts):
+def pretend(site, statement):
+    """Change what the copy says about its build."""
     with (site / "_pyllama_native/__init__.py").open("a") as file:
-        file.write(facts + "\n")
+        file.write(statement + "\n")
 
 
 def test_a_build_for_a_better_cpu_is_refused_before_it_is_loaded(site):

@@ -1,4 +1,4 @@
-"""Real installations, in new virtual environments, with their sources gone.
+"""Real installations into new virtual environments, used after their sources are deleted.
 
 Two builds cover three routes: sdist -> wheel on the pinned llama.cpp, and a git URL on a user's.
 """
@@ -34,7 +34,7 @@ llama_cpp.llama_log_set(callback, None)
 
 peer = llama_cpp.Llama(sys.argv[1], n_threads=1, n_threads_batch=1)
 print(peer("The capital of France is", max_tokens=16, temperature=0)["choices"][0]["text"])
-lib.ggml_time_us()  # would deliver any line of theirs that we had been given
+lib.ggml_time_us()  # any call delivers the log, so a line of theirs would now be in `ours`
 assert theirs and not ours
 theirs.clear()
 runpy.run_path("generate_raw.py")
@@ -82,9 +82,9 @@ def test_the_wheel_has_the_whole_package_and_the_licence(wheel, checkout):
     assert tops == {"pyllama", "_pyllama_native"}
 
 
-def test_the_main_job_runs_from_the_wheel(from_wheel, f16_path, expected):
+def test_the_wheel_completes_a_prompt(from_wheel, f16_path, expected):
     assert not list(from_wheel.folder.glob("venv/lib/*/site-packages/llama_cpp*"))
-    assert from_wheel.main_job(f16_path) == expected
+    assert from_wheel.complete(f16_path) == expected
 
 
 def test_the_checkout_may_shadow_the_installation(from_wheel, checkout):
@@ -117,13 +117,13 @@ def test_the_bundled_libraries_have_no_process_wide_symbols(from_wheel):
         assert bindings <= {"STB_LOCAL", "STB_GLOBAL", "STB_WEAK"}
 
 
-def test_a_git_url_on_the_users_prefix_until_that_is_gone(checkout, tmp_path, f16_path, expected):
+def test_a_git_url_works_until_the_users_prefix_is_gone(checkout, tmp_path, f16_path, expected):
     prefix = tmp_path / "prefix"
     prefix.symlink_to(other_prefix_path())
     source = shutil.copytree(checkout, tmp_path / "source")
     installed = Installation(tmp_path, f"git+{source.as_uri()}", LLAMA_CPP_PREFIX=prefix)
     shutil.rmtree(source)
-    assert installed.main_job(f16_path) == expected
+    assert installed.complete(f16_path) == expected
 
     prefix.unlink()
     message = refusal(installed.python, "-c", "import pyllama.raw", cwd=tmp_path)

@@ -35,7 +35,7 @@ def sample(custom):
     Sampler(model, Sampling(custom=custom)).sample(holding(model, [1]))
 """
 
-SCENES = {
+SCENARIOS = {
     "open objects": """
         ctx, sampler = holding(model, [1], n_threads=2), Sampler(model)
         cycle = [ctx, Mutex(context(model)), context(model).send()]
@@ -75,6 +75,7 @@ SCENES = {
 }
 
 
-@pytest.mark.parametrize("scene", SCENES)
-def test_exit_with(tiny_paths, scene):
-    assert run_python(START + textwrap.dedent(SCENES[scene]), tiny_paths["plain"]) == (0, "", "")
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_exit_with(tiny_paths, scenario):
+    script = START + textwrap.dedent(SCENARIOS[scenario])
+    assert run_python(script, tiny_paths["plain"]) == (0, "", "")

@@ -1,4 +1,4 @@
-"""What every raw call gets: exceptions in place of crashes, no GIL, and a quiet log."""
+"""What every raw call gets: exceptions in place of crashes, a released GIL, and a quiet log."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from pyllama.raw import ffi, lib
 from tests.core.support import batch_of, context, noise, on_thread, run_python
 
 
-def test_a_cpp_exception(plain):
+def test_a_cpp_exception_is_a_native_error(plain):
     with plain.pointer() as model:
         vocab = lib.llama_model_get_vocab(model)
         with pytest.raises(NativeError, match="range"):
@@ -18,7 +18,7 @@ def test_a_cpp_exception(plain):
         assert ffi.string(lib.llama_vocab_get_text(vocab, 97)) == b"a"
 
 
-def test_a_failed_assertion_on_any_thread(capfd):
+def test_a_failed_assertion_is_a_native_error_on_any_thread(capfd):
     empty = ffi.gc(lib.gguf_init_empty(), lib.gguf_free)
 
     def misuse():

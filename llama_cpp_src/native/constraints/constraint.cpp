@@ -35,7 +35,7 @@ public:
 private:
     const std::unique_ptr<Constraint> inner;
     const Run trigger;
-    Run latest;  // stops changing once it is the trigger
+    Run latest;  // the last tokens; they stop changing once they equal the trigger
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
-// What keeps generated text inside a language. GBNF and llguidance stand behind it.
+// A constraint keeps generated text inside a language, by ruling out the tokens that would leave
+// it. Our own matcher handles GBNF, and llguidance handles JSON schemas and tool calls.
 #pragma once
 
 #include <memory>
@@ -9,23 +10,23 @@
 
 namespace pyllama {
 
-// For one thread at a time. The vocabulary must outlive a constraint and its clones.
-//
-// Past its limits, a constraint throws a GrammarError. `forced.h` derives the tokens that one
-// forces from these four calls.
+// Only one thread at a time may use a constraint. The vocabulary must outlive it and its clones. It
+// throws a GrammarError if matching passes its limits of work or memory.
 class Constraint {
 public:
     virtual ~Constraint() = default;
 
     // Sets the logits of the forbidden candidates to -INFINITY.
     virtual void mask(llama_token_data * candidates, size_t count) = 0;
-    // A forbidden token is a ValueError, and changes nothing.
+    // Moves past a token. If the token is forbidden, it throws a ValueError and changes nothing.
     virtual void accept(llama_token token) = 0;
     virtual void reset() = 0;
     virtual std::unique_ptr<Constraint> clone() const = 0;
 
-    virtual bool idle() const { return false; }  // it waits for its trigger, and allows all
-    // Whether to end the text here if the model chooses a token that is forbidden.
+    // Whether it still waits for its trigger, and so allows every token.
+    virtual bool idle() const { return false; }
+    // Whether the text should end here if the model prefers a forbidden token. Otherwise the model
+    // has to take one of the tokens that are allowed.
     virtual bool ends_otherwise() { return false; }
 };
 
@@ -41,11 +42,12 @@ std::unique_ptr<Constraint> gbnf_constraint(const Vocabulary & vocabulary, const
 std::unique_ptr<Constraint> lark_constraint(const Vocabulary & vocabulary, const char * library,
                                             const char * lark, const char * subject);
 
-// Idle until the tokens of `trigger` have come in a row. `inner` governs all that follows them.
+// A constraint that is idle until the tokens of `trigger` have come in a row. `inner` governs all
+// that follows them.
 std::unique_ptr<Constraint> triggered(std::unique_ptr<Constraint> inner,
                                       std::vector<llama_token> trigger);
 
-// A constraint as a stage of a llama.cpp sampler chain, and back.
+// Wraps a constraint as a stage of a llama.cpp sampler chain, and gets it back from that stage.
 llama_sampler * constraint_stage(std::unique_ptr<Constraint> constraint);
 Constraint & constraint_of(const llama_sampler * stage);
 

@@ -1,3 +1,9 @@
+// A GBNF grammar as a constraint. recognizer.h matches bytes, and this file applies it to tokens.
+//
+// A grammar can allow a token in two ways: as *text*, by its bytes, or by a *reference* such as
+// `<|im_end|>` or `<[42]>`, which matches the token's id. With `root ::= "yes" | "no"`, the tokens
+// "y", "yes" and "n" are allowed at the start, as text. A token that ends generation is allowed
+// only once a whole word has been written.
 #include "constraints/constraint.h"
 
 #include <algorithm>
@@ -15,12 +21,13 @@ using gbnf::Lookahead;
 using gbnf::Op;
 using Row = Lookahead::Row;
 
-// Checks UTF-8 across tokens. A grammar's characters are valid as compiled, but a token reference
-// can take a piece of one.
+// Checks that the text stays valid UTF-8 across tokens. The characters that a grammar spells are
+// valid as compiled, but a reference can match a token that is only part of a character.
 struct Utf8 {
-    int missing = 0;                  // bytes, to the end of the character
-    uint8_t low = 0x80, high = 0xBF;  // what the next of them may be
+    int missing = 0;                  // how many bytes the current character still needs
+    uint8_t low = 0x80, high = 0xBF;  // the range of the next of those bytes
 
+    // The state after `text`, or nothing if the text is invalid here.
     std::optional<Utf8> after(std::string_view text) const {
         Utf8 now = *this;
         for (const uint8_t byte : text) {
@@ -38,25 +45,30 @@ struct Utf8 {
     }
 };
 
-// What never changes, and so is shared among clones.
+// The part of a matcher that never changes, and that its clones share.
 struct Grammar {
     Grammar(const Vocabulary & vocabulary, const int32_t * words, size_t size)
         : vocabulary(vocabulary), program(size / 4), named(vocabulary.size) {
         std::memcpy(program.data(), words, program.size() * sizeof(gbnf::State));
         for (const gbnf::State & state : program) {
-            if (state.op == Op::Token) cuts.insert(cuts.end(), {state.first, state.last + 1});
+            if (state.op == Op::Token) {
+                boundaries.insert(boundaries.end(), {state.first, state.last + 1});
+            }
             if (state.op != Op::Named) continue;
             vocabulary.check(state.last);
             std::fill(named.begin() + state.first, named.begin() + state.last + 1, true);
         }
-        std::sort(cuts.begin(), cuts.end());
-        cuts.erase(std::unique(cuts.begin(), cuts.end()), cuts.end());
+        std::sort(boundaries.begin(), boundaries.end());
+        boundaries.erase(std::unique(boundaries.begin(), boundaries.end()), boundaries.end());
     }
 
     const Vocabulary & vocabulary;
     gbnf::Program program;
-    std::vector<bool> named;        // by a token reference, and therefore never read as text
-    std::vector<llama_token> cuts;  // between two cuts, references treat all tokens alike
+    // For each token, whether a reference names it. Such a token is never read as text.
+    std::vector<bool> named;
+    // The ids at which some reference's range begins or ends, sorted. All tokens between two
+    // neighbouring boundaries match the same references, so one look-up serves them all.
+    std::vector<llama_token> boundaries;
 };
 
 struct Matcher : Constraint {
@@ -73,7 +85,7 @@ struct Matcher : Constraint {
     Utf8 utf8;
 };
 
-// Where each token would lead a matcher.
+// Works out whether a matcher allows a token next, and where that token would leave it.
 class NextToken {
 public:
     explicit NextToken(Matcher & matcher)
@@ -81,7 +93,7 @@ public:
           grammar(*matcher.grammar),
           vocabulary(grammar.vocabulary),
           lookahead(grammar.program, matcher.position),
-          rows_by_cut(grammar.cuts.size() + 1) {}
+          rows_by_range(grammar.boundaries.size() + 1) {}
 
     bool allows(llama_token token) {
         vocabulary.check(token);
@@ -92,7 +104,7 @@ public:
     void take(llama_token token) {
         if (!allows(token)) {
             throw PythonError("ValueError", "the grammar does not allow token ", token,
-                          " here; allowed() tells which tokens it does");
+                              " here; allowed() tells which tokens it does");
         }
         if (vocabulary.ends_generation(token)) return lookahead.move_to(as_ending(token));
         lookahead.move_to(lookahead.either(as_text(token), as_reference(token)));
@@ -108,9 +120,10 @@ private:
     }
 
     Row as_reference(llama_token token) {
-        if (grammar.cuts.empty()) return Lookahead::dead;
-        const auto cut = std::upper_bound(grammar.cuts.begin(), grammar.cuts.end(), token);
-        std::optional<Row> & row = rows_by_cut[cut - grammar.cuts.begin()];
+        if (grammar.boundaries.empty()) return Lookahead::dead;
+        const auto range =
+            std::upper_bound(grammar.boundaries.begin(), grammar.boundaries.end(), token);
+        std::optional<Row> & row = rows_by_range[range - grammar.boundaries.begin()];
         if (!row) row = lookahead.after_token(Lookahead::start, token);
         if (*row == Lookahead::dead) return Lookahead::dead;
 
@@ -134,7 +147,7 @@ private:
     const Grammar & grammar;
     const Vocabulary & vocabulary;
     Lookahead lookahead;
-    std::vector<std::optional<Row>> rows_by_cut;
+    std::vector<std::optional<Row>> rows_by_range;
 };
 
 void Matcher::mask(llama_token_data * candidates, size_t count) {
@@ -145,8 +158,8 @@ void Matcher::mask(llama_token_data * candidates, size_t count) {
     const bool whole_vocabulary = allowed.size() == size_t(grammar->vocabulary.size);
     if (whole_vocabulary && std::find(allowed.begin(), allowed.end(), true) == allowed.end()) {
         throw PythonError("GrammarError", "no token can continue this text: the grammar asks for a "
-                      "character that the model cannot write, or for more after an "
-                      "end-of-generation token. Take that out of the grammar");
+                          "character that the model cannot write, or for more after an "
+                          "end-of-generation token. Take that out of the grammar");
     }
     for (size_t i = 0; i < allowed.size(); i++) {
         if (!allowed[i]) candidates[i].logit = -INFINITY;

@@ -1,3 +1,5 @@
+// A grammar in Lark notation as a constraint, matched by llguidance. Its Python extension also
+// exports a C API, which is called from here, so that no token needs the GIL.
 #include "constraints/constraint.h"
 
 #include <dlfcn.h>
@@ -40,7 +42,7 @@ struct MatcherSettings {
 
 class Api {
 public:
-    // Python never unloads an extension, and neither does this.
+    // The library is never closed, just as Python never unloads an extension.
     explicit Api(const char * path) {
         void * const library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
         if (!library) throw PythonError("ImportError", "cannot open ", path, REINSTALL);
@@ -65,9 +67,10 @@ public:
     void (*free_tokenizer)(void *);
     void (*set_defaults)(MatcherSettings *, const void * tokenizer);
     void * (*new_matcher)(const MatcherSettings *, const char * notation, const char * grammar);
-    void * (*clone_matcher)(const void *);  // with its own lexer, so a failure does not spread
+    // A clone has a lexer of its own, so a failure in one matcher does not spread to the others.
+    void * (*clone_matcher)(const void *);
     void (*free_matcher)(void *);
-    int32_t (*compute_mask)(void *, uint32_t * words, size_t bytes);
+    int32_t (*compute_mask)(void *, uint32_t * mask_bits, size_t bytes);
     int32_t (*consume)(void *, uint32_t token);
     const char * (*error)(void *);
 
@@ -80,13 +83,15 @@ private:
 
 using Owned = std::unique_ptr<void, void (*)(void *)>;
 
-// Two tokens follow the vocabulary's own. The first stands for every ending. The second is never
-// generated: a grammar allows it to say that any forbidden token ends the text there.
+// llguidance is told of two more tokens than the vocabulary has. The first stands for every token
+// that ends generation. The second is never generated. A grammar allows it at the places where a
+// forbidden token should end the text (Constraint::ends_otherwise).
 llama_token any_ending(const Vocabulary & vocabulary) { return vocabulary.size; }
 llama_token otherwise_end(const Vocabulary & vocabulary) { return vocabulary.size + 1; }
 
-// A control token has no text here, so only its id matches it. With no exact way to tokenize,
-// llguidance allows every way to spell a fixed text.
+// Describes the vocabulary to llguidance. A control token is given no text, so that a grammar can
+// match it only by its id. llguidance gets no function to tokenize with, and therefore allows every
+// sequence of tokens that spells a fixed text.
 std::shared_ptr<void> new_tokenizer(const Api & api, const Vocabulary & vocabulary) {
     std::string bytes;
     std::vector<uint32_t> lengths;
@@ -110,7 +115,7 @@ std::shared_ptr<void> new_tokenizer(const Api & api, const Vocabulary & vocabula
     return {tokenizer, api.free_tokenizer};
 }
 
-// The rest of llguidance's report quotes the grammar, or its own state.
+// Picks the cause out of llguidance's error report, whose rest quotes the grammar or its own state.
 std::string_view cause_in(std::string_view report) {
     for (const char * rest : {"\n<non-verbose", " Enable '"}) {
         report = report.substr(0, report.find(rest));
@@ -127,12 +132,12 @@ std::string_view cause_in(std::string_view report) {
     return report.substr(0, report.find_last_not_of('.') + 1);
 }
 
-// What never changes, and so is shared among clones.
+// The part of a matcher that never changes, and that its clones share.
 struct Compiled {
     const Api api;
     const Vocabulary & vocabulary;
     const std::string subject;
-    const Owned start;  // a matcher that is only ever cloned
+    const Owned start;  // a matcher at the start of the text, which is only ever cloned
 };
 
 class LarkMatcher : public Constraint {
@@ -162,31 +167,31 @@ public:
                               token, " here; allowed() tells which tokens it does");
         }
         if (vocabulary.ends_generation(token)) return;
-        words.clear();
+        mask_bits.clear();
         check(api.consume(matcher.get(), token));
     }
 
     void reset() override {
         matcher.reset(api.clone_matcher(compiled->start.get()));
-        words.clear();
+        mask_bits.clear();
     }
 
     std::unique_ptr<Constraint> clone() const override {
         auto copy = std::make_unique<LarkMatcher>(compiled, matcher.get());
-        copy->words = words;
+        copy->mask_bits = mask_bits;
         return copy;
     }
 
 private:
     bool bit(llama_token token) {
-        if (words.empty()) compute_mask();
-        return words[token / 32] >> token % 32 & 1;
+        if (mask_bits.empty()) compute_mask();
+        return mask_bits[token / 32] >> token % 32 & 1;
     }
 
     void compute_mask() {
         std::vector<uint32_t> computed(otherwise_end(vocabulary) / 32 + 1);
         check(api.compute_mask(matcher.get(), computed.data(), computed.size() * sizeof(uint32_t)));
-        words = std::move(computed);
+        mask_bits = std::move(computed);
     }
 
     void check(int32_t status) {
@@ -201,7 +206,9 @@ private:
     const Api & api;
     const Vocabulary & vocabulary;
     Owned matcher;
-    std::vector<uint32_t> words;  // the mask, once it is known: the draft and the draw share it
+    // A bit for each token that is allowed next, or empty until that is needed. It is kept so that
+    // drafting and sampling at one place compute it only once.
+    std::vector<uint32_t> mask_bits;
 };
 
 }  // namespace
@@ -209,7 +216,8 @@ private:
 std::unique_ptr<Constraint> lark_constraint(const Vocabulary & vocabulary, const char * library,
                                             const char * lark, const char * subject) {
     const Api api(library);
-    // A race builds it twice. A lock held for that long could be inherited by a forked child.
+    // Two threads may both build the tokenizer, which does no harm. A lock would be held for so
+    // long that a forked child could inherit it.
     std::shared_ptr<void> tokenizer = std::atomic_load(&vocabulary.llguidance_tokenizer);
     if (!tokenizer) {
         tokenizer = new_tokenizer(api, vocabulary);

@@ -12,6 +12,7 @@ namespace {
 // Work is counted, not timed, so that a grammar passes or fails alike on every machine.
 // A unit is one comparison: about a nanosecond.
 constexpr size_t MAX_WORK = 200'000'000, WORK_PER_ITEM = 64, WORK_PER_SET = 1024;
+// Unused frames are dropped once the frames have doubled in size, and grown by SPARE_FRAME_BYTES.
 constexpr size_t MAX_FRAME_BYTES = 64 << 20, BYTES_PER_SET = 80, SPARE_FRAME_BYTES = 64 << 10;
 
 }  // namespace
@@ -58,9 +59,9 @@ Lookahead::Lookahead(const Program & program, Position & position)
     }
     if (position.bytes_in_use > MAX_FRAME_BYTES) {
         throw PythonError("GrammarError", "the rules that are open in this text pass the limit of ",
-                      MAX_FRAME_BYTES >> 20, " MiB; use repetition (*) in place of recursion");
+                          MAX_FRAME_BYTES >> 20, " MiB; use repetition (*) in place of recursion");
     }
-    row_of(position.items);
+    row_of(position.items);  // this becomes the row `start`
 }
 
 Lookahead::Row Lookahead::after_text(Row row, std::string_view text) {
@@ -94,7 +95,7 @@ Lookahead::Row Lookahead::row_of(Items items) {
     return row;
 }
 
-// Reads any byte, or any token, from `first` to `last`.
+// The row after reading any byte, or any token, in the range from `first` to `last`.
 Lookahead::Row Lookahead::step(Row row, Op op, int32_t first, int32_t last) {
     const Items & readers = expanded(row).readers;
     spend(WORK_PER_ITEM + 2 * readers.size());
@@ -123,7 +124,8 @@ const Lookahead::Expansion & Lookahead::expanded(Row row) {
     std::map<int32_t, Items> callers;  // by the rule's first state
     while (!todo.empty() || !callers.empty()) {
         if (todo.empty()) {
-            // Rules are numbered callers first, so no one else will call the lowest one here.
+            // Calls are made last, so that all the callers of a rule share its frame. Rules are
+            // numbered callers first, so the lowest rule that waits cannot get another caller.
             auto call = callers.extract(callers.begin());
             spend(WORK_PER_SET / 2 + call.mapped().size() * WORK_PER_ITEM);
             reach({call.key(), position.frames.number(std::move(call.mapped()))});
@@ -153,8 +155,8 @@ const Lookahead::Expansion & Lookahead::expanded(Row row) {
 void Lookahead::spend(size_t work) {
     if ((spent += work) > MAX_WORK) {
         throw PythonError("GrammarError", "matching one token passes the limit of ", MAX_WORK,
-                      " steps: the grammar can read this text in too many ways. Make its "
-                      "alternatives begin differently, or use fewer of them");
+                          " steps: the grammar can read this text in too many ways. Make its "
+                          "alternatives begin differently, or use fewer of them");
     }
 }
 

@@ -1,4 +1,9 @@
-// What a model and a context would allocate, by llama.cpp's own count.
+// Finds how much memory a model and a context would take, without allocating it.
+//
+// With `no_alloc`, llama.cpp reads the file's header, plans the cache and the graphs, and sizes
+// each buffer, but allocates none. Its own breakdown then gives one row for each type of buffer. On
+// a CPU, for example, the row for plain host memory has the bytes of the weights, of the cache and
+// of the compute buffer. With layers on a GPU there is another row, which names that device.
 #include <dlfcn.h>
 
 #include <map>
@@ -12,13 +17,15 @@ struct Bytes {
     size_t model, context, compute;
 };
 
-// llama_get_memory_breakdown is exported, but as C++, and its header is not installed.
+// llama_get_memory_breakdown is exported, but with C++ linkage, and its header is not installed. So
+// it is found by its mangled name, and `Bytes` mirrors the struct that it returns.
 using Breakdown = std::map<ggml_backend_buffer_type_t, Bytes>;
 const auto breakdown = reinterpret_cast<Breakdown (*)(const llama_context *)>(
     dlsym(RTLD_DEFAULT, "_Z26llama_get_memory_breakdownPK13llama_context"));
 
-// An accelerator such as BLAS shares the CPU's compute buffer, and a dry run counts that buffer once
-// for each of them. The CPU itself takes a GPU's pinned memory instead, if there is any.
+// How many times the dry run has counted this type's compute buffer. The CPU and each accelerator,
+// such as BLAS, share one buffer, and it is counted once for each of them. But if a GPU offers
+// pinned memory, the CPU uses that instead.
 size_t times_counted(ggml_backend_buffer_type_t type, const Breakdown & all) {
     size_t accelerators = 0;
     bool pinned = false;
@@ -54,5 +61,6 @@ size_t pyllama_dry_run(const char * path, llama_model_params model_params,
     }
     return count;
 } catch (const std::exception &) {
-    return 0;  // if the file or the settings are at fault, the real attempt says so
+    // If the file or the settings are at fault, the real attempt will report that.
+    return 0;
 }

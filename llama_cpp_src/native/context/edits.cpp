@@ -61,7 +61,7 @@ bool Context::can_shift(int32_t seq) const {
 }
 
 // The tokens after the range are replayed by the next decode. With `approximate`, their cells are
-// shifted down instead where that is possible, which is quick but leaves them as they were computed.
+// shifted down instead where that is possible, which is quick but not exact.
 void Context::remove(int32_t seq, int32_t start, int32_t stop, bool approximate) {
     Sequence & held = cache.sequence(seq);
     stop = std::min(stop, held.length());

@@ -62,8 +62,8 @@ private:
     int open_loans = 0;
     int32_t pending_seq = -1;
     std::unordered_map<int32_t, SavedState> last_saves;  // by sequence
-    std::vector<size_t> hashes_before_load;              // by sequence
-    double work_at_resync = 0;   // the sum of llama.cpp's performance counters at the last resync
+    std::vector<size_t> hashes_before_load;  // by sequence
+    double work_at_resync = 0;  // the sum of llama.cpp's performance counters at the last resync
     bool work_explained = true;  // whether a call that we saw may have changed them since then
 };
 

@@ -44,12 +44,12 @@ llama_pos MediaTable::position(const Tokens & tokens, int32_t index) const {
 }
 
 int32_t MediaTable::length(const Tokens & tokens, llama_pos last) const {
-    int32_t lag = 0;  // of positions behind indices
+    int32_t lag = 0;  // how far positions have fallen behind indices
     const int32_t stop = by_id.empty() ? 0 : tokens.size();
     for (int32_t at = 0; at < stop && at - lag <= last; at++) {
         if (!is_media(tokens[at])) continue;
         const pyllama_media & media = *by_id.at(tokens[at]);
-        if (last < at - lag + media.last_position) break;
+        if (last < at - lag + media.last_position) break;  // the cache has only part of the chunk
         if (last < at - lag + media.n_positions) return at + media.count;
         lag += media.count - media.n_positions;
         at += media.count - 1;

@@ -1,7 +1,14 @@
-// The media chunks that a context's sequences hold, and where tokens lie among them.
+// The media chunks, which are tiles of pictures, that a context's sequences hold.
 //
-// A token's index is its place in the sequence, and the cell that it takes. Its position is what
-// llama.cpp goes by. With M-RoPE a picture takes many cells and few positions, so the two differ.
+// A token's *index* is its place in the sequence, and each index takes one cell of the cache. Its
+// *position* is what llama.cpp goes by. With M-RoPE a chunk takes many cells and few positions, so
+// the two differ. Here a chunk with the id -2 has 4 tokens and takes 2 positions:
+//
+//     tokens    15  16  -2  -2  -2  -2  17
+//     index      0   1   2   3   4   5   6
+//     position   0   1   (2 and 3)       4
+//
+// So position(tokens, 6) is 4, length(tokens, 4) is 7, and round_down(tokens, 5) is 2.
 #pragma once
 
 #include <unordered_map>
@@ -23,11 +30,13 @@ public:
 
     // The chunk that these tokens start with. Throws unless they have all of it.
     const pyllama_media & chunk_at(const llama_token * tokens, size_t count) const;
-    // `length`, or the start of the chunk that it would cut.
+    // `length` itself, unless a cut there would split a chunk. Then it is the start of that chunk.
     int32_t round_down(const llama_token * tokens, int32_t length) const;
+    // Throws if a cut at `length` would split a chunk.
     void check_cut(const Tokens & tokens, int32_t length) const;
+    // The position of the token at `index`, which may be past the end of `tokens`.
     llama_pos position(const Tokens & tokens, int32_t index) const;
-    // How many of the tokens a cache has whose highest position is `last`.
+    // How many of the tokens a cache holds, given that its highest position is `last`.
     int32_t length(const Tokens & tokens, llama_pos last) const;
 
 private:

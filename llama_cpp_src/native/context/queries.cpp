@@ -74,7 +74,8 @@ void pyllama_query_add_media(pyllama_context * context, const pyllama_media * me
 bool pyllama_query_drop_unused_media(pyllama_context * context, llama_token id) {
     Cache & cache = context_of(context).cache;
     for (const Sequence & held : cache.sequences) {
-        if (std::find(held.tokens.begin(), held.tokens.end(), id) != held.tokens.end()) return false;
+        const std::vector<llama_token> & tokens = held.tokens;
+        if (std::find(tokens.begin(), tokens.end(), id) != tokens.end()) return false;
     }
     cache.media.drop(id);
     return true;

@@ -1,5 +1,6 @@
-// A compute buffer takes no memory until a batch writes to it, so the kernel reports it as free.
-// This counts what all contexts have yet to write to, so that a new one does not rely on it too.
+// A compute buffer takes no memory until a batch writes to it, so the kernel reports that memory as
+// free. This counts the bytes that all contexts have yet to write to, so that the check whether a
+// new context fits does not count on the same memory.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +15,7 @@ public:
     ReservedMemory(const ReservedMemory &) = delete;
     ~ReservedMemory() { total -= left; }
 
-    // A batch writes to about the share of the buffer that it takes of a micro-batch.
+    // A batch that fills half a micro-batch writes to about half the buffer, and so on.
     void used(size_t tokens, size_t n_ubatch) {
         const size_t unwritten = whole / n_ubatch * (n_ubatch - std::min(tokens, n_ubatch));
         if (unwritten >= left) return;

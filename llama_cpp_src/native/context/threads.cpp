@@ -9,7 +9,8 @@
 namespace pyllama {
 namespace {
 
-// Between readings, so that tiny graphs do not pay for them. It is also the shortest gap that is a pause.
+// The least time between readings, so that tiny graphs do not pay for them. After a longer pause
+// between computations, a new reading is taken, so that the pause is not measured.
 constexpr double INTERVAL = 0.02;
 
 double now() {
@@ -20,7 +21,7 @@ double now() {
 }  // namespace
 
 void Threads::before_compute() {
-    // A count that was set through the raw API is the user's own too.
+    // A count that the user has set through the raw API ends the adapting.
     adaptive = adaptive && llama_n_threads(context) == policy.count() &&
                llama_n_threads_batch(context) == policy.count();
     if (!adaptive) {
@@ -28,7 +29,8 @@ void Threads::before_compute() {
             std::max(llama_n_threads(context), llama_n_threads_batch(context)));
     }
     if (!std::exchange(started, true)) policy.start(now(), cpu_times::cores_left(policy.count()));
-    apply();  // every time, because this may be another thread, or its team may have been released
+    // This is needed every time: the caller may be another thread, or have released its team.
+    apply();
     if (policy.wants_free_cores(now())) look_for_free_cores();
     if (policy.count() > 1 && now() - computed_at > INTERVAL) last = read();
 }
@@ -61,7 +63,8 @@ void Threads::apply() {
     const int count = policy.count();
     if (count == llama_n_threads(context)) return;
     llama_set_n_threads(context, count, count);
-    if (count == 1) openmp::release_team();  // ggml no longer enters OpenMP, which would trim it
+    // With one thread ggml never enters OpenMP, which would therefore keep its idle workers.
+    if (count == 1) openmp::release_team();
     last = last_look = read();
     spare_at_last_look = cpu_times::spare();
 }

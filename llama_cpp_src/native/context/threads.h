@@ -1,4 +1,5 @@
-// How many threads a context computes with: it measures, and does as ThreadPolicy decides.
+// Sets how many threads a context computes with. It takes the measurements, and ThreadPolicy
+// decides.
 #pragma once
 
 #include "context/thread_policy.h"
@@ -9,7 +10,7 @@ namespace pyllama {
 
 class Threads {
 public:
-    // Unless `adaptive`, the counts that the context was made with are obeyed.
+    // Unless `adaptive` is set, the context keeps the thread counts that it was made with.
     Threads(llama_context * context, bool adaptive)
         : context(context), adaptive(adaptive && llama_n_threads(context) > 1),
           policy(llama_n_threads(context)) {}
@@ -32,8 +33,8 @@ private:
     bool started = false;
     ThreadPolicy policy;
     double computed_at = -INFINITY;
-    Reading last;
-    Reading last_look;  // for free cores
+    Reading last;       // the reading from which waiting is measured
+    Reading last_look;  // the reading from which free cores are measured
     double spare_at_last_look = 0;
 };
 

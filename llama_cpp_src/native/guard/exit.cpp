@@ -14,7 +14,8 @@ struct Registry {
 };
 
 Registry * registry = [] {
-    // What a child inherits is the parent's to free, and may be frozen in mid-call.
+    // A forked child starts with an empty list. The objects that it inherits are the parent's to
+    // free, and another thread may have been in the middle of using them.
     pthread_atfork(nullptr, nullptr, [] { registry = new Registry; });
     return new Registry;
 }();

@@ -1,5 +1,5 @@
-// Frees the models and contexts that no finalizer did, such as those that a daemon thread holds.
-// The Metal back end aborts at exit if any of its buffers is left.
+// A base class for models and contexts. At exit it frees those that no finalizer did, such as those
+// that a daemon thread holds, because the Metal back end aborts if any of its buffers is left.
 #pragma once
 
 namespace pyllama {

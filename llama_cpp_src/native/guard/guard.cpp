@@ -20,37 +20,41 @@ namespace {
 
 // Checking for signals needs the GIL, and getting it from a busy thread takes 5 ms.
 constexpr auto SIGNAL_INTERVAL = 100ms;
-// A raw call may never reach a point where we can stop it; exit does not wait for ever.
+// How long exit waits for other threads' calls. A raw call may never reach a point where it stops.
 constexpr auto EXIT_PATIENCE = 3s;
+// No more of llama.cpp's log is added to an error message once it has this many bytes.
 constexpr size_t MAX_ERROR_LOG = 1500;
 
 thread_local Call * innermost = nullptr;
-thread_local int own_in_flight = 0;
-std::atomic<int> in_flight{0};
+thread_local int in_flight_on_this_thread = 0;
+std::atomic<int> in_flight{0};  // how many calls are running native code, on all threads
 std::atomic<bool> exiting{false};
 pthread_t main_thread;
-steady_clock::time_point next_signal_check;  // the main thread's alone
+steady_clock::time_point next_signal_check;  // used only by the main thread
 PyObject * find_error_type = nullptr;
 
 bool on_main_thread() { return pthread_equal(pthread_self(), main_thread); }
 bool must_stop() { return exiting && !on_main_thread(); }
 
+// Once exit has begun, any other thread sleeps here for good. If it asked for the GIL instead,
+// CPython would end it by unwinding its stack, which crashes in C++.
 void stop_here_at_exit() {
     if (!must_stop()) return;
-    in_flight -= own_in_flight;
+    in_flight -= in_flight_on_this_thread;
     for (;;) pause();
 }
 
 void enter_native() {
-    // Counted before the flag is read: either exit sees this call, or this call sees exit.
-    own_in_flight++;
+    // The call is counted before `exiting` is read, so either exit sees the call and waits for it,
+    // or the call sees exit and stops.
+    in_flight_on_this_thread++;
     in_flight++;
     stop_here_at_exit();
 }
 
 void leave_native() {
     stop_here_at_exit();
-    own_in_flight--;
+    in_flight_on_this_thread--;
     in_flight--;
 }
 
@@ -74,13 +78,16 @@ PyObject * to_python(const PythonError::Strings & texts) {
 
 }  // namespace
 
+// ggml's abort callback. If it returns, ggml aborts the process.
 void throw_assertion(const char * message) {
     if (assertions_throw) throw std::runtime_error(message);
     if (!innermost || openmp::in_parallel_region()) {
-        fprintf(stderr, "%s\n", message);  // nothing can be unwound from here: ggml aborts next
+        // No wrapper would catch an exception from here, so all that is left is to say why.
+        fprintf(stderr, "%s\n", message);
         return;
     }
-    // Recorded first, because llama.cpp catches exceptions in places and returns as if all is well.
+    // The error is recorded before it is thrown, because llama.cpp catches exceptions in places and
+    // then returns as if all were well.
     innermost->error_type = "NativeError";
     innermost->error_message = message;
     throw std::runtime_error(message);
@@ -97,7 +104,8 @@ Call::~Call() = default;
 Call * Call::current() { return innermost; }
 
 void Call::record_exception() {
-    // No exception object means CPython is ending this thread; swallowing that aborts the process.
+    // If there is no exception object, CPython is ending this thread by unwinding it. To swallow
+    // that would abort the process.
     if (!std::current_exception()) throw;
     error_type = "NativeError";
     try {
@@ -173,17 +181,19 @@ void pyllama_install_guard(uintptr_t error_type_finder, uintptr_t log_sink, uint
     find_error_type = reinterpret_cast<PyObject *>(error_type_finder);
     main_thread = (pthread_t) main_ident;
     Call::current()->with_python([&] {
-        // Never released: calls still arrive while the interpreter tears its modules down.
+        // These are never released, as calls still arrive while the interpreter tears down modules.
         Py_INCREF(find_error_type);
         Py_INCREF(reinterpret_cast<PyObject *>(log_sink));
         return true;
     });
     logs::install(reinterpret_cast<PyObject *>(log_sink));
-    adapter_list_lock();  // after the log's, so that fork() takes the two in the order we do
+    // The first use registers this lock with fork(). That must follow the log's lock, so that
+    // fork() takes the two in the order that we do: the adapter list's first.
+    adapter_list_lock();
     ggml_set_abort_callback(throw_assertion);
     pthread_atfork(nullptr, nullptr, [] {
         main_thread = pthread_self();
-        in_flight = own_in_flight;
+        in_flight = in_flight_on_this_thread;
     });
 }
 
@@ -192,10 +202,10 @@ void pyllama_begin_exit(void) {
     exiting = true;
     logs::mute();
     const auto deadline = steady_clock::now() + EXIT_PATIENCE;
-    while (in_flight > own_in_flight && steady_clock::now() < deadline) {
+    while (in_flight > in_flight_on_this_thread && steady_clock::now() < deadline) {
         std::this_thread::sleep_for(1ms);
     }
-    // After Python's finalizers, and unless some call might still be using what is left.
+    // This runs after Python's finalizers. A call that did not stop might still use what is left.
     Py_AtExit([] {
         if (in_flight == 0) FreedAtExit::free_all();
     });

@@ -26,7 +26,8 @@ struct Line {
 };
 
 PyObject * sink = nullptr;
-std::mutex & lock = *new std::mutex;  // leaked, to outlive the libraries' static destructors
+// These two are never destroyed, because the libraries' static destructors may still log.
+std::mutex & lock = *new std::mutex;
 std::vector<Line> & waiting = *new std::vector<Line>;
 std::atomic<bool> any_waiting{false}, muted{false};
 
@@ -45,11 +46,12 @@ void keep(Line line) {
 
 void collect(ggml_log_level level, const char * fragment, void *) {
     if (Call * call = Call::current(); call && call->stops_at_log && call->interrupted()) {
-        call->stops_at_log = false;  // llama.cpp logs this very exception
+        // llama.cpp will log the exception below, and that line must not throw again.
+        call->stops_at_log = false;
         throw std::runtime_error("interrupted");
     }
     if (muted) return;
-    thread_local Line partial;  // per thread, or two threads' fragments would interleave
+    thread_local Line partial;  // one for each thread, so that fragments do not interleave
     if (level != GGML_LOG_LEVEL_CONT) partial.level = level;
     for (; *fragment; fragment++) {
         if (*fragment == '\n') {

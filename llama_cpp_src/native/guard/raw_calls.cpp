@@ -8,7 +8,7 @@
 namespace pyllama {
 namespace {
 
-// Neither is ever destroyed, as objects are still freed at exit.
+// These two are never destroyed, because lenders are still being freed at exit.
 auto & lenders = *new std::unordered_map<const void *, Lender *>;
 std::mutex & lock = *[] {
     // A child must not inherit the lock from a thread that it does not have.

@@ -1,5 +1,10 @@
-// Tells a safe object about the raw calls that change it, as they happen, so that its records are
-// right inside a `pointer()` block too, and a call that only reads costs nothing.
+// Tells a context or a sampler about the raw calls that change it, as they happen. Its records are
+// therefore right even inside a `pointer()` block, and a call that only reads costs nothing.
+//
+// Say that Python calls `lib.llama_memory_seq_rm(memory, 0, 6, -1)`. At compile time, the guard has
+// found that function in WATCHED, and has put a RawCall into its wrapper. `begin` looks up which
+// Lender watches `memory`, and calls its `before`. Once llama.cpp has returned, `end` calls its
+// `after`, which can read the arguments and the result.
 #pragma once
 
 #include <array>
@@ -20,7 +25,7 @@ enum class Change {
 struct Watched {
     std::string_view function;
     Change change;
-    int target = 0;  // the argument that is changed
+    int target = 0;  // the index of the argument that points to the changed object
 };
 
 inline constexpr Watched WATCHED[] = {
@@ -65,6 +70,7 @@ inline constexpr Watched WATCHED[] = {
     {"llama_sampler_chain_remove", Change::REMOVE_STAGE},
 };
 
+// `wrapper` is the name of CFFI's wrapper, such as "_cffi_f_llama_decode".
 constexpr Watched watched(std::string_view wrapper) {
     wrapper.remove_prefix(std::string_view("_cffi_f_").size());
     for (const Watched & each : WATCHED) {
@@ -73,7 +79,7 @@ constexpr Watched watched(std::string_view wrapper) {
     return {"", Change::NONE};
 }
 
-// An argument or a result, of whatever type.
+// An argument or a result. Only the member that suits its C type is set.
 struct RawValue {
     const void * pointer = nullptr;
     int64_t number = 0;
@@ -101,12 +107,13 @@ struct RawCall {
     void end(RawValue returned);  // not reached if the call throws
 };
 
-// Stands in for a RawCall in all other wrappers, where it compiles to nothing.
+// Stands in for a RawCall in the wrappers of all other functions. It is never called.
 struct UnwatchedCall {
     void begin(const Watched &, const RawCall::Arguments &);
     void end(RawValue);
 };
 
+// An object that lends raw pointers, and is told of each watched call on one of them.
 class Lender {
 public:
     Lender() = default;

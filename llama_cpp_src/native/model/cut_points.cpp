@@ -22,7 +22,7 @@ std::string_view take_character(std::string_view & text) {
 
 CutPoints::CutPoints(const llama_vocab * vocab, int32_t size) {
     const bool spells_bytes = llama_vocab_type(vocab) == LLAMA_VOCAB_TYPE_SPM;
-    if (spells_bytes) alphabet.insert(" ");  // which tokens have as U+2581
+    if (spells_bytes) alphabet.insert(" ");  // tokens spell a space as U+2581
     for (llama_token token = 0; token < size; token++) {
         std::string_view spelling = llama_vocab_get_text(vocab, token);
         const int32_t attributes = llama_vocab_get_attr(vocab, token);
@@ -31,13 +31,16 @@ CutPoints::CutPoints(const llama_vocab * vocab, int32_t size) {
         }
         while (spells_bytes && !spelling.empty()) alphabet.insert(take_character(spelling));
     }
-    // Not a stable sort: tokens of one length must come in the order that llama.cpp gives them.
+    // This is the unstable sort that llama.cpp uses, so that tokens of equal length come out in the
+    // same order as there. The order decides which of two overlapping tokens is found.
     std::sort(longest_first.begin(), longest_first.end(), [](const Token & a, const Token & b) {
         return a.spelling.size() > b.spelling.size();
     });
 }
 
 std::vector<std::string_view> CutPoints::find(std::string_view text, bool parse_special) const {
+    // Like llama.cpp, take the special tokens longest first. Each is looked for only in the
+    // stretches of text that no earlier token has claimed.
     std::vector<std::string_view> found, unclaimed{text}, remaining;
     for (const auto & [spelling, attributes] : longest_first) {
         if (!parse_special && (attributes & CONTROL)) continue;

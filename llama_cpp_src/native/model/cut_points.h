@@ -1,5 +1,11 @@
-// Finds what llama.cpp always tokenizes apart from its neighbours: special tokens, and characters
-// that SentencePiece spells in bytes. It takes time by the square of their number in a text.
+// Finds the places where a long text can be cut without changing its tokens.
+//
+// llama.cpp always tokenizes two things apart from their neighbours: special tokens, and characters
+// that a SentencePiece vocabulary can only spell in bytes. Its time grows with the square of their
+// number in a text, so tokenize.cpp gives it the text in parts that are cut at these points.
+//
+// In "<|im_start|>user\nHi<|im_end|>", with `parse_special`, the cut points are "<|im_start|>" and
+// "<|im_end|>". Without it there are none, because those are then plain text.
 #pragma once
 
 #include <string_view>
@@ -10,12 +16,13 @@
 
 namespace pyllama {
 
-// Immutable, and so safe from any thread.
+// It never changes, so any thread may use it.
 class CutPoints {
 public:
     CutPoints(const llama_vocab * vocab, int32_t size);
 
-    // Their places in `text`, in order. Control tokens count only with `parse_special`.
+    // The cut points, in order, as views into `text`. Control tokens count only with
+    // `parse_special`.
     std::vector<std::string_view> find(std::string_view text, bool parse_special) const;
 
 private:
@@ -23,8 +30,10 @@ private:
         std::string_view spelling;
         int32_t attributes;
     };
-    std::vector<Token> longest_first;
-    std::unordered_set<std::string_view> alphabet;  // of all tokens; empty unless SentencePiece
+    std::vector<Token> longest_first;  // the special tokens
+    // Every character that occurs in some token. It is empty unless the vocabulary is
+    // SentencePiece.
+    std::unordered_set<std::string_view> alphabet;
 };
 
 }  // namespace pyllama

@@ -9,7 +9,8 @@
 namespace pyllama {
 namespace {
 
-// A load reports once per tensor, and each report to Python waits for the GIL.
+// llama.cpp reports progress once per tensor, and each report to Python waits for the GIL. So
+// Python hears of it only in steps of this size.
 constexpr float PROGRESS_STEP = 0.01f;
 
 struct Progress {
@@ -27,7 +28,8 @@ bool report(float done, void * data) {
     return call->call_python(progress.callback, "d", double(done));
 }
 
-// llama.cpp fails to load by returning null, by throwing or by asserting.
+// llama.cpp may fail to load by returning null, by throwing or by asserting. Each of the three
+// becomes a ModelLoadError.
 template <class Load> auto load_or_refuse(const char * path, Load load) {
     std::string cause;
     try {
@@ -35,7 +37,8 @@ template <class Load> auto load_or_refuse(const char * path, Load load) {
     } catch (const std::exception & error) {
         cause = std::string(": ") + error.what();
     }
-    throw PythonError("ModelLoadError", "cannot load ", path, cause, Call::current()->logged_errors());
+    throw PythonError("ModelLoadError", "cannot load ", path, cause,
+                      Call::current()->logged_errors());
 }
 
 }  // namespace
@@ -76,9 +79,9 @@ pyllama_model * pyllama_model_load(const char * path, llama_model_params params,
     params.progress_callback = report;
     params.progress_callback_user_data = &progress;
     std::string overrides;
-    struct Listen {
-        ~Listen() { Call::current()->override_log = nullptr; }
-    } listen;
+    struct StopListening {
+        ~StopListening() { Call::current()->override_log = nullptr; }
+    } stop_listening;
     Call::current()->override_log = &overrides;
     Model * model = load_or_refuse(path, [&]() -> Model * {
         llama_model * weights = llama_model_load_from_file(path, params);
@@ -93,9 +96,9 @@ pyllama_model * pyllama_model_load(const char * path, llama_model_params params,
     return model;
 }
 
-void pyllama_projector_load(pyllama_model * head, const char * path, int32_t n_threads, bool use_gpu,
-                            int32_t max_image_tokens) {
-    Model & model = *static_cast<Model *>(head);
+void pyllama_projector_load(pyllama_model * visible, const char * path, int32_t n_threads,
+                            bool use_gpu, int32_t max_image_tokens) {
+    Model & model = *static_cast<Model *>(visible);
     model.projector = load_or_refuse(path, [&] {
         model.own_projector =
             std::make_unique<Projector>(model.raw, path, n_threads, use_gpu, max_image_tokens);

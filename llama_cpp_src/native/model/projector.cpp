@@ -49,7 +49,9 @@ Projector::~Projector() {
     if (raw) mtmd_free(raw);
 }
 
-// mtmd has no abort callback. This one ends the graph early, and mtmd then reports success.
+// mtmd has no abort callback, so this is its evaluation callback. ggml first asks whether we want
+// to see a node, and we do for each matrix multiplication. Returning false after one ends the graph
+// early. mtmd then reports success, so `stopped` records what really happened.
 bool Projector::between_operations(ggml_tensor * node, bool asking, void * data) {
     Projector & self = *static_cast<Projector *>(data);
     if (asking) return self.stopped || node->op == GGML_OP_MUL_MAT;
@@ -57,16 +59,18 @@ bool Projector::between_operations(ggml_tensor * node, bool asking, void * data)
     return !self.stopped;
 }
 
-void Projector::encode(const mtmd_input_chunk * chunk, pyllama_media & media, const int32_t * abort) {
+void Projector::encode(const mtmd_input_chunk * chunk, pyllama_media & media,
+                       const int32_t * abort) {
     if (const pid_t holder = holding_process; holder && holder != getpid()) {
-        throw PythonError("OwnershipError", "the process was forked while this model was encoding a "
-                          "picture, so it can encode no more here; load it again");
+        throw PythonError("OwnershipError", "the process was forked while this model was encoding "
+                          "a picture, so it can encode no more here; load it again");
     }
     if (holding_thread == std::this_thread::get_id()) {
         throw PythonError("BusyError", "a signal handler cannot encode a picture in the middle of "
                           "another; do it after the handler has returned");
     }
-    // The GPU first: a signal handler in the middle of a decode has that one already.
+    // The GPU's lock is taken first. A signal handler in the middle of a decode already holds that
+    // one, so the other order could deadlock.
     std::unique_lock gpu(*gpu_lock, std::defer_lock);
     while (on_gpu && !gpu.try_lock_for(POLL)) stop_if(should_stop(abort));
     std::unique_lock turn(lock, std::defer_lock);
@@ -76,7 +80,8 @@ void Projector::encode(const mtmd_input_chunk * chunk, pyllama_media & media, co
         ~Holder() { self.holding_thread = std::thread::id(), self.holding_process = 0; }
     } holder{*this};
     holding_process = getpid(), holding_thread = std::this_thread::get_id();
-    if (__atomic_load_n(&media.encoded, __ATOMIC_ACQUIRE)) return;  // by the thread before
+    // Another thread may have encoded this chunk while we waited for the lock.
+    if (__atomic_load_n(&media.encoded, __ATOMIC_ACQUIRE)) return;
 
     openmp::require_team(n_threads);
     abort_flag = abort;
@@ -84,7 +89,8 @@ void Projector::encode(const mtmd_input_chunk * chunk, pyllama_media & media, co
     const int32_t status = mtmd_encode_chunk(raw, chunk);
     stop_if(stopped);
     if (status != 0 || mtmd_input_chunk_get_n_tokens(chunk) != size_t(media.count)) {
-        throw PythonError("NativeError", "cannot encode a picture", Call::current()->logged_errors());
+        throw PythonError("NativeError", "cannot encode a picture",
+                          Call::current()->logged_errors());
     }
     const float * first = mtmd_get_output_embd(raw), * last = first + media.count * width;
     if (!std::all_of(first, last, [](float value) { return std::isfinite(value); })) {
@@ -97,6 +103,7 @@ void Projector::encode(const mtmd_input_chunk * chunk, pyllama_media & media, co
 
 }  // namespace pyllama
 
+// Asking mtmd with a start of 0 and of 1 gives each token's offsets and factors (pyllama_media).
 void pyllama_media_positions(const mtmd_input_chunk * chunk, int32_t * positions) {
     const mtmd_image_tokens * tokens = mtmd_input_chunk_get_tokens_image(chunk);
     for (size_t row = 0; row < mtmd_input_chunk_get_n_tokens(chunk); row++) {

@@ -1,4 +1,5 @@
-// A model's multimodal projector. Any thread may tokenize with it; one at a time encodes.
+// A model's multimodal projector, which turns pictures into embeddings. Any thread may cut a
+// picture into tiles with it, but only one at a time encodes.
 #pragma once
 
 #include <sys/types.h>
@@ -29,10 +30,11 @@ private:
     const bool on_gpu;
     const int32_t n_threads;
     std::timed_mutex lock;  // mtmd has one graph and one output buffer
+    // Who holds `lock`. A forked child or a signal handler that waited for it would wait for ever.
     std::atomic<pid_t> holding_process{0};
     std::atomic<std::thread::id> holding_thread;
     const int32_t * abort_flag = nullptr;
-    bool stopped = false;
+    bool stopped = false;  // the graph in progress has been ended early
 };
 
 }  // namespace pyllama

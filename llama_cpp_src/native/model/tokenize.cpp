@@ -1,4 +1,8 @@
 // Text to tokens and back.
+//
+// llama.cpp's tokenizers fail on two kinds of long text. A long unbroken run, such as 30,000
+// letters, overflows the stack, so such a text is tokenized on a thread with a larger one. And many
+// special tokens take quadratic time, so such a text is tokenized in parts (cut_points.h).
 #include "guard/guard.h"
 
 #include <pthread.h>
@@ -14,10 +18,10 @@ namespace pyllama {
 namespace {
 
 // Several tokenizers match with std::regex, which recurses once per character of a match and takes
-// about 320 bytes of stack each time. So text with a long run gets a thread with a stack to suit.
+// about 320 bytes of stack each time. These limits are on a run's length in bytes.
 constexpr size_t MAX_RUN = 1'000'000;
-constexpr size_t MAX_QUADRATIC_RUN = 4096;  // a few patterns scan a run again from each character
-constexpr size_t RUN_FOR_ANY_STACK = 128;
+constexpr size_t MAX_QUADRATIC_RUN = 4096;  // for patterns that rescan a run from each character
+constexpr size_t RUN_FOR_ANY_STACK = 128;   // a run this short needs no thread of its own
 constexpr size_t STACK_PER_BYTE = 1024, STACK_BASE = 1 << 20;
 
 constexpr size_t POINTS_PER_PART = 64;
@@ -37,7 +41,8 @@ size_t space_length(std::string_view text) {
     return first == ' ' || (first >= '\t' && first <= '\r');
 }
 
-// The longest stretch of each class in a text, in bytes. A match spans two stretches at most.
+// The longest run of each class of characters in a text, in bytes. One match of a tokenizer's
+// pattern spans two runs at most.
 struct Runs {
     size_t word = 0, space = 0, digits = 0;
 };
@@ -46,7 +51,8 @@ Runs longest_runs(std::string_view text, bool space_joins_words) {
     Runs longest, run;
     while (!text.empty()) {
         const size_t space = space_length(text), step = std::max<size_t>(space, 1);
-        // Some patterns take wide spaces among letters, and slashes among line ends.
+        // Some patterns match wide spaces as part of a word, and slashes as part of a run of line
+        // ends.
         const bool in_word = space != 1 || (space_joins_words && text[0] == ' ');
         const bool in_space = space > 0 || (run.space > 0 && text[0] == '/');
         run.word = in_word ? run.word + step : 0;
@@ -61,11 +67,11 @@ Runs longest_runs(std::string_view text, bool space_joins_words) {
 
 void limit_run(size_t run, size_t limit, const char * what) {
     if (run <= limit) return;
-    throw PythonError("ValueError", "the text has an unbroken run of ", run, what, ", and the limit "
-                  "is ", limit, "; break it up");
+    throw PythonError("ValueError", "the text has an unbroken run of ", run, what,
+                      ", and the limit is ", limit, "; break it up");
 }
 
-// The longest run, having refused those that this model's patterns cannot take.
+// Returns the length of the text's longest run. Throws if this model's tokenizer cannot take it.
 size_t checked_run(const Model & model, std::string_view text) {
     if (text.size() <= RUN_FOR_ANY_STACK) return text.size();
     const std::string patterns = model.metadata("tokenizer.ggml.pre");
@@ -79,8 +85,9 @@ size_t checked_run(const Model & model, std::string_view text) {
     return run;
 }
 
-// Gives llama.cpp a few cut points at a time. Neighbouring parts share one, so that white space is
-// stripped and a space is prefixed just as in the whole text.
+// Gives llama.cpp the text in parts of POINTS_PER_PART cut points. The cut point that ends one part
+// also starts the next, and its tokens are dropped the second time. That way llama.cpp strips white
+// space around it, and adds a space after it, just as it would in the whole text.
 int32_t tokenize_in_parts(const Model & model, std::string_view text, llama_token * tokens,
                           int32_t capacity, bool add_special, bool parse_special) {
     const auto points = text.size() > POINTS_PER_PART
@@ -89,19 +96,21 @@ int32_t tokenize_in_parts(const Model & model, std::string_view text, llama_toke
         return llama_tokenize(model.vocab, text.data(), text.size(), tokens, capacity, add_special,
                               parse_special);
     }
-    const auto tokenize = [&](std::string_view part, bool framed = false) {
+    const auto tokenize = [&](std::string_view part, bool with_special = false) {
         std::vector<llama_token> result;
         for (int32_t count = -int32_t(part.size() + 8); count < 0;) {
             result.resize(-count);
             count = llama_tokenize(model.vocab, part.data(), part.size(), result.data(), -count,
-                                   framed, parse_special);
+                                   with_special, parse_special);
             if (count >= 0) result.resize(count);
         }
         return result;
     };
-    const auto frame = tokenize("", add_special);  // BOS, EOS, both or neither
-    const bool opens = frame.size() == 2 || (!frame.empty() && llama_vocab_get_add_bos(model.vocab));
-    std::vector<llama_token> all(frame.begin(), frame.begin() + opens);
+    // The tokens that llama.cpp adds around any text: BOS, EOS, both or neither.
+    const auto added = tokenize("", add_special);
+    const bool adds_bos =
+        added.size() == 2 || (!added.empty() && llama_vocab_get_add_bos(model.vocab));
+    std::vector<llama_token> all(added.begin(), added.begin() + adds_bos);
     std::string_view shared = text.substr(0, 0);
     const auto append_up_to = [&](std::string_view last) {
         const auto part = tokenize({shared.data(), last.data() - shared.data() + last.size()});
@@ -113,7 +122,7 @@ int32_t tokenize_in_parts(const Model & model, std::string_view text, llama_toke
         append_up_to(points[index]);
     }
     append_up_to(text.substr(text.size()));
-    all.insert(all.end(), frame.begin() + opens, frame.end());
+    all.insert(all.end(), added.begin() + adds_bos, added.end());
     if (all.size() > size_t(capacity)) return -int32_t(all.size());
     return std::copy(all.begin(), all.end(), tokens) - tokens;
 }
@@ -140,8 +149,8 @@ void run_with_stack(size_t size, const std::function<void()> & work) {
     const int failure = pthread_create(&thread, &attributes, run, &job);
     pthread_attr_destroy(&attributes);
     if (failure) {
-        throw PythonError("MemoryError", "no room for the ", size >> 20, " MB stack that tokenizing "
-                      "this text needs; break its longest run with white space");
+        throw PythonError("MemoryError", "no room for the ", size >> 20, " MB stack that "
+                          "tokenizing this text needs; break its longest run with white space");
     }
     pthread_join(thread, nullptr);
     if (job.error) std::rethrow_exception(job.error);

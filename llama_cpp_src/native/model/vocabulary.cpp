@@ -22,8 +22,8 @@ Vocabulary::Vocabulary(const llama_vocab * vocab)
 
 void Vocabulary::check(int64_t token) const {
     if (token < 0 || token >= size) {
-        throw PythonError("ValueError", "token id ", token, " is not in this model's vocabulary (0 to ",
-                      size - 1, ")");
+        throw PythonError("ValueError", "token id ", token,
+                          " is not in this model's vocabulary (0 to ", size - 1, ")");
     }
 }
 

@@ -10,7 +10,7 @@
 
 namespace pyllama {
 
-// Immutable, and so safe from any thread.
+// It never changes, so any thread may use it.
 class Vocabulary {
 public:
     explicit Vocabulary(const llama_vocab * vocab);
@@ -30,10 +30,11 @@ public:
 
     void check(int64_t token) const;  // throws ValueError for an id out of range
 
-    mutable std::shared_ptr<void> llguidance_tokenizer;  // set on first use, atomically
+    // llguidance's index of the tokens. constraints/lark.cpp sets it atomically on first use.
+    mutable std::shared_ptr<void> llguidance_tokenizer;
 
 private:
-    friend struct Model;  // shows the spellings to Python
+    friend struct Model;  // which gives Python pointers to `bytes` and `offsets`
     std::string bytes;
     std::vector<size_t> offsets;
     std::vector<bool> control, ending;

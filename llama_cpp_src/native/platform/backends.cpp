@@ -9,7 +9,7 @@
 namespace pyllama {
 namespace {
 
-void * cpu_backend = RTLD_DEFAULT;  // which finds one that is linked
+void * cpu_backend = RTLD_DEFAULT;  // the default finds a back end that is linked in the usual way
 
 }  // namespace
 
@@ -23,7 +23,8 @@ void * cpu_backend_function(const char * name) {
 }  // namespace pyllama
 
 bool pyllama_load_backends(const char * folder) {
-    // A generated ctypes module may have loaded them, and ggml would list each device twice.
+    // A generated ctypes module may have loaded them already. Loading them again would have ggml
+    // list each device twice.
     if (!ggml_backend_reg_by_name("CPU")) ggml_backend_load_all_from_path(folder);
     // ggml does not tell which file it chose, but the registration lies in that file's memory.
     Dl_info chosen;

@@ -79,11 +79,14 @@ std::optional<Team> team(int size) {
 int cores_left(int wanted) {
     const int cores = sysconf(_SC_NPROCESSORS_ONLN);
     int left = 0;
-    for (int look = 0; look < 4; look++) {  // the best of a few, as most work is over at once
+    // Take the best of a few looks, since most of what other processes run is very brief.
+    for (int look = 0; look < 4; look++) {
         if (look) usleep(500);
         const int all = runnable_threads();
-        // This process's threads may be idle workers that still spin, or be about to wait for us.
-        left = std::max(left, cores - all + (cores - all + 1 < wanted ? own_runnable_threads() : 1));
+        // This process's own threads do not count, as they may be idle workers that still spin, or
+        // be about to wait for us. Counting them is slow, so it is done only if cores seem scarce.
+        const int own = cores - all + 1 < wanted ? own_runnable_threads() : 1;
+        left = std::max(left, cores - all + own);
         if (left >= wanted) return wanted;
     }
     return left;

@@ -10,9 +10,9 @@ namespace pyllama {
 namespace {
 
 // ggml has a process-wide lock of its own, which every decode that builds a graph takes. This has
-// fork() wait for it. fork() takes locks in the reverse order of their registration, so this one,
-// registered when the module is loaded, comes after the log's and the adapter list's. That is the
-// right order, because ggml takes none of our locks while it holds its own.
+// fork() wait for it. fork() takes locks in the reverse order of their registration. This one is
+// registered when the module is loaded, so it is taken after the log's and the adapter list's. That
+// is the right order, because ggml takes none of our locks while it holds its own.
 [[maybe_unused]] const int registered = pthread_atfork(
     ggml_critical_section_start, ggml_critical_section_end, ggml_critical_section_end);
 

@@ -15,23 +15,23 @@
 namespace pyllama::openmp {
 namespace {
 
-constexpr int PAUSE_SOFT = 1;
+constexpr int PAUSE_SOFT = 1;  // omp_pause_soft
 
 template <class Function> Function * find(const char * name) {
     return reinterpret_cast<Function *>(find_in_cpu_backend(name));
 }
 
-// Looked up, not linked: the runtime is whichever one ggml brought.
+// The functions are looked up and not linked, so that the runtime is whichever one ggml brought.
 struct Runtime {
     int (*in_parallel)() = find<int()>("omp_in_parallel");
     int (*pause_all)(int) = find<int(int)>("omp_pause_resource_all");
     // LLVM's runtime survives fork() by itself, and its pause affects every thread.
     bool is_llvm = find<void()>("__kmpc_fork_call") != nullptr;
     using Parallel = void(void (*)(void *), void *, unsigned, unsigned);
-    Parallel * parallel = find<Parallel>("GOMP_parallel");  // LLVM's has it too
+    Parallel * parallel = find<Parallel>("GOMP_parallel");  // LLVM's runtime has it too
 } runtime;
 
-// The runtime may be another library's.
+// Finding a runtime does not show that ggml uses it, since another library may have loaded it.
 bool used_by_ggml() {
     ggml_backend_reg_t cpu = ggml_backend_reg_by_name("CPU");
     const auto features = reinterpret_cast<ggml_backend_get_features_t>(
@@ -42,9 +42,9 @@ bool used_by_ggml() {
     return false;
 }
 
-thread_local int team_size = 1;  // of the team that the calling thread has, or is about to start
+thread_local int team_size = 1;  // the size of the team that this thread has, or is about to start
 
-// Starts up to `count` threads, all alive at once, and ends them again.
+// Starts up to `count` threads, all alive at once, and ends them again. Returns how many started.
 int startable_threads(int count) {
     std::vector<std::thread> started;
     started.reserve(count);
@@ -54,7 +54,7 @@ int startable_threads(int count) {
         while (int(started.size()) < count) {
             started.emplace_back([&gate] { std::lock_guard passing(gate); });
         }
-    } catch (const std::system_error &) {  // that was the limit
+    } catch (const std::system_error &) {  // the system's limit has been reached
     }
     for (std::thread & thread : started) thread.join();
     return started.size();
@@ -77,9 +77,9 @@ int possible_team(int size) {
 
 void require_team(int size) {
     if (const int possible = possible_team(size); possible < size) {
-        throw PythonError("NativeError", "cannot compute with ", size, " threads, because the system "
-                          "has room for only ", possible, "; raise its limit on processes (ulimit -u, "
-                          "or the container's pids limit), or use fewer threads");
+        throw PythonError("NativeError", "cannot compute with ", size, " threads, because the "
+                          "system has room for only ", possible, "; raise its limit on processes "
+                          "(ulimit -u, or the container's pids limit), or use fewer threads");
     }
 }
 

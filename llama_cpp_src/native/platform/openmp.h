@@ -1,9 +1,10 @@
-// The OpenMP runtime that ggml computes with, if it has one.
+// The OpenMP runtime that ggml computes with, if it has one. Each thread that computes has its own
+// *team*: itself, and the workers that OpenMP starts for it and then keeps.
 #pragma once
 
 namespace pyllama::openmp {
 
-// Again, once a CPU back end has been loaded and before anything computes.
+// Looks the runtime up again. Call it after loading a CPU back end, and before anything computes.
 void find_runtime();
 
 bool in_parallel_region();
@@ -16,7 +17,7 @@ void run_on_team(int size, void (*function)(void *), void * data);
 // does. So this first tries to start the threads that a team of `size` lacks, and returns the size
 // that is safe to ask for.
 int possible_team(int size);
-void require_team(int size);  // raises if that is less
+void require_team(int size);  // throws if a team of that size is not possible
 
 // Ends the calling thread's team of workers; its next computation starts a new one. GNU
 // OpenMP stops spinning at barriers once it has more threads than there are CPUs, idle ones

@@ -7,18 +7,22 @@
 namespace pyllama {
 namespace {
 
-// The CPU's costs, in single steps: a batch of 2 to 4 tokens takes 2 to 2.6, and one of 8 takes
-// 3.5. On a GPU, shorter and more doubtful drafts would pay too.
+// What a batch costs on the CPU, where decoding a single token costs 1. A batch of 2 to 4 tokens
+// takes 2 to 2.6, and one of 8 takes 3.5. On a GPU, shorter and more doubtful drafts would pay too.
 constexpr double COST_OF_A_BATCH = 1.7, COST_OF_A_DRAFTED_TOKEN = 0.27;
-constexpr double TRUST = 4;      // right guesses that are granted before any is seen
-constexpr double MEMORY = 0.97;  // the weight that is left to a guess after the next
+// The chance of a right guess is estimated as if this many had been right beforehand.
+constexpr double ASSUMED_RIGHT = 4;
+// With each new guess, the weight of the earlier ones is multiplied by this.
+constexpr double DECAY = 0.97;
 
-constexpr size_t LONGEST_TEXT = 128;
-constexpr auto LONGEST_SEARCH = std::chrono::milliseconds(100);  // a very ambiguous grammar's
+constexpr size_t LONGEST_TEXT = 128;  // in bytes
+// Only a very ambiguous grammar takes this long to find its forced text.
+constexpr auto LONGEST_SEARCH = std::chrono::milliseconds(100);
 
 bool continues_character(char byte) { return (byte & 0xC0) == 0x80; }
 
-// The length of draft that draws the most tokens for its cost, if each is right by this chance.
+// The length of draft that is expected to draw the most tokens for its cost, if each token is right
+// with this `chance`. It is 0 unless some length beats single steps by a tenth.
 size_t best_length(size_t available, double chance) {
     size_t best = 0;
     double best_rate = 1.1, drawn = 1, all_right = 1;
@@ -32,6 +36,7 @@ size_t best_length(size_t available, double chance) {
 
 }  // namespace
 
+// The byte that must come next, or that very likely will. Nothing, if there is a real choice.
 std::optional<char> ForcedTokens::next_byte(Constraint & constraint, const JsonLayout & layout) {
     const Vocabulary & vocabulary = model.vocabulary;
     if (token_of_byte.empty()) {
@@ -53,12 +58,13 @@ std::optional<char> ForcedTokens::next_byte(Constraint & constraint, const JsonL
         std::string & kind = JsonLayout::is_space(byte) ? spaces : others;
         if (kind.find(byte) == kind.npos) kind += byte;
     }
-    // A string may spell any character as an escape, but hardly ever does.
+    // A JSON string may spell any character as an escape, but a model hardly ever does so.
     if (layout.inside_string() && others.size() + spaces.size() == 2) {
         others.erase(std::remove(others.begin(), others.end(), '\\'), others.end());
     }
     const std::string allowed = spaces + others;
     if (allowed.size() == 1) return allowed[0];
+    // If the only choice is over white space, expect what the model has written so far.
     const std::optional<char> usual = others.size() == 1 ? layout.towards(others[0]) : std::nullopt;
     return usual && allowed.find(*usual) != allowed.npos ? usual : std::nullopt;
 }
@@ -82,13 +88,14 @@ ForcedTokens::Text ForcedTokens::forced_text(Constraint & constraint) {
         while (continues_character(text.back())) text.pop_back();
         text.pop_back();
     }
-    // Vocabularies seldom join these with the value that follows.
+    // Vocabularies seldom join an opening quote, a colon or a closing brace with what follows.
     const bool before_value = layout_ahead.inside_string() ? last == '"' : last == ':';
     return {text, !before_value && last != '}'};
 }
 
 std::vector<llama_token> ForcedTokens::tokens_of(const std::string & text) const {
-    // SentencePiece puts a space before a text. A line before it takes that space instead.
+    // SentencePiece puts a space before a text, so its tokens would not spell `text`. The second
+    // try lets a newline take that space, and keeps only the tokens after it.
     for (const std::string & padded : {text, "\n" + text}) {
         std::vector<llama_token> tokens(padded.size() + 4);
         const int32_t count = pyllama_tokenize(&model, padded.data(), padded.size(), tokens.data(),
@@ -113,10 +120,10 @@ std::vector<llama_token> ForcedTokens::draft(Constraint & constraint, size_t roo
             if (!text.bytes.empty()) expected = tokens_of(text.bytes);
             if (text.may_merge && !expected->empty()) expected->pop_back();
         } catch (const std::exception &) {
-            // If sampling really goes that way, it meets the error itself.
+            // A guess must not fail the request. If sampling goes that way, it meets the error.
         }
     }
-    const double chance = (right + TRUST) / (right + TRUST + wrong);
+    const double chance = (right + ASSUMED_RIGHT) / (right + ASSUMED_RIGHT + wrong);
     const size_t length = best_length(std::min(room, expected->size()), chance);
     return {expected->begin(), expected->begin() + length};
 }
@@ -125,8 +132,8 @@ void ForcedTokens::accept(llama_token token) {
     for (const char byte : model.vocabulary.text(token)) layout.push(byte);
     if (!expected || expected->empty()) return expected.reset();
     const bool guessed = expected->front() == token;
-    right = right * MEMORY + guessed;
-    wrong = wrong * MEMORY + !guessed;
+    right = right * DECAY + guessed;
+    wrong = wrong * DECAY + !guessed;
     expected->erase(expected->begin());
     if (!guessed || expected->empty()) expected.reset();
 }

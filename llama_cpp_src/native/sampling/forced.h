@@ -1,4 +1,11 @@
-// The tokens that a constraint forces, or makes near certain, as a draft.
+// Guesses the tokens that a constraint forces, or makes near certain. They are decoded in one batch
+// as a draft, which is quicker than one by one. A wrong guess costs time, and changes no output.
+//
+// Say that the grammar is `root ::= "The capital of France is " [A-Z] [a-z]+`. Only "T" is allowed
+// at first, then only "h", and so on, until the constraint offers a choice after "is ". That forced
+// text is tokenized as the model would write it: "The", " capital", " of", " France", " is", " ".
+// The last token is dropped, since the model is likely to join it with what follows, as in
+// " Paris". The other five are the draft.
 #pragma once
 
 #include "constraints/constraint.h"
@@ -11,15 +18,16 @@ class ForcedTokens {
 public:
     explicit ForcedTokens(const Model & model) : model(model) {}
 
-    // Up to `room` tokens, or none if they are too few to pay. It leaves the constraint as it is.
+    // Returns up to `room` tokens, or none if they are too few to save time. The constraint stays
+    // where it is.
     std::vector<llama_token> draft(Constraint & constraint, size_t room);
-    void accept(llama_token token);  // one that the constraint has taken
+    void accept(llama_token token);  // for each token that the constraint has accepted
     void reset();
 
 private:
     struct Text {
         std::string bytes;
-        bool may_merge;  // its last token, with what follows
+        bool may_merge;  // whether its last token may be joined with the text that follows
     };
 
     std::optional<char> next_byte(Constraint & constraint, const JsonLayout & layout);
@@ -27,11 +35,15 @@ private:
     std::vector<llama_token> tokens_of(const std::string & text) const;
 
     const Model & model;
-    std::vector<llama_token_data> probes;  // a token for each byte, and the endings
+    // The tokens of a single byte, and those that end generation. Masking them shows which bytes
+    // the constraint allows next.
+    std::vector<llama_token_data> probes;
     std::vector<llama_token> token_of_byte;
     JsonLayout layout;
-    std::optional<std::vector<llama_token>> expected;  // from here on, once worked out
-    double right = 0, wrong = 0;                       // the recent fate of expected tokens
+    // The tokens that are expected next. It has no value until they have been worked out.
+    std::optional<std::vector<llama_token>> expected;
+    // How many expected tokens came and did not come, with more weight on recent ones.
+    double right = 0, wrong = 0;
 };
 
 }  // namespace pyllama

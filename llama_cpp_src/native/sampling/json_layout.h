@@ -1,5 +1,6 @@
-// Learns from the JSON written so far where its writer puts white space. It only feeds guesses, so
-// text that is not JSON does no harm.
+// Learns from the JSON written so far where the model puts white space. After `{"a": 1, "b":`, for
+// example, it expects one space, because that is what followed the previous colon. Its answers are
+// used only for guesses, so text that is not JSON does no harm.
 #pragma once
 
 #include <optional>
@@ -28,7 +29,7 @@ public:
         gap.clear();
     }
 
-    // The byte to expect where `next` may follow, with or without white space before it.
+    // The byte to expect when the grammar allows only `next` or white space before it.
     std::optional<char> towards(char next) const {
         const std::optional<std::string> usual = gap_before(next);
         if (!usual || in_string) return {};
@@ -42,6 +43,7 @@ private:
     static bool opens(char byte) { return byte == '{' || byte == '['; }
     static bool closes(char byte) { return byte == '}' || byte == ']'; }
 
+    // The white space that the model is expected to put between `last` and `next`.
     std::optional<std::string> gap_before(char next) const {
         if (last == ':') return after_colon;
         if (indents.empty()) return {};  // no style has been shown yet
@@ -57,11 +59,11 @@ private:
     }
 
     bool in_string = false, escaped = false;
-    char last = 0;    // outside strings, and not white space
-    std::string gap;  // the white space since then
+    char last = 0;    // the last byte outside a string that was not white space
+    std::string gap;  // the white space since `last`
     std::string after_colon = " ";
     std::optional<std::string> after_comma;
-    std::vector<std::string> indents;  // what followed each bracket that is still open
+    std::vector<std::string> indents;  // the white space after each bracket that is still open
 };
 
 }  // namespace pyllama

@@ -1,4 +1,4 @@
-// Keeping a sampler's records right while its raw pointer is in use.
+// Keeps a sampler's records true while its raw pointer is on loan (guard/raw_calls.h).
 #include "guard/guard.h"
 
 #include <algorithm>
@@ -9,32 +9,36 @@
 namespace pyllama {
 
 void Sampler::before(const RawCall &) {
-    was_constrained = grammar >= 0 && !constraint_of(stage(grammar)).idle();
+    was_constrained = grammar_stage >= 0 && !constraint_of(stage(grammar_stage)).idle();
 }
 
 void Sampler::after(const RawCall & call) {
     const Change change = call.what.change;
     raw_changes++;
     if (change == Change::GET_STAGE) return watch(call.result.pointer);
-    if (change == Change::OVERWRITE || call.arguments[0].pointer != raw) {  // or a single stage
+    if (change == Change::OVERWRITE || call.arguments[0].pointer != raw) {
+        // The chain was overwritten, or the call went to just one of its stages.
         history_known = false;
     } else if (change == Change::ACCEPT || change == Change::SAMPLE) {
-        const llama_token token = (change == Change::ACCEPT ? call.arguments[1] : call.result).number;
+        const llama_token token =
+            (change == Change::ACCEPT ? call.arguments[1] : call.result).number;
         history.push_back(token);
         if (was_constrained) forced.accept(token);
-    } else if (change == Change::RESET) {  // unlike ours, it has the penalties forget the prompt
+    } else if (change == Change::RESET) {
         forced.reset();
         history.resize(prompt_length);
+        // Unlike Sampler::reset, a raw reset has the penalties forget the prompt too.
         penalized_from = prompt_length;
         history_known = true;
-    } else {
-        contenders = 0;  // another chain may need other candidates
+    } else {  // a stage was added or removed
+        shortlist_size = 0;  // the changed chain may need any token
         if (change == Change::ADD_STAGE || !call.result.pointer) return;
         unwatch(call.result.pointer);
         const int removed = call.arguments[1].number;
-        penalties.erase(std::remove(penalties.begin(), penalties.end(), removed), penalties.end());
-        for (int & index : penalties) index -= index > removed;
-        grammar = grammar == removed ? -1 : grammar - (grammar > removed);
+        const auto kept = std::remove(history_stages.begin(), history_stages.end(), removed);
+        history_stages.erase(kept, history_stages.end());
+        for (int & index : history_stages) index -= index > removed;
+        grammar_stage = grammar_stage == removed ? -1 : grammar_stage - (grammar_stage > removed);
     }
 }
 

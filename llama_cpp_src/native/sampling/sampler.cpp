@@ -14,28 +14,30 @@
 namespace pyllama {
 namespace {
 
-constexpr size_t MAX_CONTENDERS = 1024;  // past this, a shortlist saves nothing
-constexpr size_t GRAMMAR_MARGIN = 32;    // spare candidates, as a grammar rejects some
-constexpr int32_t MIROSTAT_SAMPLE = 100;
-constexpr float NEGLIGIBLE_GAP = 70;  // below the best logit: a probability under 1e-30
+constexpr size_t MAX_SHORTLIST = 1024;    // past this, a shortlist saves nothing
+constexpr size_t GRAMMAR_MARGIN = 32;     // spare candidates, as a grammar rejects some
+constexpr int32_t MIROSTAT_SAMPLE = 100;  // how many tokens Mirostat 1 estimates from
+// A logit this far below the best one has a probability under 1e-30.
+constexpr float NEGLIGIBLE_GAP = 70;
 
 bool better(const llama_token_data & a, const llama_token_data & b) {
     return a.logit > b.logit || (a.logit == b.logit && a.id < b.id);
 }
 
-// The `count` best finite logits, with the worst of them first, from one pass that mostly skips whole
-// blocks. The tokens that `except` has counted are left out.
+// Fills `heap` with the `count` best finite logits, the worst of them at the front. It makes one
+// pass, which skips each block that has nothing above that worst. Throws on NaN or +infinity. The
+// tokens that `except` has counted are left out.
 void best_logits(const float * logits, int32_t size, size_t count,
                  std::vector<llama_token_data> & heap, const OutputPenalties * except = nullptr) {
     constexpr int32_t BLOCK = 64;
     heap.clear();
-    float bar = -INFINITY;
+    float threshold = -INFINITY;
     for (int32_t start = 0; start < size; start += BLOCK) {
         const int32_t stop = std::min(start + BLOCK, size);
         int above = 0;
-        for (int32_t id = start; id < stop; id++) above |= !(logits[id] <= bar);  // NaN too
+        for (int32_t id = start; id < stop; id++) above |= !(logits[id] <= threshold);  // or NaN
         for (int32_t id = start; above && id < stop; id++) {
-            if (logits[id] <= bar) continue;
+            if (logits[id] <= threshold) continue;
             if (!(logits[id] < INFINITY)) throw damaged_logits();
             if (except && except->has(id)) continue;
             if (heap.size() == count) {
@@ -44,7 +46,7 @@ void best_logits(const float * logits, int32_t size, size_t count,
             }
             heap.push_back({id, logits[id], 0});
             std::push_heap(heap.begin(), heap.end(), better);
-            if (heap.size() == count) bar = heap.front().logit;
+            if (heap.size() == count) threshold = heap.front().logit;
         }
     }
 }
@@ -71,25 +73,27 @@ template <void (*apply)(llama_sampler *, llama_token_data_array *)> llama_sample
     return llama_sampler_init(&stage, nullptr);
 }
 
-// Drops what earlier stages ruled out. Given only such candidates, llama.cpp's own stages compute
-// NaN and pick one anyway.
+// A stage that drops the candidates which earlier stages ruled out. If only such candidates are
+// left, llama.cpp's own stages would compute NaN and pick one anyway.
 void prune(llama_sampler *, llama_token_data_array * list) {
     list->size = std::remove_if(list->data, list->data + list->size, ruled_out) - list->data;
     if (list->size == 0) {
         throw PythonError("GrammarError", "no token is left to sample: the grammar, logit_bias, "
-                      "ignore_eos and the logits together rule out all of them");
+                          "ignore_eos and the logits together rule out all of them");
     }
 }
 
-// For the stages that take the logarithm of each probability: one zero turns all to NaN.
+// A stage to put before those that take the logarithm of each probability, where a single
+// probability of zero would turn all the results to NaN.
 void drop_negligible(llama_sampler *, llama_token_data_array * list) {
     llama_token_data * const end = list->data + list->size;
-    const float bar = std::min_element(list->data, end, better)->logit - NEGLIGIBLE_GAP;
-    const auto negligible = [bar](const llama_token_data & each) { return each.logit < bar; };
+    const float threshold = std::min_element(list->data, end, better)->logit - NEGLIGIBLE_GAP;
+    const auto negligible = [threshold](const auto & each) { return each.logit < threshold; };
     list->size = std::remove_if(list->data, end, negligible) - list->data;
 }
 
-// After a temperature: if the best logit has overflowed, the draw would take the worst.
+// A stage to put after a temperature. If the best logit has overflowed, the draw would take the
+// worst token.
 void check_range(llama_sampler *, llama_token_data_array * list) {
     if (!std::isfinite(std::min_element(list->data, list->data + list->size, better)->logit)) {
         throw PythonError("ValueError", "the logits are too large to divide by this temperature");
@@ -117,12 +121,13 @@ Sampler::Sampler(const Model & model, const pyllama_sampling & s)
       forced(model),
       alternatives(std::min(s.logprobs, vocabulary.size)) {
     raw = chain.get();
-    std::map<llama_token, float> bias_of;  // one each: on a shortlist llama.cpp skips a second
+    // Each token gets one bias, because on a shortlist llama.cpp would skip a second one.
+    std::map<llama_token, float> bias_of;
     for (const llama_token token : history) vocabulary.check(token);
     for (const llama_logit_bias & bias : std::vector(s.biases, s.biases + s.n_biases)) {
         vocabulary.check(bias.token);
         bias_of[bias.token] = bias.bias;
-        if (bias.bias > 0) favoured.push_back(bias.token);
+        if (bias.bias > 0) boosted.push_back(bias.token);
     }
     for (const llama_token token : versions::suppressed(vocabulary.vocab)) {
         bias_of[token] = -INFINITY;
@@ -137,34 +142,35 @@ Sampler::Sampler(const Model & model, const pyllama_sampling & s)
     }
 
     if (auto constraint = constraint_for(vocabulary, s)) {
-        grammar = add(constraint_stage(std::move(constraint)));
+        grammar_stage = add(constraint_stage(std::move(constraint)));
     }
     if (!biases.empty()) {
         add(llama_sampler_init_logit_bias(vocabulary.size, biases.size(), biases.data()));
     }
     const int32_t repeat_window = s.repeat_penalty == 1 ? 0 : s.penalty_last_n;
     if (repeat_window > 0) {
-        penalties.push_back(
+        history_stages.push_back(
             add(versions::penalties(vocabulary.size, repeat_window, s.repeat_penalty, 0, 0)));
     }
     if (s.frequency_penalty != 0 || s.presence_penalty != 0) {
         add(output_penalties_stage(vocabulary.size, s.frequency_penalty, s.presence_penalty));
     }
     if (s.dry_multiplier > 0) {
-        penalties.push_back(add(versions::dry(vocabulary.vocab, s.dry_multiplier, s.dry_base,
-                                              s.dry_allowed_length, s.dry_last_n,
-                                              s.breakers, s.n_breakers)));
+        history_stages.push_back(
+            add(versions::dry(vocabulary.vocab, s.dry_multiplier, s.dry_base, s.dry_allowed_length,
+                              s.dry_last_n, s.breakers, s.n_breakers)));
     }
     add(own_stage<prune>());
     add_selection(s);
     refill_penalties();
 
     // Top-k keeps k tokens. Each bias, and each token in the repeat penalty's window, can push one
-    // down and so let one more in. `shortlist` sees to the output penalties.
+    // of them down and so let one more in. `shortlist` deals with the output penalties. With the
+    // other settings tested here, any token could matter, so there is no shortlist.
     const size_t kept = s.temperature == 0 ? 1 : s.mirostat || s.top_n_sigma > 0 ? 0 : s.top_k;
     if (kept > 0 && s.repeat_penalty >= 1 && s.dry_multiplier == 0) {
-        contenders = kept + biases.size() + repeat_window;
-        if (contenders > MAX_CONTENDERS) contenders = 0;
+        shortlist_size = kept + biases.size() + repeat_window;
+        if (shortlist_size > MAX_SHORTLIST) shortlist_size = 0;
     }
 }
 
@@ -172,18 +178,18 @@ Sampler::Sampler(const Sampler & other)
     : pyllama_sampler{},
       vocabulary(other.vocabulary),
       chain(llama_sampler_clone(other.raw), llama_sampler_free),
-      grammar(other.grammar),
-      penalties(other.penalties),
+      grammar_stage(other.grammar_stage),
+      history_stages(other.history_stages),
       history(other.history),
       prompt_length(other.prompt_length),
       penalized_from(other.penalized_from),
-      contenders(other.contenders),
-      favoured(other.favoured),
+      shortlist_size(other.shortlist_size),
+      boosted(other.boosted),
       endings_biased(other.endings_biased),
       forced(other.forced),
       alternatives(other.alternatives) {
     raw = chain.get();
-    refill_penalties();  // older versions clone them without their counts
+    refill_penalties();  // older versions of llama.cpp clone these stages without their counts
 }
 
 int Sampler::add(llama_sampler * stage) {
@@ -228,7 +234,7 @@ void Sampler::add_selection(const pyllama_sampling & s) {
 }
 
 void Sampler::refill_penalties() {
-    for (const int index : penalties) {
+    for (const int index : history_stages) {
         llama_sampler_reset(stage(index));
         for (size_t at = penalized_from; at < history.size(); at++) {
             llama_sampler_accept(stage(index), history[at]);
@@ -238,16 +244,17 @@ void Sampler::refill_penalties() {
 
 void Sampler::apply_grammar(Candidates & candidates) {
     llama_token_data_array list{candidates.data(), candidates.size(), -1, false};
-    if (grammar >= 0) llama_sampler_apply(stage(grammar), &list);
+    if (grammar_stage >= 0) llama_sampler_apply(stage(grammar_stage), &list);
 }
 
-// Where the grammar asks for it, each forbidden token enters the draw as an ending, with its own
-// logit. Masking it would instead share its probability among the tokens that are allowed.
+// Where the constraint `ends_otherwise`, each forbidden token enters the draw as a token that ends
+// generation, with its own logit. Masking it would instead share its probability among the tokens
+// that are allowed. Returns whether it has filled in `candidates`.
 bool Sampler::forbidden_as_endings(const float * logits, Candidates & candidates) {
     const std::vector<llama_token> & endings = vocabulary.endings();
-    if (grammar < 0 || endings.empty() || endings_biased) return false;
-    if (!constraint_of(stage(grammar)).ends_otherwise()) return false;
-    const auto less_likely = [logits](llama_token a, llama_token b) { return logits[a] < logits[b]; };
+    if (grammar_stage < 0 || endings.empty() || endings_biased) return false;
+    if (!constraint_of(stage(grammar_stage)).ends_otherwise()) return false;
+    const auto less_likely = [logits](auto a, auto b) { return logits[a] < logits[b]; };
     const llama_token ending = *std::max_element(endings.begin(), endings.end(), less_likely);
     all_logits(logits, vocabulary.size, candidates);
     apply_grammar(candidates);
@@ -257,28 +264,30 @@ bool Sampler::forbidden_as_endings(const float * logits, Candidates & candidates
     return true;
 }
 
-// Fills in few candidates that give the same outcome as all would, if it can find such.
+// Fills `candidates` with a shortlist that gives the same outcome as all tokens would. Returns
+// false if it cannot, as when the grammar rejects too many of the best tokens.
 bool Sampler::shortlist(const float * logits, Candidates & candidates) {
-    if (contenders == 0) return false;
-    const size_t count = contenders + (grammar < 0 ? 0 : GRAMMAR_MARGIN);
-    // A token that is penalized for being in the output may fall any distance, so it takes none of
-    // those places. It joins the list if it is as good as the worst there, or if it may rise.
+    if (shortlist_size == 0) return false;
+    const size_t count = shortlist_size + (grammar_stage < 0 ? 0 : GRAMMAR_MARGIN);
+    // The output penalties may lower a token by any amount, so the tokens that they count take none
+    // of the `count` places. Such a token is added if it is as good as the worst on the list, or if
+    // the penalties may raise it.
     const OutputPenalties * output = output_penalties_in(raw);
     best_logits(logits, vocabulary.size, count, candidates, output);
     const float worst = candidates.size() == count ? candidates.front().logit : -INFINITY;
-    if (grammar >= 0) {
+    if (grammar_stage >= 0) {
         apply_grammar(candidates);
         const size_t rejected = std::count_if(candidates.begin(), candidates.end(), ruled_out);
         if (rejected > GRAMMAR_MARGIN) return false;
     }
-    for (const llama_token token : favoured) candidates.push_back({token, logits[token], 0});
+    for (const llama_token token : boosted) candidates.push_back({token, logits[token], 0});
     if (output) {
-        const float bar = output->can_raise_a_logit() ? -INFINITY : worst;
+        const float threshold = output->can_raise_a_logit() ? -INFINITY : worst;
         for (const llama_token token : output->tokens()) {
-            if (logits[token] >= bar) candidates.push_back({token, logits[token], 0});
+            if (logits[token] >= threshold) candidates.push_back({token, logits[token], 0});
         }
     }
-    // In the vocabulary's order, so that ties fall as they would among all candidates.
+    // Sort by id, so that ties are broken as they would be among all tokens.
     std::sort(candidates.begin(), candidates.end(), [](auto & a, auto & b) { return a.id < b.id; });
     const auto same = [](auto & a, auto & b) { return a.id == b.id; };
     candidates.erase(std::unique(candidates.begin(), candidates.end(), same), candidates.end());
@@ -294,8 +303,8 @@ llama_token Sampler::sample(const float * logits) {
     llama_sampler_apply(raw, &list);
     if (list.selected < 0 || size_t(list.selected) >= list.size ||
         !std::isfinite(list.data[list.selected].logit)) {
-        throw PythonError("NativeError", "sampling overflowed; use a higher temperature, or smaller "
-                      "biases and penalties");
+        throw PythonError("NativeError", "sampling overflowed; use a higher temperature, or "
+                          "smaller biases and penalties");
     }
     const llama_token token = list.data[list.selected].id;
     accept(token);
@@ -304,15 +313,16 @@ llama_token Sampler::sample(const float * logits) {
 
 void Sampler::accept(llama_token token) {
     vocabulary.check(token);
-    const bool constrained = grammar >= 0 && !constraint_of(stage(grammar)).idle();
-    llama_sampler_accept(raw, token);  // the grammar is first, so if it refuses nothing has changed
+    const bool constrained = grammar_stage >= 0 && !constraint_of(stage(grammar_stage)).idle();
+    // The constraint is the first stage, so if it refuses the token, no other stage has seen it.
+    llama_sampler_accept(raw, token);
     history.push_back(token);
     if (constrained) forced.accept(token);
 }
 
 std::vector<llama_token> Sampler::draft(size_t room) {
-    if (grammar < 0) return {};
-    return forced.draft(constraint_of(stage(grammar)), room);
+    if (grammar_stage < 0) return {};
+    return forced.draft(constraint_of(stage(grammar_stage)), room);
 }
 
 void Sampler::report(const float * logits, llama_token token) {
@@ -342,7 +352,7 @@ void Sampler::clear_reports() {
 }
 
 void Sampler::forbid(float * logits) {
-    if (grammar < 0) return;
+    if (grammar_stage < 0) return;
     Candidates candidates;
     all_logits(logits, vocabulary.size, candidates);
     apply_grammar(candidates);

@@ -1,4 +1,11 @@
-// A llama.cpp sampler chain in a fixed, safe order, fed only the candidates that can matter.
+// A llama.cpp sampler chain whose stages are in a fixed, safe order: the constraint, the biases,
+// the penalties, and then the stages that select a token.
+//
+// Running the chain over a whole vocabulary is slow, so where it can, the sampler hands it a
+// *shortlist* that must give the same token. Say that top_k is 40, one token has a negative bias,
+// and the repeat penalty looks at the last 64 tokens. Those can push at most 65 tokens out of the
+// best 40, so the 105 highest logits hold all that top-k could keep. A token with a positive bias
+// is added to the list wherever it ranks.
 #pragma once
 
 #include <exception>
@@ -17,21 +24,23 @@ public:
     Sampler(const Model & model, const pyllama_sampling & sampling);
     Sampler(const Sampler & other);
 
-    llama_token sample(const float * logits);  // and accepts it
+    llama_token sample(const float * logits);  // also accepts the token
     void accept(llama_token token);
     void forbid(float * logits);  // sets what the grammar forbids to -infinity
     void reset();
-    std::vector<llama_token> draft(size_t room);  // what the constraint makes near certain
-    void report(const float * logits, llama_token token);  // adds to `reports`, if asked for
+    // Up to `room` tokens that the constraint makes near certain (forced.h).
+    std::vector<llama_token> draft(size_t room);
+    // If `logprobs` was asked for, adds the token and its likeliest alternatives to `reports`.
+    void report(const float * logits, llama_token token);
     void clear_reports();
 
-    // sampler_loans.cpp
+    // loans.cpp
     void lend() { watch(raw); }
     size_t accepted(llama_token * tokens) const;
     void require_history() const;
 
-    size_t draft_room = 0;       // what the caller last had for a draft
-    std::exception_ptr failure;  // in the last step
+    size_t draft_room = 0;       // the `room` of the last pyllama_sampler_draft
+    std::exception_ptr failure;  // what went wrong in the last step, if anything
 
 private:
     using Candidates = std::vector<llama_token_data>;
@@ -49,21 +58,23 @@ private:
 
     const Vocabulary & vocabulary;
     const std::unique_ptr<llama_sampler, void (*)(llama_sampler *)> chain;
-    int grammar = -1;            // indices into the chain
-    std::vector<int> penalties;  // the stages that look back over `history`, prompt included
-    std::vector<llama_token> history;  // the prompt's end, then what was accepted
+    // Indices into the chain: the constraint, or -1, and the stages that look back over `history`.
+    int grammar_stage = -1;
+    std::vector<int> history_stages;
+    std::vector<llama_token> history;  // the end of the prompt, and then the accepted tokens
     size_t prompt_length;
-    size_t penalized_from = 0;  // in `history`
-    bool history_known = true;
-    bool was_constrained = false;  // before the raw call in progress
-    size_t contenders = 0;  // how many of the best logits decide the outcome; 0 if all do
-    std::vector<llama_token> favoured;  // those that a bias may lift among them
-    bool endings_biased = false;        // as by `ignore_eos`
+    size_t penalized_from = 0;  // the index in `history` from which those stages have seen it
+    bool history_known = true;  // false once a raw call has changed a single stage
+    bool was_constrained = false;  // whether the constraint was active before the current raw call
+    size_t shortlist_size = 0;  // how many of the best logits decide the outcome; 0 if all do
+    std::vector<llama_token> boosted;  // the tokens with a positive bias
+    bool endings_biased = false;  // whether a token that ends generation has a bias
     ForcedTokens forced;
-    const int32_t alternatives;  // how many of the likeliest tokens a report has; -1 for no report
+    // How many of the likeliest tokens a report has, or -1 if there are no reports.
+    const int32_t alternatives;
     std::vector<llama_logit_bias> reported;
 };
 
-inline Sampler & sampler_of(pyllama_sampler * head) { return *static_cast<Sampler *>(head); }
+inline Sampler & sampler_of(pyllama_sampler * visible) { return *static_cast<Sampler *>(visible); }
 
 }  // namespace pyllama

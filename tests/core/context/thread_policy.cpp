@@ -1,5 +1,6 @@
-// Runs the policy on a made-up machine. Each line of input is a token, and says how many cores are
-// free, how many look free, and what other waiting and turns there are. Prints the count for each.
+// Runs ThreadPolicy on a made-up machine, and prints its thread count for each token. The argument
+// is the largest count. Each line of input stands for one token, and has four numbers: how many
+// cores are free, how many look free, extra seconds of waiting, and how often a thread got a core.
 #include "context/thread_policy.h"
 
 #include <cstdio>
@@ -8,12 +9,12 @@
 int main(int, char ** arguments) {
     pyllama::ThreadPolicy policy(atoi(arguments[1]));
     const double token = 0.04;
-    double now = 0, free, seen, noise, turns;
-    while (scanf("%lf %lf %lf %lf", &free, &seen, &noise, &turns) == 4) {
-        if (policy.wants_free_cores(now)) policy.saw_free_cores(now, seen);
+    double now = 0, free, apparently_free, extra_wait, turns;
+    while (scanf("%lf %lf %lf %lf", &free, &apparently_free, &extra_wait, &turns) == 4) {
+        if (policy.wants_free_cores(now)) policy.saw_free_cores(now, apparently_free);
         printf("%d\n", policy.count());
         now += token;
         const double sharing = std::max(0.0, policy.count() - free);
-        policy.saw_waiting(now, token, sharing * token / 2 + noise, turns);
+        policy.saw_waiting(now, token, sharing * token / 2 + extra_wait, turns);
     }
 }
