@@ -112,13 +112,14 @@ class Checks:
         function, rule = self._function_named(name), _Rule(name, **fields)
         call = functools.partial(self._call, function, rule)
         positions, n_needed = [position for position, _, _ in rule.handles], len(rule.names)
-        is_part = rule.result is not None and self._types[rule.result].freed_by is None
+        # A result of a type that no function frees is a part of the first handle.
+        part_type = rule.result if rule.result and not self._types[rule.result].freed_by else None
         special = (
             rule.arrays,
             rule.outputs,
             rule.callbacks,
             rule.clears,
-            rule.action and not is_part,
+            rule.action and not part_type,
         )
         has_fast_path = bool(positions) and not any(special)
 
@@ -145,8 +146,8 @@ class Checks:
                 result = task[0](*task[1])
             except OwnershipError as error:
                 raise type(error)(f"{name}: {error}") from None
-            if is_part and result:
-                register(result, pointees[id(args[positions[0]])].part(rule.result))
+            if part_type and result and (whole := pointees.get(id(args[positions[0]]))):
+                register(result, whole.part(part_type))
             return result
 
         checked.__name__ = checked.__qualname__ = name

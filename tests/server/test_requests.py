@@ -105,8 +105,13 @@ def test_openais_penalties_are_passed_on(server, tiny, penalty):
 
 def test_harmless_fields_are_accepted(server):
     fields = {"user": "u", "store": True, "tools": [], "stop": None, "reasoning_effort": "none"}
-    fields |= {"chat_template_kwargs": {"enable_thinking": False}, "prompt_cache_key": "k"}
+    fields |= {"chat_template_kwargs": {"enable_thinking": False}}
     assert post(server, CHAT, **fields).status_code == 200
+
+
+def test_a_prompt_cache_key_with_no_store_is_accepted_and_the_operator_is_told(server):
+    with pytest.warns(UserWarning, match="no store"):
+        assert post(server, CHAT, prompt_cache_key="k").status_code == 200
 
 
 def test_reasoning_and_template_variables(tiny_with):
