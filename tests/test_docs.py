@@ -45,6 +45,14 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
+def test_the_files_that_the_architecture_page_names_exist():
+    named = re.findall(r"`([\w/]+\.(?:py|cpp|h))`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    ours = set(named) - {"llama.h"}
+    folders = ROOT, ROOT / "pyllama", ROOT / "llama_cpp_src/native"
+    assert len(ours) > 20
+    assert {name for name in ours if not any((each / name).exists() for each in folders)} == set()
+
+
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in MANUAL if f"(docs/{page.name})" not in readme] == []
