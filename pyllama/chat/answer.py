@@ -1,4 +1,4 @@
-"""What `response_format` asks of an answer, and the value that the answer then stands for."""
+"""Reading `response_format` as a JSON schema, and a finished answer as the value that it spells."""
 
 import json
 from collections.abc import Mapping
@@ -15,18 +15,19 @@ from pyllama.errors import GrammarError
 @dataclass(frozen=True)
 class AnswerFormat:
     schema: str
-    """JSON text, of which the grammar may enforce only a part. `parse` checks the rest."""
+    """The JSON schema, as text. A grammar cannot enforce every rule, so `parse` checks them all."""
     pydantic_class: Any = None
 
     def parse(self, text: str) -> object:
         """A Pydantic instance or the JSON value. A `ValueError` if the text does not fit."""
         if self.pydantic_class is not None:
             instance = self.pydantic_class.model_validate_json(text)
-            if has_conditions(self.schema):  # from `json_schema_extra`, which Pydantic ignores
+            # A class can add rules through `json_schema_extra`, which Pydantic does not check.
+            if has_conditions(self.schema):
                 check_fits(self.schema, json.loads(text))
             return instance
         try:
-            value = json.loads(text, parse_constant=_not_json)
+            value = json.loads(text, parse_constant=_refuse_constant)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the answer is not valid JSON: {error}") from None
         check_fits(self.schema, value)
@@ -34,7 +35,7 @@ class AnswerFormat:
 
 
 def answer_format(response_format: object) -> AnswerFormat | None:
-    """None if the answer is free text."""
+    """What `response_format` asks for, or None if the answer is free text."""
     if response_format is None:
         return None
     if is_pydantic_class(response_format):
@@ -56,6 +57,7 @@ def answer_format(response_format: object) -> AnswerFormat | None:
 
 
 def _closed(schema: Mapping[str, object]) -> str:
+    """The schema as JSON text, with its objects closed to keys that they do not list."""
     try:
         text = json.dumps(schema, allow_nan=False, default=_as_dict)
     except (TypeError, ValueError, RecursionError) as error:
@@ -71,5 +73,5 @@ def _as_dict(value: object) -> dict[object, object]:
     return dict(value)
 
 
-def _not_json(constant: str) -> NoReturn:
+def _refuse_constant(constant: str) -> NoReturn:
     raise ValueError(f"it holds {constant}")

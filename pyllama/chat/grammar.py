@@ -1,21 +1,43 @@
-"""The grammar that makes a reply valid by construction, in the template's own syntax."""
+r"""The grammar that lets a model write only valid calls and answers, in its template's syntax.
 
+It is built from the same `Syntax` that the parser reads by, in llguidance's Lark notation. Take
+Qwen3's template, a vocabulary in which <tool_call> and </tool_call> are the control tokens 292 and
+289, and one tool named "go". With tool_choice="auto" the model is free until it writes token 292.
+From there it is held to this (with runs of one-character terms joined, to be readable):
+
+    start: "\n{\"name\": \"" rule_3 rule_4           after the trigger: a call, and any further ones
+    rule_1: %lark { ... }                            the JSON that fits go's schema
+    rule_2: rule_1 "}\n" <[289]>                     the arguments, and the call's closer
+    rule_3: ("go" "\", \"arguments\": ") rule_2      one call: a header and its arguments
+    rule_4: (/[ \n]{0,3}/ <[292]> "\n{\"name\": \"" rule_3)* /[ \n]{0,3}/ <otherwise_end>?
+
+llguidance's lexer is greedy and never goes back, which explains two habits here. A marker is
+written as one term for each character, so that no term can run on into the next one. And free text
+before a marker is a *lazy* rule, which stops at the first place where the marker matches.
+"""
+
+import json
+import re
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from pyllama.chat.parse.markup import (
+from pyllama.chat.parse.parser import Section
+from pyllama.chat.parse.syntax import (
     CONTROL,
     ID,
     INDEX,
     KEY,
     MAX_SPACE,
     NAME,
+    CallSyntax,
+    KeyValueSyntax,
+    Prefixes,
+    Syntax,
+    ValueSuffixes,
     atoms,
     common_start,
     tags,
 )
-from pyllama.chat.parse.members import members_of
-from pyllama.chat.parse.parser import Part
-from pyllama.chat.parse.syntax import Calls, KeyValues, Leads, Syntax
 from pyllama.constraints.any_order import Member, Spelling, any_order
 from pyllama.constraints.json_schema.arguments import (
     Argument,
@@ -23,17 +45,317 @@ from pyllama.constraints.json_schema.arguments import (
     bare_string,
     of_types,
 )
+from pyllama.constraints.json_schema.parts import ENFORCED, as_dict, resolve
 from pyllama.constraints.json_schema.validation import check_can_be_checked, check_fits
 from pyllama.constraints.lark import OTHERWISE_END, Lark, literal
 from pyllama.constraints.unordered_json import unordered_json
 from pyllama.errors import GrammarError
 
-_DEEPEST, _MOST_RULES = 3, 1500  # a schema may hold itself
+# Bounds on `_quoted_collection`, which would never end for a schema that refers to itself.
+_MAX_DEPTH, _MAX_RULES = 3, 1500
+
 _ANY_TEXT = "/(?s:.*)/"
 _ESCAPED_TEXT = r"/([^\\'\x22\n]|\\[nrt\\'\x22])*/"
-_SLOTS = {ID: "/[A-Za-z0-9]{9}/", INDEX: "/[0-9]{1,3}/", KEY: "/[A-Za-z0-9_.$-]{1,256}/"}
+_PLACEHOLDERS = {ID: "/[A-Za-z0-9]{9}/", INDEX: "/[0-9]{1,3}/", KEY: "/[A-Za-z0-9_.$-]{1,256}/"}
 _SPACE = rf"/\s{{0,{MAX_SPACE}}}/"
-_BEFORE_LEAD = r"/[ \n]{0,3}/"
+_SPACE_BEFORE_MARKER = r"/[ \n]{0,3}/"
+
+_UNQUOTED_KEY = re.compile(r"[\w.$-]+")
+_PLAIN_OBJECT_KEYWORDS = {"properties", "required", "additionalProperties"}
+
+
+class _ValueForm(NamedTuple):
+    """One way to write an argument's value."""
+
+    before: str
+    """The marker between the key and the value."""
+    term: str
+    """The Lark term for the value."""
+    after: ValueSuffixes
+
+
+class ReplyGrammar:
+    """Builds the grammar of one reply. Most methods return a Lark term, and add rules for it."""
+
+    def __init__(
+        self, syntax: Syntax, start: Section, schemas: Mapping[str, str], parallel_calls: bool
+    ) -> None:
+        """`schemas` maps each tool that may be called to the JSON schema of its arguments."""
+        self._syntax, self._start = syntax, start
+        self._rules = ["TEXT: /(?s:.+)/"]
+        self._rule_names: dict[tuple[str, bool, bool], str] = {}  # by the arguments of `_rule`
+        self._arguments: dict[str, str] = {}  # for each tool, the term for what follows its header
+        self._further_calls = ""  # the term for what follows the first call
+        self._calls = ""  # the term for all calls, from the first one's header on
+        if syntax.calls and schemas:
+            self._define_calls(syntax.calls, schemas, parallel_calls)
+
+    def answer_or_calls(self, answer_schema: str | None) -> Lark:
+        """After any reasoning, allow only JSON that fits the schema, or calls to the tools."""
+        answer = None
+        if answer_schema:
+            check_can_be_checked(answer_schema)
+            # People order an answer's fields on purpose, such as the reasons before the verdict.
+            answer = self._rule(unordered_json(answer_schema, required_in_order=True))
+        end = self._terms(self._before_turn_end(self._syntax.content_end))
+
+        def body(prefixes: Prefixes) -> str:
+            options = [f"{self._prefix(prefixes.content)} {answer} ({end})?"] if answer else []
+            options += [f"{self._prefix(prefixes.call)} {self._calls}"] if self._calls else []
+            return " | ".join(options)
+
+        # The parser lets a trigger that is a control token end reasoning that was never closed.
+        calls, unclosed = self._syntax.calls, ""
+        if calls and self._calls and calls.trigger and CONTROL.fullmatch(calls.trigger):
+            unclosed = f"TEXT? {self._terms(calls.trigger + calls.after_trigger)} {self._calls}"
+        return self._with_reasoning(body, unclosed)
+
+    def text_or_calls(self) -> Lark:
+        """Allow any text, but make a call valid once it has begun."""
+        calls, controls = self._syntax.calls, self._syntax.controls
+        assert calls
+        if calls.trigger is None:
+            return self._with_reasoning(self._content_or_calls)
+        after_trigger = f"{self._terms(calls.after_trigger)} {self._calls}"
+        if CONTROL.fullmatch(calls.trigger):  # the sampler starts the grammar at that token
+            return self._lark(after_trigger, trigger=(controls.tokens[calls.trigger],))
+
+        # The trigger is plain text, so the grammar must follow the whole reply to notice it.
+        trigger, *variants = map(_with_any_space, (calls.trigger, *calls.variant_prefixes))
+        if calls.is_bare_json:
+            # Other JSON starts the same way. A call has begun only at the quote after a tool's
+            # name, which is the header's second character.
+            any_prefix, header = f"({' | '.join([trigger, *variants])})", calls.headers[0]
+            options = [
+                f"{self._text_through(f'{any_prefix} {literal(name + header[1])}')} "
+                f"{self._terms(header[2:])} {arguments} {self._further_calls}"
+                for name, arguments in self._arguments.items()
+            ]
+        else:
+            options = [f"{self._text_through(trigger)} {after_trigger}"]
+            options += [f"{self._text_through(variant)} {self._calls}" for variant in variants]
+        # TEXT matches no control token, so the ones that a reply may hold are allowed by their ids.
+        ids = [
+            f"<[{token}]>"
+            for character, token in controls.tokens.items()
+            if controls.before_ending(character)
+        ]
+        free = f"(TEXT? ({' | '.join(ids)}))*" if ids else ""
+        return self._with_reasoning(lambda _: f"{free} (TEXT? | {' | '.join(options)})")
+
+    def _content_or_calls(self, prefixes: Prefixes) -> str:
+        """The body of a reply whose calls have no trigger, and differ only in their prefix."""
+        calls = self._syntax.calls
+        assert calls
+        prefix = "" if self._start is Section.CONTENT else prefixes.content
+        texts = [f"TEXT? {self._terms(self._before_turn_end(self._syntax.content_end))}"]
+        # Calls can follow the content, unless generation would end on the way to them.
+        between = calls.prefix_after_content
+        if between and between == self._syntax.controls.before_ending(between):
+            texts.append(f"{self._text_until(between)} {self._calls}")
+        content = f"{self._terms(prefix)} ({' | '.join(texts)})"
+        return f"{content} | {self._terms(prefixes.call)} {self._calls}" if prefix else content
+
+    def _with_reasoning(self, body: Callable[[Prefixes], str], unclosed: str = "") -> Lark:
+        """The whole grammar: free reasoning, where the model may reason, and then the body.
+
+        `body` makes the term for the content or calls that follow the given prefixes. `unclosed`
+        is a term for reasoning that runs straight into a call.
+        """
+        reasoning = self._syntax.reasoning
+        if not reasoning or self._start is Section.CONTENT:
+            return self._lark(body(self._syntax.at_start))
+        reasoned = f"{self._text_until(reasoning.closer)} ({body(reasoning.after)})"
+        reasoned = f"({reasoned} | {unclosed})" if unclosed else reasoned
+        if self._start is Section.REASONING:
+            return self._lark(reasoned)
+        direct = body(self._syntax.at_start)
+        if not (opener := reasoning.opener.rstrip()):
+            return self._lark(direct)
+        # If the reply may also start with free text, that would swallow an opener that is text.
+        # A lazy rule wins over it.
+        text = CONTROL.split(opener)[0]
+        lazy = self._rule(literal(text), lazy=True) if "TEXT" in direct and text.strip() else ""
+        rest = self._terms(opener[len(text) if lazy else 0 :])
+        return self._lark(f"{lazy} {rest} {reasoned} | {direct}")
+
+    def _define_calls(self, calls: CallSyntax, schemas: Mapping[str, str], parallel: bool) -> None:
+        options = []
+        for name, schema in schemas.items():
+            check_can_be_checked(schema)
+            if calls.key_values:
+                arguments = self._key_values(calls.key_values, arguments_of(schema))
+            else:
+                arguments = f"{self._json(schema)} {self._terms(calls.closer, {NAME: name})}"
+            self._arguments[name] = self._rule(arguments)
+            headers = " | ".join(self._terms(each, {NAME: name}) for each in calls.headers)
+            options.append(f"({headers}) {self._arguments[name]}")
+        call = self._rule(" | ".join(options))
+        self._further_calls = self._rule(self._after_call(calls, call, parallel))
+        self._calls = f"{call} {self._further_calls}"
+
+    def _after_call(self, calls: CallSyntax, call: str, parallel: bool) -> str:
+        """Any further calls, and what closes them."""
+        end = self._before_turn_end(calls.end)
+        if not parallel or calls.separator is None:
+            return self._terms(end)
+        if end:
+            return f"({self._terms(calls.separator)} {call})* {self._terms(end)}"
+        # Nothing closes the calls, so a model may break the line and go on in prose. If only a
+        # call could follow, it would be forced to make one after another that it never meant.
+        another = f"{_SPACE_BEFORE_MARKER} {self._terms(calls.separator.lstrip())} {call}"
+        return f"({another})* {_SPACE_BEFORE_MARKER} {OTHERWISE_END}"
+
+    def _json(self, schema: str) -> str:
+        return self._rule(unordered_json(schema))
+
+    def _key_values(self, syntax: KeyValueSyntax, arguments: list[Argument]) -> str:
+        """Arguments that are written one by one, in any order, up to the end of the call."""
+        names = [each.name for each in arguments if each.name is not None]
+        members = [self._member(syntax, each, names) for each in arguments]
+        options = []
+        if members:
+            term, rules = any_order(f"members_{len(self._rules)}", members)
+            self._rules += rules
+            options.append(f"{self._terms(syntax.before_first_key)} {term}")
+        if not any(each.required for each in arguments):
+            options.append(self._terms(syntax.no_arguments))
+        return f"({' | '.join(options)})"
+
+    def _member(self, syntax: KeyValueSyntax, argument: Argument, listed: list[str]) -> Member:
+        """One key with its value. An argument with no name is any key that is not `listed`."""
+        if argument.name is None:
+            unlisted = f" & ~({' | '.join(map(literal, listed))})" if listed else ""
+            key, names = self._rule(_PLACEHOLDERS[KEY] + unlisted, lexeme=True), {}
+        else:
+            key, names = literal(argument.name), {KEY: argument.name}
+        spellings = [
+            Spelling(
+                self._rule(f"{key} {self._rule(self._terms(form.before))} {form.term}"),
+                self._rule(self._terms(form.after.to_next_key, names)),
+                self._rule(self._terms(form.after.to_call_end, names)),
+            )
+            for form in self._value_forms(syntax, argument)
+        ]
+        return Member(spellings, argument.required, repeats=argument.name is None)
+
+    def _value_forms(self, syntax: KeyValueSyntax, argument: Argument) -> list[_ValueForm]:
+        """A form for each group of the argument's types that the template writes alike."""
+        forms, other_types = [], argument.types - {"string"}
+        if "string" in argument.types:
+            allowed = bare_string(of_types(argument.schema, ["string"]))
+            forms.append(self._string_form(syntax, allowed))
+            if not allowed and syntax.is_untyped:
+                return forms  # any text is allowed already, and the parser gives it its type
+        for before in dict.fromkeys(syntax.before_value[kind] for kind in sorted(other_types)):
+            types = [kind for kind in other_types if syntax.before_value[kind] == before]
+            schema = of_types(argument.schema, types)
+            if collection := self._quoted_collection(syntax, argument):
+                values = [collection, '"null"'] if _fits(schema, None) else [collection]
+            else:
+                values = [self._json(schema)]
+            # Templates print these three as Python does, so models have learned to as well.
+            values += [literal(str(word)) for word in (None, True, False) if _fits(schema, word)]
+            forms.append(_ValueForm(before, f"({' | '.join(values)})", syntax.after_other))
+        return forms
+
+    def _string_form(self, syntax: KeyValueSyntax, allowed: str | None) -> _ValueForm:
+        r"""The form of a string that matches the terminal `allowed`, or of any string.
+
+        Nothing in the string itself tells the lexer where it ends. So its lexeme includes the
+        text that always follows it, such as "\n</parameter>\n", and is lazy. If a control token
+        follows, the lexeme need not be lazy, because no text can run past one.
+        """
+        always_follows = common_start(*syntax.after_string).partition(KEY)[0]
+        stop, *after_control = CONTROL.split(always_follows, maxsplit=1)
+        text = _ESCAPED_TEXT if syntax.escapes else _ANY_TEXT
+        if closing := tags(stop):
+            # The parser would end the string at this tag whatever white space is around it, so
+            # the string must not hold the tag at all.
+            text = f"~({_ANY_TEXT} {literal(closing[0][0])} {_ANY_TEXT}) & {text}"
+        text = f"({allowed}) & {text}" if allowed else text
+        body = f"({text}) {literal(stop) if stop else ''}"
+        term = self._rule(body, lazy=not after_control, lexeme=True)
+        rest = ValueSuffixes(*(suffix[len(stop) :] for suffix in syntax.after_string))
+        return _ValueForm(syntax.before_value["string"], term, rest)
+
+    def _quoted_collection(self, syntax: KeyValueSyntax, argument: Argument) -> str | None:
+        """A list or an object as Gemma 4 writes it, such as {at:<|"|>Rome<|"|>}.
+
+        None if the template has no quote of its own, or if the schema is too much for these
+        rules. The caller then holds the value to JSON, which the parser reads too.
+        """
+        if not syntax.quote or syntax.depth >= _MAX_DEPTH or len(self._rules) > _MAX_RULES:
+            return None
+        try:
+            kind, members = _members_of(argument)
+            if kind == "object":
+                return self._key_values(syntax.inside("{", ":", "}"), members)
+            earlier, last = [], []
+            for form in self._value_forms(syntax.inside("[", "", "]"), members[0]):
+                item = f"{self._terms(form.before)} {form.term}"
+                earlier.append(f"{item} {self._terms(form.after.to_next_key)}")
+                last.append(f"{item} {self._terms(form.after.to_call_end)}")
+            return self._rule(f'"[" ("]" | ({" | ".join(earlier)})* ({" | ".join(last)}))')
+        except (ValueError, GrammarError):
+            return None
+
+    def _text_through(self, terminal: str) -> str:
+        """Any text, up to the end of the first match of a Lark terminal."""
+        return self._rule(f"{_ANY_TEXT} {terminal}", lazy=True)
+
+    def _text_until(self, marker: str) -> str:
+        """Any text, and then the marker."""
+        marker = marker.lstrip()
+        text = CONTROL.split(marker)[0]
+        if not text:
+            return f"TEXT? {self._terms(marker)}"
+        return f"{self._text_through(literal(text))} {self._terms(marker[len(text) :])}"
+
+    def _before_turn_end(self, marker: str) -> str:
+        """A reply's last marker without the tag that ends the turn: "]" for Mistral's "]</s>".
+
+        The grammar must not ask for that tag. The model ends with an end-of-generation token,
+        which the sampler allows wherever the grammar is complete.
+        """
+        if (writable := self._syntax.controls.before_ending(marker)) != marker:
+            return writable.rstrip()
+        turn_end = tags(self._syntax.content_end)[-1:]
+        return (marker.partition(turn_end[0][0])[0] if turn_end else marker).rstrip()
+
+    def _prefix(self, marker: str) -> str:
+        """A marker whose leading white space may vary, as it does between a template's replies."""
+        space = _SPACE_BEFORE_MARKER if marker[:1].isspace() else ""
+        return f"{space} {self._terms(marker.lstrip())}"
+
+    def _terms(self, marker: str, names: Mapping[str, str] | None = None) -> str:
+        """A term for each character of the marker. `names` has the text of some placeholders."""
+        terms = {character: f"<[{id_}]>" for character, id_ in self._syntax.controls.tokens.items()}
+        terms |= _PLACEHOLDERS | {each: literal(name) for each, name in (names or {}).items()}
+        return " ".join(terms.get(character) or literal(character) for character in marker) or '""'
+
+    def _rule(self, body: str, lazy: bool = False, lexeme: bool = False) -> str:
+        """The name of a rule with this body, which is added unless it is there already.
+
+        With `lexeme` or `lazy` the body is a terminal, which the lexer matches as one piece.
+        """
+        if (key := (body, lazy, lexeme)) in self._rule_names:
+            return self._rule_names[key]
+        name = self._rule_names[key] = f"rule_{len(self._rules)}"
+        if lazy or lexeme:
+            self._rules.append(f"{name.upper()}: {body}")
+            body = name.upper()
+        self._rules.append(f"{name}{'[lazy]' if lazy else ''}: {body}")
+        return name
+
+    def _lark(self, start: str, trigger: tuple[int, ...] = ()) -> Lark:
+        subject = "tool call" if self._calls else "response_format"
+        return Lark("\n".join([f"start: {start}", *self._rules]), trigger, subject)
+
+
+def _with_any_space(marker: str) -> str:
+    """A terminal for a marker of plain text, with any white space between its atoms."""
+    return f" {_SPACE} ".join(literal(atom) for atom in atoms(marker) if not atom.isspace())
 
 
 def _fits(schema: str, value: object) -> bool:
@@ -44,235 +366,25 @@ def _fits(schema: str, value: object) -> bool:
     return True
 
 
-class ReplyGrammar:
-    """`tools` maps each name that may be called to the JSON schema of its arguments."""
+def _members_of(argument: Argument) -> tuple[str, list[Argument]]:
+    """Either "object" with the argument's properties, or "array" with its one kind of item.
 
-    def __init__(self, syntax: Syntax, start: Part, tools: Mapping[str, str], many: bool) -> None:
-        self._syntax, self._start = syntax, start
-        self._rules = ["TEXT: /(?s:.+)/"]
-        self._calls = self._further_calls = ""
-        self._names: dict[tuple[str, bool, bool], str] = {}
-        self._arguments: dict[str, str] = {}
-        if syntax.calls and tools:
-            self._define_calls(syntax.calls, tools, many)
-
-    def exact(self, answer: str | None, may_call: bool) -> Lark:
-        """After any reasoning: an answer that fits the schema, or calls."""
-        if answer:
-            check_can_be_checked(answer)
-        # People order an answer's fields on purpose, such as the reasons before the verdict.
-        json = answer and self._rule(unordered_json(answer, required_in_order=True))
-        end = self._terms(self._writable(self._syntax.content_end))
-
-        def body(leads: Leads) -> str:
-            options = [f"{self._lead(leads.content)} {json} ({end})?"] if json else []
-            options += [f"{self._lead(leads.call)} {self._calls}"] if may_call else []
-            return " | ".join(options)
-
-        calls, unclosed = self._syntax.calls, ""
-        if may_call and calls and calls.commit and CONTROL.fullmatch(calls.commit):
-            unclosed = f"TEXT? {self._terms(calls.commit + calls.from_commit)} {self._calls}"
-        return self._with_reasoning(body, unclosed)
-
-    def automatic(self) -> Lark:
-        """Free text, but a call that has begun is a valid one."""
-        calls, markup = self._syntax.calls, self._syntax.markup
-        assert calls
-        if calls.commit is None:
-            return self._with_reasoning(self._content_or_calls)
-        rest = f"{self._terms(calls.from_commit)} {self._calls}"
-        if CONTROL.fullmatch(calls.commit):
-            return self._lark(rest, trigger=(markup.tokens[calls.commit],))
-        words, *others = (
-            f" {_SPACE} ".join(literal(it) for it in atoms(lead) if not it.isspace())
-            for lead in (calls.commit, *calls.other_leads)
-        )
-        if calls.is_bare:  # up to the quote after the name
-            words, head = f"({' | '.join([words, *others])})", self._terms(calls.heads[0][2:])
-            begun = " | ".join(
-                self._rule(f"{_ANY_TEXT} {words} {literal(name + calls.heads[0][1])}", lazy=True)
-                + f" {head} {arguments} {self._further_calls}"
-                for name, arguments in self._arguments.items()
-            )
-        else:
-            begun = f"{self._rule(f'{_ANY_TEXT} {words}', lazy=True)} {rest}"
-            for other in others:
-                begun += f" | {self._rule(f'{_ANY_TEXT} {other}', lazy=True)} {self._calls}"
-        controls = [
-            f"<[{token}]>" for it, token in markup.tokens.items() if markup.before_ending(it)
-        ]
-        free = f"(TEXT? ({' | '.join(controls)}))*" if controls else ""
-        return self._with_reasoning(lambda _: f"{free} (TEXT? | {begun})")
-
-    def _content_or_calls(self, leads: Leads) -> str:
-        """For a syntax in which a call starts with no more than its name."""
-        calls, lead = self._syntax.calls, "" if self._start is Part.CONTENT else leads.content
-        assert calls
-        texts = [f"TEXT? {self._terms(self._writable(self._syntax.content_end))}"]
-        if (gap := calls.after_content) and gap == self._syntax.markup.before_ending(gap):
-            texts.append(f"{self._until(gap)} {self._calls}")
-        content = f"{self._terms(lead)} ({' | '.join(texts)})"
-        return f"{content} | {self._terms(leads.call)} {self._calls}" if lead else content
-
-    def _with_reasoning(self, body: Callable[[Leads], str], unclosed: str = "") -> Lark:
-        """`unclosed` is reasoning that a call ends, with no marker of its own."""
-        reasoning = self._syntax.reasoning
-        if not reasoning or self._start is Part.CONTENT:
-            return self._lark(body(self._syntax.first))
-        thought = f"{self._until(reasoning.closer)} ({body(reasoning.then)})"
-        thought = f"({thought} | {unclosed})" if unclosed else thought
-        if self._start is Part.REASONING:
-            return self._lark(thought)
-        direct = body(self._syntax.first)
-        if not (opener := reasoning.opener.rstrip()):
-            return self._lark(direct)
-        text = CONTROL.split(opener)[0]  # lazy, or free text would swallow it
-        lazy = self._rule(literal(text), lazy=True) if "TEXT" in direct and text.strip() else ""
-        rest = self._terms(opener[len(text) if lazy else 0 :])
-        return self._lark(f"{lazy} {rest} {thought} | {direct}")
-
-    def _define_calls(self, calls: Calls, tools: Mapping[str, str], many: bool) -> None:
-        options = []
-        for name, schema in tools.items():
-            check_can_be_checked(schema)
-            if calls.key_values:
-                arguments = self._key_values(calls.key_values, arguments_of(schema))
-            else:
-                arguments = f"{self._json(schema)} {self._terms(calls.closer, {NAME: name})}"
-            self._arguments[name] = self._rule(arguments)
-            heads = " | ".join(self._terms(each, {NAME: name}) for each in calls.heads)
-            options.append(f"({heads}) {self._arguments[name]}")
-        call = self._rule(" | ".join(options))
-        self._further_calls = self._rule(self._after_call(calls, call, many))
-        self._calls = f"{call} {self._further_calls}"
-
-    def _after_call(self, calls: Calls, call: str, many: bool) -> str:
-        """Any further calls, and what closes them."""
-        end = self._writable(calls.end)
-        if not many or calls.separator is None:
-            return self._terms(end)
-        if end:
-            return f"({self._terms(calls.separator)} {call})* {self._terms(end)}"
-        # Nothing closes the calls, so a model may break the line and go on in prose. If only a
-        # call could follow, it would be forced to make one after another that it never meant.
-        another = f"{_BEFORE_LEAD} {self._terms(calls.separator.lstrip())} {call}"
-        return f"({another})* {_BEFORE_LEAD} {OTHERWISE_END}"
-
-    def _json(self, schema: str) -> str:
-        return self._rule(unordered_json(schema))
-
-    def _key_values(self, syntax: KeyValues, arguments: list[Argument]) -> str:
-        """The arguments in any order, up to the end of the call."""
-        names = [each.name for each in arguments if each.name is not None]
-        members = [self._member(syntax, each, names) for each in arguments]
-        options = []
-        if members:
-            term, rules = any_order(f"members_{len(self._rules)}", members)
-            self._rules += rules
-            options.append(f"{self._terms(syntax.first_key)} {term}")
-        if not any(each.required for each in arguments):
-            options.append(self._terms(syntax.no_arguments))
-        return f"({' | '.join(options)})"
-
-    def _member(self, syntax: KeyValues, argument: Argument, listed: list[str]) -> Member:
-        if argument.name is None:
-            unlisted = f" & ~({' | '.join(map(literal, listed))})" if listed else ""
-            key, names = self._rule(_SLOTS[KEY] + unlisted, lexeme=True), {}
-        else:
-            key, names = literal(argument.name), {KEY: argument.name}
-        spellings = [
-            Spelling(
-                self._rule(f"{key} {self._rule(self._terms(before))} {value}"),
-                *(self._rule(self._terms(end, names)) for end in ends),
-            )
-            for before, value, ends in self._spellings(syntax, argument)
-        ]
-        return Member(spellings, argument.required, repeats=argument.name is None)
-
-    def _spellings(
-        self, syntax: KeyValues, argument: Argument
-    ) -> list[tuple[str, str, tuple[str, str]]]:
-        """For each way to write it: what comes before the value, the value, and what is after."""
-        ways, others = [], argument.types - {"string"}
-        if "string" in argument.types:
-            allowed = bare_string(of_types(argument.schema, ["string"]))
-            # The value takes the text of its closer along, or nothing would tell where it ends.
-            shared = common_start(*syntax.after_string).partition(KEY)[0]
-            stop, *control = CONTROL.split(shared, maxsplit=1)
-            text = _ESCAPED_TEXT if syntax.escapes else _ANY_TEXT
-            if closing := tags(stop):  # the parser takes it with any white space around it
-                text = f"~({_ANY_TEXT} {literal(closing[0][0])} {_ANY_TEXT}) & {text}"
-            text = f"({allowed}) & {text}" if allowed else text
-            value = self._rule(
-                f"({text}) {literal(stop) if stop else ''}", lazy=not control, lexeme=True
-            )
-            more, last = (end[len(stop) :] for end in syntax.after_string)
-            ways.append((syntax.before_value["string"], value, (more, last)))
-            if not allowed and syntax.is_untyped:
-                return ways  # any text is a string, and the schema types it afterwards
-        for before in dict.fromkeys(syntax.before_value[kind] for kind in sorted(others)):
-            kinds = [kind for kind in others if syntax.before_value[kind] == before]
-            schema = of_types(argument.schema, kinds)
-            if own := self._collection(syntax, argument):
-                values = [own, *['"null"'] * _fits(schema, None)]
-            else:
-                values = [self._json(schema)]
-            # Templates write these as Python does.
-            values += [literal(str(word)) for word in (None, True, False) if _fits(schema, word)]
-            ways.append((before, f"({' | '.join(values)})", syntax.after_other))
-        return ways
-
-    def _collection(self, syntax: KeyValues, argument: Argument) -> str | None:
-        """A plain list or object with the family's own quotes. Any other is held to JSON."""
-        if not syntax.quote or syntax.depth >= _DEEPEST or len(self._rules) > _MOST_RULES:
-            return None
-        try:
-            kind, members = members_of(argument)
-            if kind == "object":
-                return self._key_values(syntax.inside("{", ":", "}"), members)
-            more, last = [], []
-            for before, value, ends in self._spellings(syntax.inside("[", "", "]"), members[0]):
-                more.append(f"{self._terms(before)} {value} {self._terms(ends[0])}")
-                last.append(f"{self._terms(before)} {value} {self._terms(ends[1])}")
-            return self._rule(f'"[" ("]" | ({" | ".join(more)})* ({" | ".join(last)}))')
-        except (ValueError, GrammarError):
-            return None
-
-    def _until(self, marker: str) -> str:
-        """Any text, and then the marker."""
-        text = CONTROL.split(marker := marker.lstrip())[0]
-        if not text:
-            return f"TEXT? {self._terms(marker)}"
-        up_to = self._rule(f"{_ANY_TEXT} {literal(text)}", lazy=True)
-        return f"{up_to} {self._terms(marker[len(text) :])}"
-
-    def _writable(self, end: str) -> str:
-        """What closes a reply, less the end of the turn, for which the model has its own token."""
-        if (writable := self._syntax.markup.before_ending(end)) != end:
-            return writable.rstrip()
-        turn_end = tags(self._syntax.content_end)[-1:]
-        return (end.partition(turn_end[0][0])[0] if turn_end else end).rstrip()
-
-    def _lead(self, text: str) -> str:
-        """Templates are not of one mind about the white space before a marker."""
-        return f"{_BEFORE_LEAD * text[:1].isspace()} {self._terms(text.lstrip())}"
-
-    def _terms(self, text: str, names: Mapping[str, str] | None = None) -> str:
-        """A lexeme for each character, as the lexer is greedy and never goes back."""
-        terms = {character: f"<[{id_}]>" for character, id_ in self._syntax.markup.tokens.items()}
-        terms |= _SLOTS | {slot: literal(name) for slot, name in (names or {}).items()}
-        return " ".join(terms.get(character) or literal(character) for character in text) or '""'
-
-    def _rule(self, body: str, lazy: bool = False, lexeme: bool = False) -> str:
-        if (key := (body, lazy, lexeme)) in self._names:
-            return self._names[key]
-        name = self._names[key] = f"rule_{len(self._rules)}"
-        if lazy or lexeme:
-            self._rules.append(f"{name.upper()}: {body}")
-            body = name.upper()
-        self._rules.append(f"{name}{'[lazy]' * lazy}: {body}")
-        return name
-
-    def _lark(self, start: str, trigger: tuple[int, ...] = ()) -> Lark:
-        subject = "tool call" if self._calls else "response_format"
-        return Lark("\n".join([f"start: {start}", *self._rules]), trigger, subject)
+    It is a `ValueError` if the schema has any rule besides those, such as `maxItems`.
+    """
+    part = root = json.loads(argument.schema)
+    if part.keys() & ENFORCED == {"anyOf"}:  # look through "this or null"
+        options = [each for each in part["anyOf"] if each != {"type": "null"}]
+        part = as_dict(options[0]) if len(options) == 1 else part
+    if part.keys() & ENFORCED == {"$ref"}:
+        part = as_dict(resolve(root, "#", part["$ref"]))
+    keywords, types = (part.keys() & ENFORCED) - {"type"}, argument.types - {"null"}
+    definitions = {"$defs": root.get("$defs", {})}
+    if types == {"array"} and keywords == {"items"}:
+        holder = {"properties": {"item": part["items"]}, "required": ["item"]}
+        return "array", arguments_of(json.dumps(holder | definitions))
+    lists_all_keys = part.get("properties") and part.get("additionalProperties", False) is False
+    if types == {"object"} and lists_all_keys and keywords <= _PLAIN_OBJECT_KEYWORDS:
+        members = arguments_of(json.dumps(part | definitions))
+        if all(_UNQUOTED_KEY.fullmatch(each.name or "") for each in members):
+            return "object", members
+    raise ValueError("not a plain list or object")

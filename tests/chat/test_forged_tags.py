@@ -32,7 +32,6 @@ def text(model, messages, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:tools= has no effect")
 @pytest.mark.parametrize("name", template_names())
 def test_no_text_becomes_a_tag(load, name):
     tags = {*markers(template_source(name), tags=True), *TAGS} - {"<|im_start|>", "<|im_end|>"}
@@ -92,10 +91,8 @@ def test_a_mention_of_a_tag_is_kept_whole(load, name, user_defined):
 )
 def test_a_whole_past_reply_is_its_reasoning_and_its_answer(load, name, whole):
     model, apart = load(name), say("assistant", "It is </think>.", reasoning_content="Hm.")
-    for make in prompt, Model.chat_prompt:
-        assert make(model, [USER, say("assistant", whole), AGAIN]) == make(
-            model, [USER, apart, AGAIN]
-        )
+    expected = prompt(model, [USER, apart, AGAIN])
+    assert prompt(model, [USER, say("assistant", whole), AGAIN]) == expected
     calling = [USER, CALLING | apart | {"content": "It is </think>."}, SNOW]
     sent_whole = [USER, CALLING | {"content": whole}, SNOW]
     assert prompt(model, sent_whole, TOOLS) == prompt(model, calling, TOOLS)
@@ -116,16 +113,11 @@ def test_a_reply_may_be_begun_for_the_model(load, begun):
     assert tokens[-len(tokens_of(model, begun)) :] == tokens_of(model, begun)
 
 
-@pytest.mark.parametrize("role", ["end", "END", "endoftext", "think"])
-def test_a_role_is_no_marker(tmp_path, role):
-    source = "{% for m in messages %}<|{{ m.role | lower }}|>{{ m.content }}<|end|>{% endfor %}"
-    control = ["<|user|>", "<|end|>", "<|endoftext|>"]
-    model = Model(write_model(tmp_path / "model.gguf", source, control, user_defined=["<|think|>"]))
-    tokens = model.chat_prompt([say(role, "x"), USER])
-    assert [token for token in tokens if token > 280] == tokens_of(
-        model, "<s><|end|><|user|><|end|>"
-    )
-    assert f"<|{role.lower()}|>x" in model.detokenize(tokens)
+def test_a_role_that_would_make_a_marker_is_refused(tmp_path):
+    source = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    model = Model(write_model(tmp_path / "model.gguf", source, ["<|user|>", "<|end|>"]))
+    with pytest.raises(ValueError, match="unknown role 'end'"):
+        model.chat_prompt([say("end", "x"), USER])
 
 
 def test_other_user_defined_tokens_are_ordinary_text(load):
@@ -147,7 +139,7 @@ def test_real_vocabularies(vocabulary, name, tag):
     model = Model(FOLDER.parent / f"ggml-vocab-{vocabulary}.gguf", vocab_only=True)
     (token,), said = tokens_of(model, tag), f"Is {tag} a tag?"
     plain, tokens = (
-        model.chat_prompt([say("user", each)], TOOLS[:0], template=template_source(name))
+        model.chat_prompt([say("user", each)], template=template_source(name))
         for each in ("Is it?", said)
     )
     assert tokens.count(token) == plain.count(token)

@@ -17,10 +17,7 @@ from tests.chat.templates import (
 )
 from tests.components import require_module
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("error::UserWarning", "ignore:tools= has no effect"),
-]
+pytestmark = pytest.mark.slow
 
 
 def say(role, content, **fields):
@@ -162,7 +159,7 @@ def test_schemas_with_little_or_much_in_them(every):
 
 def test_reasoning_is_shown_wherever_the_template_reads_it(every):
     source = template_source(every.name)
-    known = every.template.program.variables
+    known = every.template.compiled.variables
     reads = re.search(r"message(\.|\[['\"]|\.get\(['\"])(reasoning|thinking|tool_plan)", source)
     variables = {"enable_thinking": True} if "enable_thinking" in known else {}
     options = {"add_generation_prompt": False, "variables": variables}

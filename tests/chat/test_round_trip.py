@@ -46,14 +46,12 @@ NOT_READ = {
 }
 
 
-def _fits_one_turn(can, case):
+def _fits_one_turn(capabilities, case):
     """Otherwise the template splits the reply into several, and no model writes that."""
     if case == "two calls":
-        return can.parallel_calls or not can.writes_calls
-    return case not in ("text and call", "everything") or can.text_beside_calls in (
-        "shown",
-        "inserted",
-    )
+        return capabilities.parallel_calls or not capabilities.writes_calls
+    has_text_beside_call = case in ("text and call", "everything")
+    return not has_text_beside_call or capabilities.text_beside_calls in ("shown", "inserted")
 
 
 @pytest.mark.parametrize("name", template_names())

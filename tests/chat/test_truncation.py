@@ -1,29 +1,24 @@
+"""`drop_oldest`: which turns a chat that is too long loses."""
+
 import random
 
 import pytest
 
-from pyllama.chat.render.pictures import Pictures
-from pyllama.chat.render.truncation import first_kept, prepare_latest
-from pyllama.core.model.model import native_model
-from tests.chatting import TOOLS, prepare, user
+from pyllama.chat.format import prepare
+from pyllama.chat.options import Chat
+from pyllama.chat.render.template import ChatTemplate
+from pyllama.chat.render.truncation import first_kept
+from tests.chatting import TOOLS, user
 
 
 @pytest.fixture(scope="module")
 def latest(tiny_of):
-    """The text of the prompt, the number of messages left out, and how many were rendered."""
+    """Gives the text of the prompt, and the number of messages that it leaves out."""
     with tiny_of() as model:
 
         def cut(messages, n_ctx, max_tokens=None, tools=None):
-            rendered = []
-
-            def render(kept):
-                rendered.extend(kept)
-                return prepare(model, kept, tools=tools)
-
-            chat, dropped = prepare_latest(
-                model, messages, tools, render, n_ctx, max_tokens, Pictures(native_model(model))
-            )
-            return model.detokenize(chat.prompt), dropped, len(rendered)
+            chat = prepare(model, Chat(messages, tools=tools, drop_oldest=True), n_ctx, max_tokens)
+            return model.detokenize(chat.prompt), chat.dropped_messages
 
         yield cut
 
@@ -47,7 +42,7 @@ def test_a_chat_with_room_for_its_answer_loses_nothing(latest):
 def test_every_system_message_stays(latest):
     rules = [{"role": "system", "content": "First."}, {"role": "developer", "content": "Second."}]
     messages = [*rules, *turns(30), user("Last")]
-    text, dropped, _ = latest(messages, 300)
+    text, dropped = latest(messages, 300)
     first = first_kept(messages, dropped)
     assert ("First." in text, "Second." in text) == (True, True)
     assert messages[first]["content"] in text
@@ -55,7 +50,7 @@ def test_every_system_message_stays(latest):
 
 
 def test_the_last_turn_stays_though_it_leaves_little_room(latest):
-    text, dropped, _ = latest([*turns(3), user("x" * 250)], 300)
+    text, dropped = latest([*turns(3), user("x" * 250)], 300)
     assert (dropped, "x" * 250 in text) == (6, True)
 
 
@@ -66,7 +61,7 @@ def test_no_result_is_parted_from_its_call(latest):
         if rng.random() < 0.5:
             messages.append(user("Hurry up"))
         messages.append({"role": "tool", "tool_call_id": f"call{n}.", "content": f"result{n}."})
-        text, dropped, _ = latest(messages, 2000, tools=TOOLS)
+        text, dropped = latest(messages, 2000, tools=TOOLS)
         assert [m for m in range(n + 1) if f"call{m}." in text] == [
             m for m in range(n + 1) if f"result{m}." in text
         ]
@@ -75,7 +70,14 @@ def test_no_result_is_parted_from_its_call(latest):
     assert len(cuts) > 3
 
 
-def test_little_more_is_rendered_than_fits(latest):
-    _, dropped, rendered = latest([*turns(2000), user("Last")], 500)
+def test_little_more_is_rendered_than_fits(latest, monkeypatch):
+    render, rendered = ChatTemplate.render, []
+
+    def counting(template, messages, *arguments, **options):
+        rendered.extend(messages)
+        return render(template, messages, *arguments, **options)
+
+    monkeypatch.setattr(ChatTemplate, "render", counting)
+    _, dropped = latest([*turns(2000), user("Last")], 500)
     assert dropped > 3900
-    assert rendered < 400
+    assert 0 < len(rendered) < 400

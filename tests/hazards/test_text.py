@@ -102,7 +102,7 @@ def test_a_typed_end_of_turn_stays_text(plain):
 
 def test_a_template_with_a_familiar_marker_is_run_as_written(tiny_with):
     """llama.cpp guesses a built-in format from the marker, and ignores the rest of the template."""
-    template = "<|im_start|>Be kind. {{ messages[0].content }}"
+    template = "<|im_start|>Be kind. {% for m in messages %}{{ m.content }}{% endfor %}"
     model = tiny_with(metadata={"tokenizer.chat_template": template})
     prompt = model.chat_prompt([{"role": "user", "content": "Hi"}])
     assert model.detokenize(prompt, special=True) == "<s><|im_start|>Be kind. Hi"

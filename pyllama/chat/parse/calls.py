@@ -1,38 +1,64 @@
-"""Reading whole tool calls out of a finished reply."""
+r"""Reading whole tool calls out of a finished reply.
+
+`CallReader` turns each marker of a `CallSyntax` into a regex, and matches one after the other.
+Qwen3.5 writes its arguments one by one, with no quotes:
+
+    <tool_call>\n<function=                     a prefix
+    book                                        the header: one of the tools' names
+    >\n<parameter=code>\n                       the first key, between its markers
+    007                                         its value, which runs up to the next marker
+    \n</parameter>\n<parameter=seats>\n         the next key
+    2
+    \n</parameter>\n</function>\n</tool_call>   the end of the call
+
+The tool's schema says that "code" is a string and "seats" an integer, so the result is
+`Call("book", {"code": "007", "seats": 2})`.
+
+Inside this module a `ValueError` means that the text is no call. It never reaches the caller: the
+parser gives such text as content.
+"""
 
 import contextlib
+import json
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from pyllama.chat.parse.markup import (
+from pyllama.chat.parse.syntax import (
+    CDATA_CLOSER,
+    CDATA_OPENER,
     ID,
     INDEX,
     KEY,
     MAX_SPACE,
     NAME,
-    Markup,
+    CallSyntax,
+    ControlTokens,
+    KeyValueSyntax,
     atoms,
-    pattern,
-    squeeze,
+    without_space,
 )
-from pyllama.chat.parse.syntax import CDATA, Calls, KeyValues
-from pyllama.chat.parse.values import LiteralReader, typed, unescape
-from pyllama.constraints.json_schema.arguments import Argument
+from pyllama.constraints.json_schema.arguments import Argument, arguments_of
 from pyllama.constraints.json_schema.validation import check_fits
 from pyllama.core.model.markers import any_of
+from pyllama.errors import GrammarError
 
 ARGUMENT_KEYS = "arguments", "parameters"
-_NAME_IN_OBJECT = re.compile(r'\{\s*"name":\s*"\Z')
+"""The keys under which a call that is a JSON object may have its arguments."""
+
+_OBJECT_UP_TO_NAME = re.compile(r'\{\s*"name":\s*"\Z')
 _SPACE = rf"\s{{0,{MAX_SPACE}}}"
-_END = r"\Z"
+_END_OF_TEXT = r"\Z"
 _ANY_KEY = r"[\w.$-]{1,256}"
 
-
-class Tool(NamedTuple):
-    schema: str
-    arguments: Mapping[str | None, Argument]
-    """Needed only where they are written one by one."""
+_WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
+_SCALAR = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?(?![\w.])|[A-Za-z]+")
+_QUOTED = re.compile(r""""((?:[^"\\]|\\.)*+)"|'((?:[^'\\]|\\.)*+)'""", re.DOTALL)
+_UNQUOTED_KEY = re.compile(r"[^:,{}\[\]]*")
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U00[01][0-9a-fA-F]{5}|.)", re.DOTALL)
+_ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"}
+_ANY_SPACE = re.compile(r"\s*")
 
 
 class Call(NamedTuple):
@@ -40,39 +66,57 @@ class Call(NamedTuple):
     arguments: dict[str, object]
 
 
-def _any_of(patterns: Iterable[str]) -> str:
-    return f"(?:{'|'.join(sorted(set(patterns), key=len, reverse=True))})"
+class ToolSchema(NamedTuple):
+    """What the arguments of one tool must fit."""
 
+    schema: str
+    arguments: Mapping[str | None, Argument]
+    """Each argument's own schema, to give a type to a value that is written without quotes."""
 
-def _space_at(text: str, index: int) -> str:
-    """Beside a bare string only the template's own white space is no part of the value."""
-    edge = atoms(text)[index] if text else ""
-    return f"(?:{re.escape(edge)})?+" if edge.isspace() else ""
+    @classmethod
+    def of(cls, schema: str, syntax: CallSyntax | None) -> "ToolSchema":
+        if syntax and syntax.key_values:
+            with contextlib.suppress(GrammarError):  # a value then gets the type that it looks like
+                return cls(schema, {each.name: each for each in arguments_of(schema)})
+        return cls(schema, {})
 
 
 class CallReader:
-    def __init__(self, syntax: Calls, markup: Markup, tools: Mapping[str, Tool], text: str) -> None:
-        self._syntax, self._markup, self._tools, self._text = syntax, markup, tools, text
-        names = _any_of(map(re.escape, tools))
-        self._slots = {NAME: rf"(?P<name>{names})(?![\w-])", INDEX: "[0-9]+", KEY: ".{1,256}?"}
-        self._slots[ID] = r"[\w:.-]{1,256}"
+    """Reads the calls in one text. Its methods take a position, and return where they stopped."""
+
+    def __init__(
+        self,
+        syntax: CallSyntax,
+        controls: ControlTokens,
+        tools: Mapping[str, ToolSchema],
+        text: str,
+    ) -> None:
+        self._syntax, self._controls, self._tools, self._text = syntax, controls, tools, text
+        names = _any_regex(map(re.escape, tools))
+        self._placeholders = {
+            NAME: rf"(?P<name>{names})(?![\w-])",
+            ID: r"[\w:.-]{1,256}",
+            INDEX: "[0-9]+",
+            KEY: ".{1,256}?",
+        }
         quote = syntax.key_values.quote if syntax.key_values else ""
-        self._literals = LiteralReader(text, markup.spell, quote)
+        self._literals = _LiteralReader(text, controls.spell, quote)
 
     def read(self, at: int) -> tuple[list[Call], int]:
-        """The whole calls of the section that starts here, and where they end."""
+        """The whole, valid calls that follow each other from here, and where they end."""
         calls: list[Call] = []
-        leads, separator = self._syntax.leads, self._syntax.separator
-        while leads:
+        prefixes, separator = self._syntax.prefixes, self._syntax.separator
+        while prefixes:
             try:
                 try:
-                    call, end = self._call(leads, at)
+                    call, at = self._call(prefixes, at)
                 except ValueError:
-                    call, end = self._call_as_object(leads, at)
+                    call, at = self._call_as_object(prefixes, at)
             except (ValueError, RecursionError):
                 break
             calls.append(call)
-            at, leads = end, () if separator is None else (separator,)
+            prefixes = () if separator is None else (separator,)
+        # Pass over as much of the end marker as the model wrote before it stopped.
         for atom in atoms(self._syntax.end) if calls else ():
             if not (found := self._match(atom, at)):
                 break
@@ -80,38 +124,48 @@ class CallReader:
         return calls, at
 
     def _regex(self, marker: str) -> str:
-        regex = pattern(marker, self._slots)
-        first, name, rest = regex.partition(self._slots[NAME])  # it may be written twice
-        return first + name + rest.replace(self._slots[NAME], "(?P=name)")
+        """A regex for a marker that may hold placeholders. A repeated name must be the same."""
+        name_group = self._placeholders[NAME]
+        before, name, rest = _marker_regex(marker, self._placeholders).partition(name_group)
+        return before + name + rest.replace(name_group, "(?P=name)")
 
     def _match(self, marker: str, at: int) -> re.Match[str] | None:
-        return re.compile(_SPACE * bool(marker.strip()) + self._regex(marker)).match(self._text, at)
+        space = _SPACE if marker.strip() else ""
+        return re.compile(space + self._regex(marker)).match(self._text, at)
 
     def _expect(self, markers: Iterable[str], at: int) -> re.Match[str]:
+        """The longest match of any of the markers."""
         matches = [found for marker in markers if (found := self._match(marker, at))]
         if not matches:
             raise ValueError("a marker is missing")
         return max(matches, key=lambda each: each.end())
 
-    def _call(self, leads: Iterable[str], at: int) -> tuple[Call, int]:
+    def _call(self, prefixes: Iterable[str], at: int) -> tuple[Call, int]:
         syntax = self._syntax
-        head = self._expect([lead + head for lead in leads for head in syntax.heads], at)
-        tool = self._tools[head["name"]]
+        header = self._expect([prefix + each for prefix in prefixes for each in syntax.headers], at)
+        tool = self._tools[header["name"]]
         arguments: object
         if syntax.key_values:
-            arguments, at = self._key_values(syntax.key_values, tool.arguments, head.end())
+            arguments, at = self._key_values(syntax.key_values, tool.arguments, header.end())
         else:
-            arguments, at = self._literals.read(head.end())
+            arguments, at = self._literals.read(header.end())
             at = self._expect([syntax.closer], at).end()
         if not isinstance(arguments, dict):
             raise ValueError("the arguments are not an object")
         check_fits(tool.schema, arguments)
-        return Call(head["name"], arguments), at
+        return Call(header["name"], arguments), at
 
-    def _call_as_object(self, leads: Iterable[str], at: int) -> tuple[Call, int]:
-        """JSON with other keys than the template's, or in another order. No grammar held it."""
-        openings = [lead[: it.start()] for lead in leads if (it := _NAME_IN_OBJECT.search(lead))]
-        fields, at = self._literals.read(self._expect(openings, at).end())
+    def _call_as_object(self, prefixes: Iterable[str], at: int) -> tuple[Call, int]:
+        """Read a call that is a JSON object, with other keys or another order than the template's.
+
+        A model that no grammar holds may write {"parameters": {...}, "name": "go"}.
+        """
+        before_object = [
+            prefix[: found.start()]
+            for prefix in prefixes
+            if (found := _OBJECT_UP_TO_NAME.search(prefix))
+        ]
+        fields, at = self._literals.read(self._expect(before_object, at).end())
         if not isinstance(fields, dict) or fields.pop("type", "function") != "function":
             raise ValueError("not a function's call")
         name, _ = fields.pop("name", None), fields.pop("id", None)
@@ -121,54 +175,179 @@ class CallReader:
         if name not in self._tools or not isinstance(arguments, dict):
             raise ValueError("no tool takes this")
         check_fits(self._tools[name].schema, arguments)
-        at = self._expect([self._syntax.closer.partition("}")[2]], at).end()
-        return Call(name, arguments), at
+        after_object = self._syntax.closer.partition("}")[2]
+        return Call(name, arguments), self._expect([after_object], at).end()
 
     def _key_values(
-        self, syntax: KeyValues, known: Mapping[str | None, Argument], at: int
+        self, syntax: KeyValueSyntax, known: Mapping[str | None, Argument], at: int
     ) -> tuple[dict[str, object], int]:
+        """Read arguments that are written one by one, up to the end of their call.
+
+        Only the marker after a value shows where an unquoted string ends. So each step matches a
+        value together with what follows it: either the next key, or the end of the call.
+        """
         values: dict[str, object] = {}
         if empty := self._match(syntax.no_arguments, at):
             return values, empty.end()
         key = f"{any_of(name for name in known if name)}|{_ANY_KEY}"
-        before = _any_of(pattern(it) + _space_at(it, -1) for it in syntax.before_value.values())
-        argument = f"{_SPACE}(?P<key>{key}){_SPACE}(?P<before>{before})"
-        found = re.compile(_SPACE + self._regex(syntax.first_key) + argument).match(self._text, at)
+        before_value = _any_regex(
+            _marker_regex(marker) + _edge_space(marker, -1)
+            for marker in syntax.before_value.values()
+        )
+        up_to_value = f"{_SPACE}(?P<key>{key}){_SPACE}(?P<before>{before_value})"
+        first = _SPACE + self._regex(syntax.before_first_key) + up_to_value
+        found = re.compile(first).match(self._text, at)
         while found and (name := found["key"]) is not None:
-            is_string = squeeze(found["before"]) == squeeze(syntax.before_value["string"])
-            ends = syntax.after_string if is_string else syntax.after_other
-            more, last = (self._regex(end.replace(KEY, name)) for end in ends)
-            if len(ends.call.strip()) <= 2:  # a string may hold a quote and a bracket too
-                follows = [self._syntax.separator or "", *atoms(self._syntax.end.lstrip())[:1]]
-                going_on = [pattern(each) for each in follows if each.strip()]
-                last += f"(?={_SPACE}{_any_of([*going_on, _END])})"
-            ending = f"(?:{more}{argument}|{last})"
+            marker = without_space(found["before"])
+            is_string = marker == without_space(syntax.before_value["string"])
+            suffixes = syntax.after_string if is_string else syntax.after_other
+            to_next_key = self._regex(suffixes.to_next_key.replace(KEY, name))
+            to_call_end = self._call_end(suffixes.to_call_end, name)
+            ending = f"(?:{to_next_key}{up_to_value}|{to_call_end})"
             if is_string:
-                described = known.get(name) or known.get(None)
-                values[name], found = self._string(syntax, described, found.end(), ending)
+                argument = known.get(name) or known.get(None)
+                values[name], found = self._string(syntax, argument, found.end(), ending)
             else:
                 values[name], found = self._literal(found.end(), ending)
         if not found:
             raise ValueError("an argument is malformed")
         return values, found.end()
 
+    def _call_end(self, marker: str, key: str) -> str:
+        """A regex for the marker that follows a call's last value, whose key is `key`."""
+        regex = self._regex(marker.replace(KEY, key))
+        if len(marker.strip()) > 2:
+            return regex
+        # A string may well hold so short a marker, such as LFM2.5's `')`. So the marker counts
+        # only before the next call, the end of the calls, or the end of the text.
+        following = [self._syntax.separator or "", *atoms(self._syntax.end.lstrip())[:1]]
+        regexes = [_marker_regex(each) for each in following if each.strip()]
+        return f"{regex}(?={_SPACE}{_any_regex([*regexes, _END_OF_TEXT])})"
+
     def _literal(self, at: int, ending: str) -> tuple[object, re.Match[str] | None]:
+        """A JSON or Python value, and the match of the regex `ending` after it."""
         value, at = self._literals.read(at)
         return value, re.compile(_SPACE + ending).match(self._text, at)
 
     def _string(
-        self, syntax: KeyValues, argument: Argument | None, at: int, ending: str
+        self, syntax: KeyValueSyntax, argument: Argument | None, at: int, ending: str
     ) -> tuple[object, re.Match[str] | None]:
+        """A value that is written as a string is, and the match of the regex `ending` after it."""
         if syntax.is_untyped and argument and argument.types & {"array", "object"}:
-            with contextlib.suppress(ValueError):  # a string in it may hold the ending
+            # Try it as JSON first, because a string inside the JSON may hold the ending.
+            with contextlib.suppress(ValueError):
                 value, found = self._literal(at, ending)
                 if found and isinstance(value, list | dict):
                     return value, found
         body = r"(?:\\.|[^\\])*?" if syntax.escapes else ".*?"
-        after = _space_at(syntax.after_string.call, 0)
-        if syntax.cdata and self._text.startswith(CDATA[0], at):
-            at, after = at + len(CDATA[0]), re.escape(CDATA[1])
+        after = _edge_space(syntax.after_string.to_call_end, 0)
+        if syntax.cdata and self._text.startswith(CDATA_OPENER, at):
+            at, after = at + len(CDATA_OPENER), re.escape(CDATA_CLOSER)
         found = re.compile(f"(?P<value>{body}){after}{ending}", re.DOTALL).match(self._text, at)
-        text = self._markup.spell(found["value"]) if found else ""
-        text = unescape(text) if syntax.escapes else text
-        return typed(text, argument) if syntax.is_untyped else text, found
+        text = self._controls.spell(found["value"]) if found else ""
+        text = _unescape(text) if syntax.escapes else text
+        return _typed(text, argument) if syntax.is_untyped else text, found
+
+
+def _marker_regex(marker: str, placeholders: Mapping[str, str] | None = None) -> str:
+    """A regex for the marker with any white space between its atoms, and none at its edges."""
+    visible = [atom for atom in atoms(marker) if not atom.isspace()]
+    return _SPACE.join((placeholders or {}).get(atom) or re.escape(atom) for atom in visible)
+
+
+def _edge_space(marker: str, index: int) -> str:
+    """A regex for the white space, if any, that the marker starts with (0) or ends with (-1).
+
+    Next to an unquoted string, only this much is the template's. Any more belongs to the string.
+    """
+    edge = atoms(marker)[index] if marker else ""
+    return f"(?:{re.escape(edge)})?+" if edge.isspace() else ""
+
+
+def _any_regex(regexes: Iterable[str]) -> str:
+    return f"(?:{'|'.join(sorted(set(regexes), key=len, reverse=True))})"
+
+
+class _LiteralReader:
+    """Reads a value as JSON, Python or Gemma 4 writes it: {"a": true}, {'a': True} or {a:true}."""
+
+    def __init__(self, text: str, spell: Callable[[str], str], quote: str = "") -> None:
+        """With a `quote`, a string may stand between two of those, and keys need no quotes.
+
+        `spell` spells out the control tokens that a string holds.
+        """
+        self._text, self._spell, self._quote = text, spell, quote
+
+    def read(self, at: int) -> tuple[object, int]:
+        """The value at this position, and where it ends."""
+        text, at = self._text, self._skip_space(at)
+        if self._quote and text.startswith(self._quote, at):
+            end = text.index(self._quote, start := at + len(self._quote))
+            return self._spell(text[start:end]), end + len(self._quote)
+        if found := _QUOTED.match(text, at):
+            return _unescape(self._spell(found[0][1:-1])), found.end()
+        if text.startswith(("[", "{"), at):
+            return self._collection(at)
+        if not (found := _SCALAR.match(text, at)):
+            raise ValueError("no value")
+        value = _WORDS[found[0]] if found[0] in _WORDS else json.loads(found[0])
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ValueError("not a finite number")
+        return value, found.end()
+
+    def _collection(self, at: int) -> tuple[object, int]:
+        text = self._text
+        closer = "]" if text[at] == "[" else "}"
+        keys: list[str] = []
+        values: list[object] = []
+        at = self._skip_space(at + 1)
+        while not text.startswith(closer, at):
+            if values:
+                at = self._expect(",", at)
+            if closer == "}":
+                key, at = self._key(at)
+                keys.append(key)
+            value, at = self.read(at)
+            values.append(value)
+            at = self._skip_space(at)
+        return values if closer == "]" else dict(zip(keys, values, strict=True)), at + 1
+
+    def _key(self, at: int) -> tuple[str, int]:
+        text = self._text
+        is_unquoted = self._quote and not text.startswith(('"', self._quote), at)
+        found = _UNQUOTED_KEY.match(text, at) if is_unquoted else None
+        key, at = (self._spell(found[0]), found.end()) if found else self.read(at)
+        if not isinstance(key, str):
+            raise ValueError("a key is not a string")
+        return key, self._expect(":", self._skip_space(at))
+
+    def _expect(self, character: str, at: int) -> int:
+        if not self._text.startswith(character, at):
+            raise ValueError(f"no {character}")
+        return self._skip_space(at + 1)
+
+    def _skip_space(self, at: int) -> int:
+        return _ANY_SPACE.match(self._text, at).end()  # type: ignore[union-attr]
+
+
+def _unescape(text: str) -> str:
+    """Undo the backslash escapes of JSON and of Python."""
+
+    def character(escape: re.Match[str]) -> str:
+        code = escape[1]
+        return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, code)
+
+    # JSON writes a character past U+FFFF as two surrogates. A trip through UTF-16 joins them.
+    unescaped = _ESCAPE.sub(character, text)
+    return unescaped.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _typed(text: str, argument: Argument | None) -> object:
+    """The value of an unquoted text: "12" is 12, unless the argument takes only the string."""
+    try:
+        value, end = _LiteralReader(text, str).read(0)
+        if argument and "string" in argument.types:
+            check_fits(argument.schema, value)
+    except (ValueError, RecursionError):
+        return text
+    return text if text[end:].strip() or isinstance(value, str) else value

@@ -1,300 +1,430 @@
-"""Learning a template's reply syntax, from the gaps between the known parts of its replies."""
+r"""Learning a template's `Syntax`, by having it write sample replies.
+
+The samples are made of nonsense words that no template contains. So whatever stands between those
+words is the template's own. Qwen3's template writes this after the user's message:
+
+    no reply yet       <|im_end|>\n<|im_start|>assistant\n
+
+A model's reply begins where that prompt ends, so the prompt is cut from the front of each sample:
+
+    content            <think>\n\n</think>\n\nZcontentz<|im_end|>\n
+    reasoning too      <think>\nZreasonz\n</think>\n\nZcontentz<|im_end|>\n
+    a call             <think>\n\n</think>\n\n<tool_call>\n{"name": "zfunctionz",
+                       "arguments": {"zkeyaz": "Zstringz"}}\n</tool_call><|im_end|>\n
+
+From these samples:
+
+1. What follows Zcontentz is `content_end`.
+2. What precedes Zreasonz opens the reasoning, and the first tag after it closes the reasoning
+   (`_find_reasoning`). The empty block in the other samples is then known, and is dropped.
+3. What precedes zfunctionz is a call's prefix. Its <tool_call> is in no sample without a call, so
+   that is the trigger (`_find_trigger`).
+4. The arguments are there as JSON, which gives the header before them and the closer after them. A
+   sample with two calls shows where the closer stops and the separator starts (`_find_calls`).
+   Arguments that are not JSON need more samples (`_find_key_values`).
+
+Last, a few rules add what real models write though their templates do not (`_with_variants`).
+
+To change a rule, start from tests/chat/test_syntax.py, which spells out the result for Qwen3 and
+for Gemma 4. A rule applies to every family, so then run test_round_trip.py (what a template writes
+must parse back) and test_constrained.py (the grammar must allow it). Both go through every template
+in llama.cpp's source.
+"""
 
 import contextlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
-from pyllama.chat.parse.markup import (
+from pyllama.chat.parse.syntax import (
+    CDATA_OPENER,
     CONTROL,
     ID,
     INDEX,
     KEY,
     NAME,
-    SLOT,
-    Markup,
+    PLACEHOLDER,
+    CallSyntax,
+    ControlTokens,
+    KeyValueSyntax,
+    Prefixes,
+    ReasoningSyntax,
+    Syntax,
+    ValueSuffixes,
     atoms,
     common_start,
-    squeeze,
     tags,
+    without_space,
 )
-from pyllama.chat.parse.syntax import CDATA, Calls, Ends, KeyValues, Leads, Reasoning, Syntax
-from pyllama.chat.render.reasoning import tags_mentioned_in
 from pyllama.chat.render.template import ChatTemplate
-from pyllama.core.model.vocabulary import Vocabulary
 
 _USER, _CONTENT, _REASONING, _STRING = "Zuserz", "Zcontentz", "Zreasonz", "Zstringz"
-_FUNCTION, _CALL_IDS, _KEYS = "zfunctionz", ("zcallidz1", "zcallidz2"), ("zkeyaz", "zkeybz")
-_VALUES: dict[str, object] = {
+_FUNCTION, _FIRST_KEY, _SECOND_KEY = "zfunctionz", "zkeyaz", "zkeybz"
+_CALL_IDS = "zcallidz1", "zcallidz2"
+_INTEGER = 7717
+_VALUE_OF_TYPE: dict[str, object] = {
     "string": _STRING,
-    "integer": 7717,
+    "integer": _INTEGER,
     "number": 77.25,
     "boolean": True,
     "null": None,
-    "array": [7717],
-    "object": {"z": 7717},
+    "array": [_INTEGER],
+    "object": {"z": _INTEGER},
 }
-_SPELLED_VALUE = re.compile(rf"""{_STRING}|7717|77\.25|\b([Tt]rue|[Nn]one|null)(?!")|[\[{{]""")
-_OPEN_TAG = re.compile(r"\s*<\w+=")
-_ESCAPABLE = "z\nz"
+# One of those values as JSON or Python writes it, or a bracket. A word before a quotation mark is
+# no value, but an attribute, as in DeepSeek's string="true".
+_VALUE_OR_BRACKET = re.compile(
+    rf"""{_STRING}|{_INTEGER}|77\.25|\b([Tt]rue|[Nn]one|null)(?!")|[\[{{]"""
+)
+_TAG_UP_TO_NAME = re.compile(r"\s*<\w+=")  # as in <function=NAME>
 _THINKING_SWITCHES: list[dict[str, Any]] = [{"enable_thinking": True}, {"thinking": True}]
 
 
-class _Probe:
-    """Renders one user's message and a reply to it, and gives what follows that message."""
+class _Samples:
+    """Has a template write sample replies. Each text starts right after the user's words."""
 
     def __init__(
-        self, template: ChatTemplate, markup: Markup, variables: Mapping[str, Any], **options: Any
+        self,
+        template: ChatTemplate,
+        controls: ControlTokens,
+        variables: Mapping[str, Any],
+        **options: Any,
     ) -> None:
-        self._template, self._markup = template, markup
+        self._template, self._controls = template, controls
         self._options = {"variables": variables, **options}
         self.prompt = self._render([])
 
     def _render(self, replies: list[dict[str, Any]]) -> str:
         messages = [{"role": "user", "content": _USER}, *replies]
         parts = self._template.render(messages, add_generation_prompt=not replies, **self._options)
-        return self._markup.join(parts).rpartition(_USER)[2]
+        return self._controls.add_and_join(parts).rpartition(_USER)[2]
 
-    def reply(self, content: str = "", reasoning: str = "", *arguments: object) -> str:
-        """With a call for each of `arguments`, whose name, id and number become slots."""
+    def reply(self, content: str = "", reasoning: str = "", calls: Sequence[object] = ()) -> str:
+        """A reply, with placeholders for its calls' names, ids and numbers.
+
+        `calls` holds the arguments of each call.
+        """
         message: dict[str, Any] = {"role": "assistant", "content": content}
         if reasoning:
             message["reasoning_content"] = reasoning
-        if arguments:
+        if calls:
             message["tool_calls"] = [
                 {"id": id_, "type": "function", "function": {"name": _FUNCTION, "arguments": each}}
-                for id_, each in zip(_CALL_IDS, arguments, strict=False)
+                for id_, each in zip(_CALL_IDS, calls, strict=False)
             ]
         text = self._render([message]).replace(_FUNCTION, NAME)
         text = re.sub("|".join(_CALL_IDS), ID, text)
         return "".join(INDEX if atom in ("0", "1", "2") else atom for atom in atoms(text))
 
+    def calls(self, *arguments: object) -> str:
+        """A reply that has only calls, from the first call's header on."""
+        text = self.reply(calls=arguments)
+        return text.removeprefix(_before_header(text))
+
     def after_prompt(self, text: str) -> str:
-        return text[len(common_start(self.prompt, text)) :]
+        """The text without the start that it shares with the prompt, which no model writes."""
+        return text.removeprefix(common_start(self.prompt, text))
 
 
-def _probe_tools() -> list[dict[str, Any]]:
-    properties = {key: {"type": "string", "description": "z"} for key in _KEYS}
+def derive(
+    template: ChatTemplate, variables: Mapping[str, Any], with_tools: bool, tools_as_text: bool
+) -> Syntax:
+    """The syntax of the template's replies, or a `ValueError` if the samples do not show it.
+
+    Calls are learned only `with_tools`. With `tools_as_text` they are the calls that
+    `render/tools_as_text.py` writes into a message, in place of the template's own.
+    """
+    controls = ControlTokens(template.vocabulary)
+    options: dict[str, Any] = {}
+    if with_tools and (tools_as_text or template.capabilities.shows_tools):
+        options = {"tools": _sample_tools(), "tools_as_text": tools_as_text}
+    samples = _Samples(template, controls, variables, **options)
+    before_content, _, content_end = samples.reply(_CONTENT).partition(_CONTENT)
+    before_call = _before_header(samples.reply(calls=[{}])) if with_tools else ""
+    at_start = Prefixes(samples.after_prompt(before_content), samples.after_prompt(before_call))
+
+    # Some templates write reasoning only when a variable switches it on.
+    reasoning = None
+    for switch in [{}, *_THINKING_SWITCHES]:
+        with contextlib.suppress(ValueError):  # the template does not read that variable
+            thinking = _Samples(template, controls, {**variables, **switch}, **options)
+            if reasoning := _find_reasoning(thinking, samples, with_tools, at_start):
+                break
+    if not reasoning and template.mentioned_reasoning_tags:
+        # The template never writes reasoning, but it strips it from past replies by its tag.
+        opener, closer = map(controls.from_spelling, template.mentioned_reasoning_tags)
+        reasoning = ReasoningSyntax(opener, opener, closer, at_start)
+    if reasoning:
+        at_start = _without_empty_block(reasoning, at_start)
+        reasoning = reasoning._replace(after=_without_empty_block(reasoning, reasoning.after))
+
+    prefixes = [at_start, reasoning.after] if reasoning else [at_start]
+    content_prefixes = [each.content for each in prefixes]
+    without_calls = samples.reply(_CONTENT) + samples.reply(_CONTENT, _REASONING) + samples.prompt
+    without_calls += reasoning.opener + reasoning.closer if reasoning else ""
+    calls = None
+    if with_tools:
+        parallel = tools_as_text or template.capabilities.parallel_calls
+        calls = _with_variants(_find_calls(samples, prefixes, without_calls, parallel), controls)
+        if at_start.content.strip():
+            content_prefixes += _content_prefixes_beside_calls(samples, reasoning)
+    syntax = Syntax(controls, at_start, reasoning, tuple(content_prefixes), content_end, calls)
+    is_harmony = "<|channel|>final" in controls.spell(at_start.content)
+    return _with_harmony_variants(syntax) if is_harmony else syntax
+
+
+def _sample_tools() -> list[dict[str, Any]]:
+    properties = {key: {"type": "string", "description": "z"} for key in (_FIRST_KEY, _SECOND_KEY)}
     parameters = {"type": "object", "properties": properties, "required": []}
     function = {"name": _FUNCTION, "description": "z", "parameters": parameters}
     return [{"type": "function", "function": function}]
 
 
-def derive(
-    template: ChatTemplate,
-    vocabulary: Vocabulary,
-    variables: Mapping[str, Any],
-    with_tools: bool,
-    generic_tools: bool,
-) -> Syntax:
-    """A `ValueError` if the template's calls are of no form that can be told."""
-    markup = Markup(vocabulary)
-    options: dict[str, Any] = {}
-    if with_tools and (generic_tools or template.capabilities.shows_tools):
-        options = {"tools": _probe_tools(), "generic_tools": generic_tools}
-    probe = _Probe(template, markup, variables, **options)
-    before_content, _, content_end = probe.reply(_CONTENT).partition(_CONTENT)
-    before_call = _to_first_slot(probe.reply("", "", {})) if with_tools else ""
-    first = Leads(probe.after_prompt(before_content), probe.after_prompt(before_call))
-
-    reasoning = None
-    for switch in [{}, *_THINKING_SWITCHES]:
-        with contextlib.suppress(ValueError):  # it has no such variable
-            thinking = _Probe(template, markup, {**variables, **switch}, **options)
-            if reasoning := _reasoning(thinking, probe, with_tools, first):
-                break
-    if not reasoning and (mentioned := tags_mentioned_in(template.source)):
-        # It only strips reasoning from past replies, and so shows no more than the closing tag.
-        opener, closer = map(markup.from_spelling, mentioned)
-        reasoning = Reasoning(opener, opener, closer, first)
-    if reasoning:
-        first = Leads(*(_without_empty_block(reasoning, lead) for lead in first))
-        then = Leads(*(_without_empty_block(reasoning, lead) for lead in reasoning.then))
-        reasoning = reasoning._replace(then=then)
-
-    leads = [first, reasoning.then] if reasoning else [first]
-    without_calls = probe.reply(_CONTENT) + probe.reply(_CONTENT, _REASONING) + probe.prompt
-    without_calls += reasoning.opener + reasoning.closer if reasoning else ""
-    calls = _calls(probe, template, leads, without_calls, generic_tools) if with_tools else None
-    calls = calls and _with_variants(calls, markup)
-    content_leads = [each.content for each in leads]
-    if calls and first.content.strip():  # the text beside a call may have a header of its own
-        for text in (probe.reply(_CONTENT, "", {}), probe.reply(_CONTENT, _REASONING, {})):
-            lead = probe.after_prompt(text.partition(_CONTENT)[0])
-            lead = lead.rpartition(reasoning.closer)[2] if reasoning else lead
-            content_leads += [lead] if _CONTENT in text and _REASONING not in lead else []
-    syntax = Syntax(markup, first, reasoning, tuple(content_leads), content_end, calls)
-    return _with_harmony(syntax) if "<|channel|>final" in markup.spell(first.content) else syntax
-
-
-def _to_first_slot(text: str) -> str:
+def _before_header(text: str) -> str:
+    """The text up to the first call's header, which starts at the first placeholder."""
     if NAME not in text:
         raise ValueError("the template does not write a call's name")
-    return SLOT.split(text, maxsplit=1)[0]
+    return PLACEHOLDER.split(text, maxsplit=1)[0]
 
 
-def _without_empty_block(reasoning: Reasoning, lead: str) -> str:
-    before, closer, rest = lead.partition(reasoning.closer)
-    openers = squeeze(reasoning.opener), squeeze(reasoning.open_prompt)
-    return rest if closer and any(each.endswith(squeeze(before)) for each in openers) else lead
+def _find_reasoning(
+    thinking: _Samples, samples: _Samples, with_tools: bool, at_start: Prefixes
+) -> ReasoningSyntax | None:
+    """The markers around reasoning, or None if the template writes none.
 
-
-def _reasoning(thinking: _Probe, probe: _Probe, with_tools: bool, first: Leads) -> Reasoning | None:
-    """Some templates keep reasoning only beside content, and some only beside a call."""
-    texts = [thinking.reply(_CONTENT, _REASONING)]
-    texts += [thinking.reply("", _REASONING, {})] if with_tools else [""]
-    (before, _, to_content), (before_call, _, to_call) = (it.partition(_REASONING) for it in texts)
-    gaps = to_content.partition(_CONTENT)[0], SLOT.split(to_call)[0]
-    if not (closing := tags(gaps[0] or gaps[1])):
+    `samples` has the caller's variables, and `thinking` may have reasoning switched on as well.
+    """
+    # Some templates keep reasoning only beside content, and some only beside a call.
+    beside_content = thinking.reply(_CONTENT, _REASONING)
+    beside_call = thinking.reply("", _REASONING, [{}]) if with_tools else ""
+    after_beside_content = beside_content.partition(_REASONING)[2]
+    gap_to_content = after_beside_content.partition(_CONTENT)[0]
+    gap_to_call = PLACEHOLDER.split(beside_call.partition(_REASONING)[2])[0]
+    if not (tags_after := tags(gap_to_content or gap_to_call)):
         return None
-    before, closer = before if to_content else before_call, closing[0][0]
-    then = Leads(
-        *(
-            gap.partition(closer)[2] if closer in gap else it
-            for gap, it in zip(gaps, first, strict=True)
+    closer = tags_after[0][0]
+    after = Prefixes(
+        gap_to_content.partition(closer)[2] if closer in gap_to_content else at_start.content,
+        gap_to_call.partition(closer)[2] if closer in gap_to_call else at_start.call,
+    )
+
+    before = (beside_content if after_beside_content else beside_call).partition(_REASONING)[0]
+    opener_in_prompt = _find_opener_in_prompt(thinking, before)
+    if not opener_in_prompt.strip():
+        return None
+    opener = samples.after_prompt(before)
+    if not opener.strip() and samples.prompt.rstrip().endswith(closer):
+        # The prompt holds the opener only because it ends with a whole, empty block. That does not
+        # open the reasoning for the model, as an empty `opener` would say.
+        opener = opener_in_prompt
+    return ReasoningSyntax(opener, opener_in_prompt.strip(), closer, after)
+
+
+def _find_opener_in_prompt(thinking: _Samples, before_reasoning: str) -> str:
+    """How a prompt ends if it has opened the reasoning.
+
+    That is the end of `before_reasoning`, from its last tag on. But gpt-oss writes its last tag,
+    <|message|>, before content too. So more tags are taken until the text cannot also introduce
+    content, which gives <|channel|>analysis<|message|>.
+    """
+    before_content = thinking.reply(_CONTENT).partition(_CONTENT)[0].rstrip()
+    for tag in reversed(tags(before_reasoning)):
+        ending = before_reasoning[tag.start() :].rstrip()
+        if not before_content.endswith(ending):
+            return ending
+    # Past replies have no opener at all. If there is one, only the prompt writes it.
+    return thinking.prompt.removeprefix(common_start(thinking.prompt, before_reasoning))
+
+
+def _without_empty_block(reasoning: ReasoningSyntax, prefixes: Prefixes) -> Prefixes:
+    """Drop the empty <think></think> that some templates write into a reply with no reasoning."""
+    openers = without_space(reasoning.opener), without_space(reasoning.opener_in_prompt)
+
+    def strip(prefix: str) -> str:
+        before, closer, rest = prefix.partition(reasoning.closer)
+        # The prompt may have written some or all of the opener, so only its end need be here.
+        is_empty_block = closer and any(each.endswith(without_space(before)) for each in openers)
+        return rest if is_empty_block else prefix
+
+    return Prefixes(strip(prefixes.content), strip(prefixes.call))
+
+
+def _content_prefixes_beside_calls(
+    samples: _Samples, reasoning: ReasoningSyntax | None
+) -> list[str]:
+    """A template that puts a prefix before content may use another one when a call follows."""
+    prefixes = []
+    for thought in ("", _REASONING):
+        before, has_content, _ = samples.reply(_CONTENT, thought, [{}]).partition(_CONTENT)
+        prefix = samples.after_prompt(before)
+        prefix = prefix.rpartition(reasoning.closer)[2] if reasoning else prefix
+        if has_content and _REASONING not in prefix:
+            prefixes.append(prefix)
+    return prefixes
+
+
+def _find_calls(
+    samples: _Samples, prefixes: list[Prefixes], without_calls: str, parallel: bool
+) -> CallSyntax:
+    """The markers around calls. `without_calls` is all that is written in replies with no call."""
+    arguments = {_FIRST_KEY: _STRING}
+    one_call = samples.calls(arguments)
+    json_atoms = atoms(json.dumps(arguments, separators=(",", ":")))
+    as_json = re.search(r"\s*".join(map(re.escape, json_atoms)), one_call)
+    written_arguments = as_json[0] if as_json else _STRING
+
+    # After the only call's arguments come its closer and the end of the reply. After the first of
+    # two calls come its closer and the separator. So what the two have in common is the closer.
+    after_arguments = one_call.partition(written_arguments)[2]
+    if parallel:
+        between = samples.calls(arguments, arguments).split(written_arguments)[1]
+        closer = common_start(after_arguments, between)
+        separator = _before_header(between.removeprefix(closer))
+    else:  # with nothing to compare, take only the last tag for the end of the reply
+        found = tags(after_arguments)
+        closer, separator = after_arguments[: found[-1].start() if found else None], None
+    end = after_arguments.removeprefix(closer)
+
+    if as_json:
+        header, key_values = one_call[: as_json.start()], None
+    else:
+        header = one_call[: one_call.rindex(NAME, 0, one_call.index(_FIRST_KEY)) + 1]
+        key_values = _find_key_values(
+            lambda arguments: samples.calls(arguments)[len(header) :].removesuffix(end)
         )
-    )
-    # The shortest end of the way to the reasoning that is not also the end of the way to content.
-    other = thinking.reply(_CONTENT).partition(_CONTENT)[0].rstrip()
-    ends = [before[tag.start() :].rstrip() for tag in reversed(tags(before))]
-    open_prompt = next((end for end in ends if not other.endswith(end)), None)
-    open_prompt = open_prompt or thinking.prompt[len(common_start(thinking.prompt, before)) :]
-    opener = probe.after_prompt(before)
-    if not opener.strip() and probe.prompt.rstrip().endswith(closer):
-        opener = open_prompt
-    return Reasoning(opener, open_prompt.strip(), closer, then) if open_prompt.strip() else None
 
-
-def _calls(
-    probe: _Probe, template: ChatTemplate, leads: list[Leads], without_calls: str, generic: bool
-) -> Calls:
-    def call(*arguments: object) -> str:
-        text = probe.reply("", "", *arguments)
-        return text[len(_to_first_slot(text)) :]
-
-    arguments = {_KEYS[0]: _STRING}
-    one = call(arguments)
-    as_json = re.search(
-        r"\s*".join(map(re.escape, atoms(json.dumps(arguments, separators=(",", ":"))))), one
-    )
-    marker = as_json[0] if as_json else _STRING
-    closer, separator = one.partition(marker)[2], None
-    if generic or template.capabilities.parallel_calls:
-        between = call(arguments, arguments).split(marker)[1]
-        end, closer = closer, common_start(closer, between)
-        separator = _to_first_slot(between[len(closer) :])
-        end = end[len(closer) :]
-    else:  # all is the call's own, but for the tag that ends the turn
-        cut = last[-1].start() if (last := tags(closer)) else len(closer)
-        closer, end = closer[:cut], closer[cut:]
-
-    head = (
-        one[: as_json.start()] if as_json else one[: one.rindex(NAME, 0, one.index(_KEYS[0])) + 1]
-    )
-    key_values = None
-    if not as_json:
-        key_values = _key_values(lambda each: call(each)[len(head) :].removesuffix(end))
-    beside = probe.reply(_CONTENT, "", {}).partition(_CONTENT)[2]
-    after_content = _to_first_slot(beside) if NAME in beside else None
-    commit, from_commit = _commit(leads[0], without_calls)
-    every = [*(each.call for each in leads), (commit or "") + from_commit]
-    every += [] if after_content is None else [after_content]
-    return Calls(
-        tuple(dict.fromkeys(every)),
-        after_content,
-        commit,
-        from_commit,
-        (head,),
-        key_values,
-        closer,
-        separator,
-        end,
+    trigger, after_trigger = _find_trigger(prefixes[0], without_calls)
+    call_prefixes = [*(each.call for each in prefixes), (trigger or "") + after_trigger]
+    after_content = samples.reply(_CONTENT, calls=[{}]).partition(_CONTENT)[2]
+    prefix_after_content = _before_header(after_content) if NAME in after_content else None
+    if prefix_after_content is not None:
+        call_prefixes.append(prefix_after_content)
+    return CallSyntax(
+        prefixes=tuple(dict.fromkeys(call_prefixes)),
+        prefix_after_content=prefix_after_content,
+        trigger=trigger,
+        after_trigger=after_trigger,
+        headers=(header,),
+        key_values=key_values,
+        closer=closer,
+        separator=separator,
+        end=end,
     )
 
 
-def _commit(leads: Leads, without_calls: str) -> tuple[str | None, str]:
-    found = tags(leads.call)
+def _find_trigger(prefixes: Prefixes, without_calls: str) -> tuple[str | None, str]:
+    """The piece of a call's prefix that tells it from content, and the rest of that prefix.
+
+    The best trigger is a tag that only calls have. Failing that, it is the text after the last
+    tag, such as Llama 3's `{"name": "`, unless content is introduced by that text too.
+    """
+    found = tags(prefixes.call)
     for tag in found:
         if tag[0] not in without_calls:
-            return tag[0], leads.call[tag.end() :]
-    text = leads.call[found[-1].end() if found else 0 :].strip()
-    if not text or text in leads.content:
-        return None, leads.call
-    return text, leads.call.rpartition(text)[2]
+            return tag[0], prefixes.call[tag.end() :]
+    text = prefixes.call[found[-1].end() if found else 0 :].strip()
+    if not text or text in prefixes.content:
+        return None, prefixes.call
+    return text, prefixes.call.rpartition(text)[2]
 
 
-def _key_values(render: Callable[[dict[str, object]], str]) -> KeyValues:
-    first, second = _KEYS
+class _AroundValue(NamedTuple):
+    before: str
+    """From the end of the key."""
+    after: str
+    """Up to the next key, or to the end of the call."""
 
-    def around(value: object, more: bool) -> tuple[str, str]:
-        """What stands between the first key and its value, and what follows that value."""
-        text = render({first: value, second: _STRING} if more else {first: value})
-        text = text.partition(first)[2].partition(second)[0].replace(first, KEY)
-        found = list(_SPELLED_VALUE.finditer(text))
+
+def _find_key_values(write: Callable[[dict[str, object]], str]) -> KeyValueSyntax:
+    """The markers between arguments. `write` gives what follows the header in a call with these."""
+
+    def around(value: object, is_last: bool = True) -> _AroundValue:
+        text = write({_FIRST_KEY: value} if is_last else {_FIRST_KEY: value, _SECOND_KEY: _STRING})
+        # The key may be written again after the value, as in <key>value</key>.
+        text = text.partition(_FIRST_KEY)[2].partition(_SECOND_KEY)[0].replace(_FIRST_KEY, KEY)
+        found = list(_VALUE_OR_BRACKET.finditer(text))
         if not found:
             raise ValueError("the template does not write an argument's value")
-        at = next((it for it in found if it[0] not in "[{"), found[0])
-        if isinstance(value, list | dict):  # it starts with the last bracket before its number
-            at = ([it for it in found if it[0] in "[{" and it.start() < at.start()] or [at])[-1]
-        return text[: at.start()], text[at.end() :]
+        at = next((each for each in found if each[0] not in "[{"), found[0])
+        if isinstance(value, list | dict):  # this starts at the last bracket before its number
+            brackets = [each for each in found if each.start() < at.start()]
+            at = brackets[-1] if brackets else at
+        return _AroundValue(text[: at.start()], text[at.end() :])
 
-    before = {kind: around(_VALUES[kind], False)[0] for kind in ("string", "integer")}
-    for kind, value in _VALUES.items():
-        try:
-            before[kind] = around(value, False)[0]
-        except ValueError:
-            before[kind] = before["integer"]
-    if before["integer"] == before["string"]:  # nothing but the schema tells a value's type
-        before = dict.fromkeys(before, before["string"])
-    after_string, after_other = (
-        Ends(around(value, True)[1], around(value, False)[1]) for value in (_STRING, 7717)
+    def suffixes(value: object) -> ValueSuffixes:
+        return ValueSuffixes(around(value, is_last=False).after, around(value).after)
+
+    before_string, before_integer = around(_STRING).before, around(_INTEGER).before
+    before_value = dict.fromkeys(_VALUE_OF_TYPE, before_integer)
+    if before_string != before_integer:  # the markers tell the type, so each type may have its own
+        for kind, value in _VALUE_OF_TYPE.items():
+            with contextlib.suppress(ValueError):  # the template does not write such a value
+                before_value[kind] = around(value).before
+    quote = before_string.removeprefix(before_integer)
+    return KeyValueSyntax(
+        before_first_key=write({_FIRST_KEY: _STRING}).partition(_FIRST_KEY)[0],
+        no_arguments=write({}),
+        before_value=before_value,
+        after_string=suffixes(_STRING),
+        after_other=suffixes(_INTEGER),
+        escapes="z\nz" not in write({_FIRST_KEY: "z\nz"}),
+        cdata=CDATA_OPENER in write({_FIRST_KEY: "&"}),
+        quote="" if quote in (before_string, "'", '"') else quote,
     )
-    first_key = render({first: _STRING}).partition(first)[0]
-    escapes = _ESCAPABLE not in render({first: _ESCAPABLE})
-    cdata = CDATA[0] in render({first: "&"})
-    quote = before["string"].removeprefix(before["integer"])
-    quote = "" if quote in (before["string"], "'", '"') else quote
-    return KeyValues(
-        first_key, render({}), before, after_string, after_other, escapes, cdata, quote
-    )
 
 
-def _with_variants(calls: Calls, markup: Markup) -> Calls:
-    """Models stray from their template: they leave out an id or a wrapping tag, or add a type."""
-    others, tagged = [], []
-    if calls.commit and calls.is_bare:
-        others = [calls.commit.replace('"name"', '"type": "function", "name"')]
-        tagged = [markup.from_spelling("<|python_tag|>") + it for it in (calls.commit, *others)]
-    elif _OPEN_TAG.fullmatch(calls.from_commit) and not CONTROL.search(calls.commit or ""):
-        others = [calls.from_commit.lstrip()]
-    heads = list(calls.heads)
-    for tag in tags(head := heads[0]):
-        if head[tag.end() :].startswith(ID):
-            heads.append(head[: tag.start()] + head[tag.end() + 1 :])
-    leads = (*calls.leads, *others, *tagged)
-    return replace(calls, leads=leads, heads=tuple(heads), other_leads=tuple(others))
-
-
-def _with_harmony(syntax: Syntax) -> Syntax:
-    """gpt-oss writes a header in more ways than its template does."""
-    marked = syntax.markup.from_spelling
-    starts = ["", "<|start|>assistant", "<|end|><|start|>assistant"]
-    kinds = ["", " json", " code", " <|constrain|>json", "<|constrain|>json"]
-    channels = ["", "<|channel|>commentary", "<|channel|>analysis"]
-    content_leads = [
-        marked(f"{start}<|channel|>{channel}{kind}<|message|>")
-        for start, channel, kind in product(starts, ("final", "commentary"), kinds)
+def _with_variants(calls: CallSyntax, controls: ControlTokens) -> CallSyntax:
+    """Add the ways in which real models depart from their template."""
+    variants, with_python_tag = [], []
+    if calls.trigger and calls.is_bare_json:
+        # Llama 3 may add the key "type", and may put <|python_tag|> before a call.
+        variants = [calls.trigger.replace('"name"', '"type": "function", "name"')]
+        python_tag = controls.from_spelling("<|python_tag|>")
+        with_python_tag = [python_tag + prefix for prefix in (calls.trigger, *variants)]
+    elif _TAG_UP_TO_NAME.fullmatch(calls.after_trigger) and not CONTROL.search(calls.trigger or ""):
+        # Qwen3-Coder may leave out <tool_call>, and start at <function=.
+        variants = [calls.after_trigger.lstrip()]
+    # Mistral may leave out the id, with the tag before it: NAME[ARGS] for NAME[CALL_ID]ID[ARGS].
+    header = calls.headers[0]
+    without_id = [
+        header[: tag.start()] + header[tag.end() + 1 :]
+        for tag in tags(header)
+        if header.startswith(ID, tag.end())
     ]
-    reasoning = syntax.reasoning and syntax.reasoning._replace(
-        again=marked("<|start|>assistant<|channel|>analysis<|message|>")
+    return replace(
+        calls,
+        prefixes=(*calls.prefixes, *variants, *with_python_tag),
+        headers=(*calls.headers, *without_id),
+        variant_prefixes=tuple(variants),
     )
-    syntax = replace(syntax, content_leads=tuple(content_leads), reasoning=reasoning)
+
+
+def _with_harmony_variants(syntax: Syntax) -> Syntax:
+    """Add the variants of gpt-oss, whose format is called Harmony.
+
+    Its template writes a call as ` to=functions.go<|channel|>commentary json<|message|>`. The model
+    also puts the channel first, picks another channel, or names the type in another way.
+    """
+    marker = syntax.controls.from_spelling
+    starts = ["", "<|start|>assistant", "<|end|><|start|>assistant"]
+    types = ["", " json", " code", " <|constrain|>json", "<|constrain|>json"]
+    channels = ["", "<|channel|>commentary", "<|channel|>analysis"]
+    content_prefixes = tuple(
+        marker(f"{start}<|channel|>{channel}{kind}<|message|>")
+        for start, channel, kind in product(starts, ("final", "commentary"), types)
+    )
+    reasoning = syntax.reasoning and syntax.reasoning._replace(
+        reopener=marker("<|start|>assistant<|channel|>analysis<|message|>")
+    )
+    syntax = replace(syntax, content_prefixes=content_prefixes, reasoning=reasoning)
     if not syntax.calls:
         return syntax
-    leads = [marked(f"{start}{to} to=functions.") for start, to in product(starts, channels)]
-    heads = [marked(f"{NAME}{to}{kind}<|message|>") for to, kind in product(channels, kinds)]
-    calls = replace(syntax.calls, leads=tuple(leads), heads=(*syntax.calls.heads, *heads))
+    prefixes = [marker(f"{start}{each} to=functions.") for start, each in product(starts, channels)]
+    headers = [marker(f"{NAME}{each}{kind}<|message|>") for each, kind in product(channels, types)]
+    calls = replace(
+        syntax.calls, prefixes=tuple(prefixes), headers=(*syntax.calls.headers, *headers)
+    )
     return replace(syntax, calls=calls)

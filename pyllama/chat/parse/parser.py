@@ -1,4 +1,18 @@
-"""Reading a reply as it is generated: its reasoning, its content and its tool calls."""
+r"""Reading a reply as it is generated: its reasoning, its content and its tool calls.
+
+The parser is always in one `Section` of the reply, and watches for the markers that end that
+section. Text is given out at once, unless it may be the start of such a marker, or is white space
+that a marker may follow. With Qwen3's syntax:
+
+    push               gives                      because
+    "<think>\nHm"      Delta(reasoning="Hm")
+    ".\n</thi"         Delta(reasoning=".")       "\n</thi" may be the end of the reasoning
+    "nk>\n\n2 <"       Delta(content="2")         " <" may be the start of <tool_call>
+    " 3\n<tool_call>"  Delta(content=" <"), Delta(content=" 3")
+    the call's text    nothing                    only at the end is a call known to be whole
+
+`finish()` then reads the calls with `CallReader`, and gives a `Delta` for each.
+"""
 
 import enum
 import json
@@ -6,11 +20,18 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from pyllama.chat.parse.calls import ARGUMENT_KEYS, Call, CallReader, Tool
-from pyllama.chat.parse.markup import CONTROL, MAX_SPACE, atoms, squeeze, tags
-from pyllama.chat.parse.syntax import Syntax
+from pyllama.chat.parse.calls import ARGUMENT_KEYS, Call, CallReader, ToolSchema
+from pyllama.chat.parse.syntax import (
+    CONTROL,
+    MAX_SPACE,
+    CallSyntax,
+    Syntax,
+    atoms,
+    tags,
+    without_space,
+)
 from pyllama.core.sampling.logprobs import Token
 
 _NOT_SPACE = re.compile(r"\S")
@@ -30,99 +51,142 @@ class Delta:
 
 @dataclass(frozen=True)
 class EndOfTurn(Delta):
-    """The template's closing marker, which is no content, but which a stop string may spell."""
+    """Reports the marker that ends the content, such as "###", which a stop string may match."""
 
     text: str = ""
 
 
-class Part(enum.Enum):
+class Section(enum.Enum):
     BETWEEN = enum.auto()
+    """At the start or after a closing marker, where it is not yet known what comes next."""
     REASONING = enum.auto()
     CONTENT = enum.auto()
     CALLS = enum.auto()
 
 
-class _Markers:
-    """The markers that end one part of a reply, without their white space, and where they lead."""
+class _Match(NamedTuple):
+    section: Section | None
+    """The section that the marker leads to. None if more text is needed to decide."""
+    end: int
 
-    def __init__(self, *groups: tuple[Iterable[str], Part]) -> None:
-        self._next = {squeeze(marker): part for markers, part in groups for marker in markers}
-        self._next.pop("", None)
-        self.opening = {marker for marker, part in self._next.items() if part is not Part.BETWEEN}
-        """Those that open a part, and do not just close one."""
-        self._starts = {marker[:size] for marker in self._next for size in range(1, len(marker))}
-        firsts = "".join({re.escape(marker[0]) for marker in self._next})
+
+_UNDECIDED = _Match(None, 0)
+
+
+class _Transitions:
+    """The markers that end one section, each with the section that it leads to.
+
+    White space is ignored, because models are not exact about it.
+    """
+
+    def __init__(self, markers: Mapping[Section, Iterable[str]]) -> None:
+        """A marker that is listed under two sections leads to the later one."""
+        self._leads_to = {
+            without_space(marker): section for section in markers for marker in markers[section]
+        }
+        self._leads_to.pop("", None)
+        self.openers = {each for each, to in self._leads_to.items() if to is not Section.BETWEEN}
+        """The markers that open a section, and do not just close one."""
+        self._beginnings = {each[:size] for each in self._leads_to for size in range(1, len(each))}
+        firsts = "".join({re.escape(marker[0]) for marker in self._leads_to})
         self.first_character = re.compile(f"[{firsts}]" if firsts else "(?!)")
 
-    def match(self, text: str, at: int, final: bool) -> tuple[Part, int] | bool:
-        """The longest marker here and its end; or else whether more text could still make one."""
-        seen, found, space = "", None, 0
+    def match(self, text: str, at: int, final: bool) -> _Match | None:
+        """The longest marker that starts at this position, or None if there is none.
+
+        If the text ends where a marker could still go on, and is not `final`, it is `_UNDECIDED`.
+        """
+        seen, longest, n_spaces = "", None, 0
         for position in range(at, len(text)):
             if text[position].isspace():
-                if (space := space + 1) > MAX_SPACE:
-                    return found or False
+                if (n_spaces := n_spaces + 1) > MAX_SPACE:
+                    return longest
                 continue
-            seen, space = seen + text[position], 0
-            if seen in self._next:
-                found = self._next[seen], position + 1
-            if seen not in self._starts:
-                return found or False
-        return not final or found or False
+            seen, n_spaces = seen + text[position], 0
+            if seen in self._leads_to:
+                longest = _Match(self._leads_to[seen], position + 1)
+            if seen not in self._beginnings:
+                return longest
+        return longest if final else _UNDECIDED
 
 
-def _markers(syntax: Syntax, names: Iterable[str]) -> dict[Part, _Markers]:
-    reasoning, calls, end = syntax.reasoning, syntax.calls, syntax.content_end
-    first: list[str] = []  # what starts a call where nothing has come before it
-    later: list[str] = []
-    if calls and calls.is_bare:
-        later = [lead + name for lead in calls.leads for name in names]
-        first = [*later, *(f'{{"{key}":' for key in ARGUMENT_KEYS)]
-    elif calls and calls.commit:
-        first = [*calls.leads, calls.commit]
-        later = [each for each in first if calls.commit in each or each in calls.other_leads]
-    elif calls:
-        first = [lead + name for lead in calls.leads for name in names]
-        later = [calls.after_content + name for name in names] if calls.after_content else []
-    closers = [end, *(end[: tag.end()] for tag in tags(end))]
-    openers = [reasoning.opener, reasoning.open_prompt, reasoning.again] if reasoning else []
-    reasoned = [reasoning.closer] if reasoning else []
+class _CallOpeners(NamedTuple):
+    between_sections: list[str]
+    inside_text: list[str]
+    """Only those that ordinary text is unlikely to hold."""
+
+
+def _call_openers(calls: CallSyntax | None, names: Iterable[str]) -> _CallOpeners:
+    """The markers by which the parser knows that a call to one of these tools begins."""
+    if not calls:
+        return _CallOpeners([], [])
+    if calls.trigger and not calls.is_bare_json:
+        openers = [*calls.prefixes, calls.trigger]
+        distinct = [each for each in openers if calls.trigger in each]
+        return _CallOpeners(openers, [*distinct, *calls.variant_prefixes])
+    # No tag says that a call begins, so the tool's name has to be part of the marker.
+    with_names = [prefix + name for prefix in calls.prefixes for name in names]
+    if calls.is_bare_json:
+        arguments_first = [f'{{"{key}":' for key in ARGUMENT_KEYS]
+        return _CallOpeners(with_names + arguments_first, with_names)
+    prefix = calls.prefix_after_content
+    return _CallOpeners(with_names, [prefix + name for name in names] if prefix else [])
+
+
+def _transitions(syntax: Syntax, names: Iterable[str]) -> dict[Section, _Transitions]:
+    """For each section, the markers that end it. The calls run to the end of the reply."""
+    call_openers, end = _call_openers(syntax.calls, names), syntax.content_end
+    # Generation may stop at any tag of the end marker, so the rest of it may never come.
+    content_closers = [end, *(end[: tag.end()] for tag in tags(end))]
+    reasoning_openers, reasoning_closers = [], []
+    if reasoning := syntax.reasoning:
+        reasoning_openers = [reasoning.opener, reasoning.opener_in_prompt, reasoning.reopener]
+        reasoning_closers = [reasoning.closer]
     return {
-        Part.BETWEEN: _Markers(
-            (closers + reasoned, Part.BETWEEN),
-            (syntax.content_leads, Part.CONTENT),
-            (openers, Part.REASONING),
-            (first, Part.CALLS),
+        Section.BETWEEN: _Transitions(
+            {
+                Section.BETWEEN: content_closers + reasoning_closers,
+                Section.CONTENT: syntax.content_prefixes,
+                Section.REASONING: reasoning_openers,
+                Section.CALLS: call_openers.between_sections,
+            }
         ),
-        Part.REASONING: _Markers(
-            (reasoned, Part.BETWEEN),
-            (filter(CONTROL.fullmatch, syntax.content_leads), Part.CONTENT),
-            (filter(CONTROL.fullmatch, later), Part.CALLS),
+        # A model may quote a marker while it reasons. So apart from its own closer, only a
+        # control token ends the reasoning.
+        Section.REASONING: _Transitions(
+            {
+                Section.BETWEEN: reasoning_closers,
+                Section.CONTENT: filter(CONTROL.fullmatch, syntax.content_prefixes),
+                Section.CALLS: filter(CONTROL.fullmatch, call_openers.inside_text),
+            }
         ),
-        Part.CONTENT: _Markers((closers, Part.BETWEEN), (later, Part.CALLS)),
+        Section.CONTENT: _Transitions(
+            {Section.BETWEEN: content_closers, Section.CALLS: call_openers.inside_text}
+        ),
     }
 
 
 class ReplyParser:
-    """Gives the same message however the reply is split, in time linear in its length.
+    """Gives the same message however the reply is split, in time linear in its length."""
 
-    Calls are held back until the reply ends, since only then is it known that they are whole.
-    """
-
-    def __init__(self, syntax: Syntax, tools: Mapping[str, Tool], start: Part) -> None:
-        self._syntax, self._tools, self._part = syntax, tools, start
-        self._markers = _markers(syntax, tools)
-        self._control_tokens = dict.fromkeys(map(ord, syntax.markup.tokens))
-        self._unread: list[str] = []
+    def __init__(self, syntax: Syntax, schemas: Mapping[str, str], start: Section) -> None:
+        """`schemas` maps each tool that may be called to the JSON schema of its arguments."""
+        self._syntax, self._section = syntax, start
+        self._tools = {name: ToolSchema.of(each, syntax.calls) for name, each in schemas.items()}
+        self._transitions = _transitions(syntax, schemas)
+        self._drop_controls = dict.fromkeys(map(ord, syntax.controls.tokens))  # for str.translate
+        self._unread: list[str] = []  # what may be the start of a marker, or all of the calls
         self._n_unread = 0  # characters in `_unread`, without control tokens
-        self._space: list[str] = []  # held back, as white space beside a marker is not text
-        self._fresh = start is not Part.CONTENT  # no text of this part has been given out
+        self._space: list[str] = []  # trailing white space, which is dropped if a marker follows
+        # Whether this section has given out no text yet. A continued message has some already.
+        self._at_section_start = start is not Section.CONTENT
         self._deltas: list[Delta] = []
-        self._texts: dict[Part, list[str]] = {Part.REASONING: [], Part.CONTENT: []}
+        self._texts: dict[Section, list[str]] = {Section.REASONING: [], Section.CONTENT: []}
         self._calls: list[dict[str, Any]] = []
 
     def push(self, piece: str | int) -> list[Delta]:
         """Take text, or a control token."""
-        characters = self._syntax.markup.characters
+        characters = self._syntax.controls.characters
         self._unread.append(piece if isinstance(piece, str) else characters.get(piece, ""))
         self._n_unread += len(piece) if isinstance(piece, str) else 0
         self._read(final=False)
@@ -135,14 +199,16 @@ class ReplyParser:
 
     def held_space(self) -> str:
         """The white space after the content so far, which is content unless a marker follows."""
-        return "".join(self._space) if self._part is Part.CONTENT and not self._fresh else ""
+        has_content = self._section is Section.CONTENT and not self._at_section_start
+        return "".join(self._space) if has_content else ""
 
     def takes_as_content(self, token: int) -> bool:
         """Whether this control token, if it came next, would be a part of the content."""
-        if self._part not in (Part.BETWEEN, Part.CONTENT):
+        if self._section not in (Section.BETWEEN, Section.CONTENT):
             return False
-        character = self._syntax.markup.characters.get(token)
-        return not character or not any(character in it for it in self._markers[self._part].opening)
+        character = self._syntax.controls.characters.get(token)
+        openers = self._transitions[self._section].openers
+        return not character or not any(character in opener for opener in openers)
 
     def flush(self) -> list[Delta]:
         """Give out the content that is held back, without waiting for a marker to follow it."""
@@ -153,94 +219,107 @@ class ReplyParser:
         return self._take_deltas()
 
     def finish(self) -> list[Delta]:
+        """Read all that is left, with the calls, now that the reply has ended."""
         syntax, text = self._syntax, "".join(self._unread)
-        reader = syntax.calls and CallReader(syntax.calls, syntax.markup, self._tools, text)
+        reader = syntax.calls and CallReader(syntax.calls, syntax.controls, self._tools, text)
         at = self._scan(text, 0, final=True)
-        while reader and self._part is Part.CALLS:
+        while reader and self._section is Section.CALLS:
             calls, at = reader.read(at)
-            if not calls:  # malformed or cut off
-                self._part = Part.CONTENT
-                rest = syntax.markup.before_ending(text[at:]).removesuffix(syntax.content_end)
-                self._give(syntax.markup.spell(rest))
+            if not calls:  # the call is malformed or cut off, so all the rest is content
+                self._section = Section.CONTENT
+                rest = syntax.controls.before_ending(text[at:]).removesuffix(syntax.content_end)
+                self._add_text(syntax.controls.spell(rest))
                 break
-            self._enter(Part.CONTENT)
+            self._enter(Section.CONTENT)
             for call in calls:
-                self._add(call)
+                self._add_call(call)
             at = self._scan(text, at, final=True)
-        if self._part is Part.CONTENT and not self._fresh:
-            own = next(iter(atoms(syntax.content_end)), "")
-            self._emit("".join(self._space).removesuffix(own))
+        # Trailing white space is content, except for any that the end marker starts with.
+        start_of_end = next(iter(atoms(syntax.content_end)), "")
+        self._emit(self.held_space().removesuffix(start_of_end))
         self._unread, self._space, self._n_unread = [], [], 0
         return self._take_deltas()
 
     def message(self) -> dict[str, Any]:
-        content = "".join(self._texts[Part.CONTENT])
+        content = "".join(self._texts[Section.CONTENT])
         message = {"role": "assistant", "content": content or (None if self._calls else "")}
-        reasoning = "".join(self._texts[Part.REASONING])
+        reasoning = "".join(self._texts[Section.REASONING])
         extras = {"reasoning_content": reasoning, "tool_calls": self._calls}
         return message | {name: value for name, value in extras.items() if value}
 
     def _read(self, final: bool) -> None:
-        if self._part is not Part.CALLS:
+        if self._section is not Section.CALLS:
             text = "".join(self._unread)
             rest = text[self._scan(text, 0, final) :]
-            self._unread, self._n_unread = [rest], len(rest.translate(self._control_tokens))
+            self._unread, self._n_unread = [rest], len(rest.translate(self._drop_controls))
 
     def _scan(self, text: str, at: int, final: bool) -> int:
-        """Read on until calls begin, or until what is left may be the start of a marker."""
-        while self._part is not Part.CALLS:
-            markers, between = self._markers[self._part], self._part is Part.BETWEEN
-            found = (_NOT_SPACE if between else markers.first_character).search(text, at)
+        """Read on until calls begin, or until what is left may be the start of a marker.
+
+        Returns the position at which it stopped.
+        """
+        while self._section is not Section.CALLS:
+            transitions = self._transitions[self._section]
+            is_between = self._section is Section.BETWEEN
+            found = (_NOT_SPACE if is_between else transitions.first_character).search(text, at)
             start = found.start() if found else len(text)
-            self._give(text[at:start])
-            if not found or (outcome := markers.match(text, start, final)) is True:
-                return start
+            self._add_text(text[at:start])
             at = start
-            if outcome and outcome[0] is Part.CALLS:
-                self._part = Part.CALLS
-            elif outcome:
-                self._note_end_of_turn(text[at : outcome[1]], outcome[0])
-                self._enter(outcome[0])
-                at = outcome[1]
-            elif between:
-                self._part = Part.CONTENT
+            marker = transitions.match(text, at, final) if found else _UNDECIDED
+            if marker is None and is_between:  # text that no marker introduces is content
+                self._section = Section.CONTENT
+            elif marker is None:  # the character only looked like the start of a marker
+                self._add_text(text[at])
+                at += 1
+            elif marker.section is None:
+                break
+            elif marker.section is Section.CALLS:  # `CallReader` reads this marker again
+                self._section = Section.CALLS
             else:
-                self._give(text[at : (at := at + 1)])
+                self._report_end_of_turn(text[at : marker.end], marker.section)
+                self._enter(marker.section)
+                at = marker.end
         return at
 
-    def _note_end_of_turn(self, marker: str, following: Part) -> None:
-        ends_content = following is Part.BETWEEN and self._part is not Part.REASONING
-        if ends_content and squeeze(self._syntax.content_end).startswith(squeeze(marker)):
-            text = self.held_space() + marker.translate(self._control_tokens)
+    def _report_end_of_turn(self, marker: str, following: Section) -> None:
+        ends_content = following is Section.BETWEEN and self._section is not Section.REASONING
+        end = self._syntax.content_end
+        if ends_content and without_space(end).startswith(without_space(marker)):
+            text = self.held_space() + marker.translate(self._drop_controls)
             self._deltas.append(EndOfTurn(text=text))
 
-    def _enter(self, part: Part) -> None:
-        self._part, self._space, self._fresh = part, [], True
+    def _enter(self, section: Section) -> None:
+        self._section, self._space, self._at_section_start = section, [], True
 
-    def _give(self, text: str) -> None:
-        text = text.translate(self._control_tokens)
+    def _add_text(self, text: str) -> None:
+        """Add text to the current section, but hold back the white space at its end."""
+        text = text.translate(self._drop_controls)
         body = text.rstrip()
         if body:
-            spaced = "".join([*self._space, body])
-            if self._fresh:  # the template's own line breaks or space go, and indentation stays
-                stripped = spaced.lstrip()
-                indent = spaced[: -len(stripped)].rpartition("\n")[2]
-                follows = "\n\n" if self._texts[self._part] else ""
-                spaced = follows + ("" if indent == " " else indent) + stripped
-            self._space, self._fresh = [], False
-            self._emit(spaced)
+            ready = "".join([*self._space, body])
+            if self._at_section_start:
+                # Line breaks or one space after a marker are the template's. The first line's
+                # indentation is the model's, and stays.
+                stripped = ready.lstrip()
+                indent = ready[: -len(stripped)].rpartition("\n")[2]
+                # A second block of the same kind becomes a new paragraph.
+                paragraph = "\n\n" if self._texts[self._section] else ""
+                ready = paragraph + ("" if indent == " " else indent) + stripped
+            self._space, self._at_section_start = [], False
+            self._emit(ready)
         self._space.append(text[len(body) :])
 
     def _emit(self, text: str) -> None:
         if text:
-            self._texts[self._part].append(text)
-            self._deltas.append(Delta(text) if self._part is Part.CONTENT else Delta("", text))
+            self._texts[self._section].append(text)
+            is_content = self._section is Section.CONTENT
+            self._deltas.append(Delta(text) if is_content else Delta(reasoning=text))
 
-    def _add(self, call: Call) -> None:
+    def _add_call(self, call: Call) -> None:
         index, arguments = len(self._calls), json.dumps(call.arguments, ensure_ascii=False)
         self._calls.append(
             {
-                # Clients key results by id, so not even the same reply may repeat one.
+                # Clients match results to calls by id, so even two equal replies need their own.
                 "id": f"call_{secrets.token_hex(12)}",
                 "type": "function",
                 "function": {"name": call.name, "arguments": arguments},

@@ -1,8 +1,15 @@
-"""Hiding the markers that a caller's text spells, for as long as a template runs.
+r"""Hiding the markers that a caller's text spells, for as long as a template runs.
 
-A tool's result "a</tool_response>b" reaches the template as "a", a long secret number and "b".
-So the template's own logic cannot take it for a tag, and every tag in the template's output is the
-template's own. Once those have been turned into tokens, the number is turned back into text.
+Qwen3's template puts a tool's result between <tool_response> tags. A result that holds the closing
+tag must not be able to end that block. With N for a long secret number:
+
+    the result               a</tool_response>b
+    Escaper.escape           aNb
+    the template writes      <tool_response>\naNb\n</tool_response>
+    Markers.split            token, "\naNb\n", token
+    Escaper.unescape         token, "\na</tool_response>b\n", token
+
+So the template's own logic never sees the caller's tag, and every tag in its output is its own.
 """
 
 import re
@@ -12,74 +19,82 @@ from typing import Any
 from pyllama.core.model.markers import Markers, any_of
 
 TAG = re.compile(r"""<[^\s<>'"{}\\]+>|\[[A-Z_/ ]{3,}\]""")
-"""As templates write them: <think>, <|end|> or [/INST]."""
+"""Matches a tag as templates write them: <think>, <|end|> or [/INST]."""
 
 _EDITS_TEXT = re.compile(r"[.|]\s*(replace|r?split|upper|lower|title|capitalize)\b")
-_HOLD_NAMES = ("name", "id", "tool_call_id", "required")
+_KEYS_OF_NAMES = ("name", "id", "tool_call_id", "required")
 
 
-def new_mark() -> str:
-    """Digits that nobody can guess, which every filter leaves alone."""
+def secret_number() -> str:
+    """Digits that no caller can guess. Unlike letters, they pass every Jinja filter unchanged."""
     return f"{secrets.randbelow(10**24):024}"
 
 
-class Reserved:
+class ReservedTexts:
     """What must be hidden from one template. Immutable, and shared by all threads."""
 
     def __init__(self, markers: Markers, template: str) -> None:
         # A template also looks for tags that are plain text to its vocabulary.
         spellings = {*markers.tokens, *TAG.findall(template)}
         pattern = any_of(spellings)
-        # A template that edits text could make a marker of "<|im_/thinkend|>".
+        # A template that removes "/think" from a text would make a marker of "<|im_/thinkend|>".
+        # From a template that edits texts, every bracket that can start a marker is hidden.
         brackets = "".join({each[0] for each in spellings if re.match(r"[^\w\s]", each)})
         if brackets and _EDITS_TEXT.search(template):
             pattern += f"|[{re.escape(brackets)}]"
         self.anywhere = re.compile(pattern)
+        """Matches what is hidden wherever it stands."""
         self.beginnings = {each[:stop] for each in spellings for stop in range(1, len(each))}
+        """Unfinished markers, such as "<|im", which are hidden at the end of a text."""
         self.longest = max(map(len, spellings), default=0)
         names = {re.sub(r"^\W+|\W+$", "", each) for each in markers.tokens} - {""}
-        self.name = re.compile(rf"\W{{0,16}}(?:{any_of(names)})(?!\w)", re.IGNORECASE)
-        """Matches text that starts with what is between the brackets of a marker."""
+        self.marker_name = re.compile(rf"\W{{0,16}}(?:{any_of(names)})(?!\w)", re.IGNORECASE)
+        """Matches a marker without its brackets, such as "im_end"."""
 
 
 class _Placeholders:
     """Secret numbers that stand for texts."""
 
     def __init__(self) -> None:
-        self._mark = new_mark()
+        self._secret = secret_number()
         self._numbers: dict[str, str] = {}
 
     def for_text(self, text: str) -> str:
-        return self._numbers.setdefault(text, f"{self._mark}{len(self._numbers):07}")
+        return self._numbers.setdefault(text, f"{self._secret}{len(self._numbers):07}")
 
     def fill_in(self, text: str) -> str:
-        if self._mark not in text:
+        if self._secret not in text:
             return text
         texts = list(self._numbers)
-        return re.sub(self._mark + r"(\d{7})", lambda found: texts[int(found[1])], text)
+        return re.sub(self._secret + r"(\d{7})", lambda found: texts[int(found[1])], text)
 
 
 class Escaper:
     """Escapes the data of one prompt."""
 
-    def __init__(self, reserved: Reserved) -> None:
+    def __init__(self, reserved: ReservedTexts) -> None:
         self._reserved = reserved
         self._hidden, self._trusted = _Placeholders(), _Placeholders()
-        self.gap = self._hidden.for_text("")
-        """It keeps two texts from joining into a marker, and is unescaped to nothing."""
+        self.separator = self._hidden.for_text("")
+        """Keeps the texts on its two sides from joining into a marker. It unescapes to nothing."""
 
     def trust(self, markup: str) -> str:
-        """A stand-in to put into a message, which the template will see as this very markup."""
+        """A placeholder for markup that pyllama itself puts into a message.
+
+        `escape` turns it back into the markup, so that the tags in it do become markers.
+        """
         return self._trusted.for_text(markup)
 
     def escape(self, value: Any, field: object = None) -> Any:
         """An escaped copy of plain data, which was found under the key `field`."""
         if isinstance(value, str):
             text = self._trusted.fill_in(self._escape_text(value))
-            return self._escape_name(text) if field in _HOLD_NAMES else text
+            return self._escape_name(text) if field in _KEYS_OF_NAMES else text
         if isinstance(value, list):
             return [self.escape(item, field) for item in value]
         if isinstance(value, dict):
+            # The keys of a schema's properties are names, and so are those of a call's arguments
+            # at any depth. The values of arguments are not, whatever their keys are.
             key_field = "name" if field in ("arguments", "properties") else None
             return {
                 self.escape(key, key_field): self.escape(
@@ -93,15 +108,19 @@ class Escaper:
         return self._hidden.fill_in(text)
 
     def _escape_name(self, name: str) -> str:
-        """Some templates put brackets around a name. The gap goes last, to keep sorted order."""
-        found = self._reserved.name.match(name)
+        """Keep a template that writes <name> from making a marker of an argument named "think".
+
+        The separator goes after the word, so that a template that sorts names keeps their order.
+        """
+        found = self._reserved.marker_name.match(name)
         if not found:
             return name
-        return name[: found.end()] + self.gap + name[found.end() :]
+        return name[: found.end()] + self.separator + name[found.end() :]
 
     def _escape_text(self, text: str) -> str:
         reserved, hide = self._reserved, self._hidden.for_text
-        # The start of a marker at the very end could be completed by the text that follows.
+        # The start of a marker at the very end could be completed by the text that follows. White
+        # space after it does not help, because the template may trim that.
         end = len(text.rstrip())
         nearby = range(max(0, end - reserved.longest), end)
         start = next((at for at in nearby if text[at:end] in reserved.beginnings), end)

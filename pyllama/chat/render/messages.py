@@ -1,22 +1,39 @@
-"""Checking messages and tools, and bringing them into OpenAI's plain shapes."""
+"""Checking the caller's messages and tools, and bringing them into one normal form.
+
+Callers may write the same message in several ways. `normalize_messages` turns
+
+    {"role": "assistant", "thinking": "Hm.", "tool_calls": [{"name": "f"}]}
+    {"role": "tool", "content": [{"type": "text", "text": "Sun"}]}
+
+into
+
+    {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [
+        {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": "{}"}}]}
+    {"role": "tool", "content": "Sun", "tool_call_id": "call00000", "name": "f"}
+
+The rest of the package sees only that form, and so checks nothing again.
+"""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from pyllama.core.model.vocabulary import MAX_TEXT
 
-Message = dict[str, Any]
-Tool = dict[str, Any]
+Message: TypeAlias = dict[str, Any]
+"""A message in normal form."""
+Tool: TypeAlias = dict[str, Any]
+"""A tool in normal form."""
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+SYSTEM_ROLES = ("system", "developer")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
+"""The keys under which callers and templates keep reasoning. The normal form has the first."""
 _NOT_FOR_THE_MODEL = ("annotations", "parsed")  # what the openai package adds about the content
 
 
-def plain(data: Any) -> Any:
-    """A copy made of text, numbers, lists and dicts alone."""
+def plain_copy(data: Any) -> Any:
+    """A copy made of text, numbers, lists and dicts alone, which is safe to hand to a template."""
     room = MAX_TEXT
 
     def copy(value: Any) -> Any:
@@ -49,114 +66,86 @@ def plain(data: Any) -> Any:
 def normalize_messages(messages: Any) -> list[Message]:
     """New messages with text as content, JSON text as arguments, and no null field.
 
-    Every call has an id, and every result the id and the name of its call.
+    Every call has an id, and every result has the name of its tool.
     """
-    normal = read_messages(messages)
-    for index, message in enumerate(normal):
-        if message["role"] not in ROLES:
-            raise ValueError(
-                f"message {index} has the unknown role {message['role']!r:.80}; "
-                f"use one of {', '.join(ROLES)}"
-            )
-        if message["role"] != "assistant" and message.keys() & {"tool_calls", "reasoning_content"}:
-            raise ValueError(
-                f"message {index} has tool calls or reasoning; make it the assistant's"
-            )
-        message["content"] = text_of(message["content"], index)
-        for key in REASONING_KEYS[1:]:
-            if key in message and message[key] == message.get("reasoning_content"):
-                del message[key]
-        if "tool_calls" in message:
-            message["tool_calls"] = [_normal_call(call, index) for call in message["tool_calls"]]
-    link_results(normal)
-    for index, message in enumerate(normal):
-        if message["role"] == "tool" and "name" not in message:
-            raise ValueError(
-                f"message {index} is a tool's result, but no earlier call has its tool_call_id, "
-                f"{message.get('tool_call_id')!r:.80}; put the assistant's call before it"
-            )
-    return normal
-
-
-def read_messages(messages: Any) -> list[Message]:
-    """Checked copies with no null field. What only some templates understand stays in them."""
     if isinstance(messages, str) or not isinstance(messages, Sequence):
         raise TypeError('messages must be a list like [{"role": "user", "content": "Hi"}]')
     if not messages:
         raise ValueError("messages is empty; give at least one")
-    return [_read_message(each, index) for index, each in enumerate(plain(list(messages)))]
+    normal = [_normal_message(each, index) for index, each in enumerate(plain_copy(list(messages)))]
+    _link_results(normal)
+    return normal
 
 
-def _read_message(given: Any, index: int) -> Message:
+def _normal_message(given: Any, index: int) -> Message:
     if not isinstance(given, dict):
         raise TypeError(f"message {index} must be a dict with a role and content")
     role = given.get("role")
-    if not isinstance(role, str) or not re.fullmatch(r"[\w -]+", role):
+    if not isinstance(role, str):
         raise ValueError(f'message {index} needs a role such as "user", not {role!r:.80}')
+    if role not in ROLES:
+        raise ValueError(
+            f"message {index} has the unknown role {role!r:.80}; use one of {', '.join(ROLES)}"
+        )
     message = {
         key: value
         for key, value in given.items()
         if value is not None and key not in _NOT_FOR_THE_MODEL
     }
+
     if not message.get("tool_calls"):
         message.pop("tool_calls", None)
     elif not isinstance(message["tool_calls"], list):
         raise TypeError(f"the tool_calls of message {index} must be a list")
-    if not message.get("content") and "refusal" in message:
-        message["content"] = message.pop("refusal")
-    if role in ("assistant", "tool") or "tool_calls" in message:
-        message.setdefault("content", "")
-    if not isinstance(message.get("content"), str | list) and "tool_calls" not in message:
-        raise ValueError(f"message {index} needs text as its content")
-    for key in REASONING_KEYS:
+    else:
+        message["tool_calls"] = [_normal_call(call, index) for call in message["tool_calls"]]
+
+    for key in REASONING_KEYS[1:]:
         if role == "assistant" and isinstance(message.get(key), str):
             message["reasoning_content"] = message.get("reasoning_content") or message[key]
+            if message[key] == message["reasoning_content"]:
+                del message[key]
     if not isinstance(message.get("reasoning_content", ""), str):
         raise TypeError(f"the reasoning_content of message {index} must be text")
+    if role != "assistant" and message.keys() & {"tool_calls", "reasoning_content"}:
+        raise ValueError(f"message {index} has tool calls or reasoning; make it the assistant's")
+
+    if not message.get("content") and "refusal" in message:
+        message["content"] = message.pop("refusal")
+    if role in ("assistant", "tool"):
+        message.setdefault("content", "")
+    message["content"] = _text_of(message.get("content"), index)
     return message
 
 
-def part_text(part: Any) -> str | None:
-    if isinstance(part, dict) and part.get("type") in ("text", "refusal"):
-        text = part.get(part["type"])
-        return text if isinstance(text, str) else None
-    return None
-
-
-def text_of(content: Any, index: int) -> str:
+def _text_of(content: Any, index: int) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise ValueError(f"message {index} needs text as its content")
-    for part in content:
-        if part_text(part) is None:
-            kind = part.get("type", part) if isinstance(part, dict) else part
-            hint = "; a picture needs Model(path, mmproj=...)" if "image" in str(kind)[:20] else ""
-            raise ValueError(
-                f"message {index} has a part, {kind!r:.80}, that a prompt cannot hold; "
-                'give only parts like {"type": "text", "text": "Hi"}' + hint
-            )
-    return "".join(part_text(part) or "" for part in content)
+    return "".join(_text_of_part(part, index) for part in content)
 
 
-def function_of(call_or_tool: Any) -> dict[str, Any]:
-    """The dict with its name, whether or not that is wrapped. It is empty if there is none."""
+def _text_of_part(part: Any, index: int) -> str:
+    kind = part.get("type", part) if isinstance(part, dict) else part
+    is_text = isinstance(part, dict) and kind in ("text", "refusal")
+    if is_text and isinstance(text := part.get(kind), str):
+        return text
+    hint = "; a picture needs Model(path, mmproj=...)" if "image" in str(kind)[:20] else ""
+    raise ValueError(
+        f"message {index} has a part, {kind!r:.80}, that a prompt cannot hold; "
+        'give only parts like {"type": "text", "text": "Hi"}' + hint
+    )
+
+
+def _function_of(call_or_tool: Any) -> dict[str, Any]:
+    """The dict that has the name, with or without OpenAI's wrapper. It is empty if none has."""
     function = call_or_tool.get("function", call_or_tool) if isinstance(call_or_tool, dict) else {}
     return function if isinstance(function, dict) and isinstance(function.get("name"), str) else {}
 
 
-def arguments_object(arguments: Any) -> dict[str, Any] | None:
-    """The arguments as a dict, or None if they are no JSON object."""
-    if arguments is None or isinstance(arguments, str):
-        try:
-            arguments = json.loads((arguments or "").strip() or "{}")
-        except (ValueError, RecursionError):
-            return None
-    return arguments if isinstance(arguments, dict) else None
-
-
 def _normal_call(call: Any, index: int) -> dict[str, Any]:
-    function = function_of(call)
+    function = _function_of(call)
     if not function.get("name") or not isinstance(call.get("id") or "", str):
         raise ValueError(
             f"message {index} has the tool call {call!r:.80}; write it as "
@@ -172,16 +161,30 @@ def _normal_call(call: Any, index: int) -> dict[str, Any]:
     return {"id": call.get("id"), "type": "function", "function": function}
 
 
-def link_results(messages: list[Message]) -> None:
-    """Give every call an id, and every result the id and name of its call if it has one."""
-    names: dict[str, str] = {}
+def arguments_object(arguments: Any) -> dict[str, Any] | None:
+    """A call's arguments as a dict, or None if they are no JSON object."""
+    if arguments is None or isinstance(arguments, str):
+        try:
+            arguments = json.loads((arguments or "").strip() or "{}")
+        except (ValueError, RecursionError):
+            return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def _link_results(messages: list[Message]) -> None:
+    """Give every call an id, and every result the id and the name of its call.
+
+    A result with no id belongs to the first unanswered call of the latest reply that fits its name.
+    A result that fits no call is let through only if it names its tool.
+    """
+    names: dict[str, str] = {}  # of all calls so far, by id
     unanswered: dict[str, str] = {}
     for index, message in enumerate(messages):
         if "tool_calls" in message:
             unanswered = {}
-            for call in filter(function_of, message["tool_calls"]):
-                call["id"] = call.get("id") or f"call{len(names):05}"
-                names[call["id"]] = unanswered[call["id"]] = function_of(call)["name"]
+            for call in message["tool_calls"]:
+                call["id"] = call["id"] or f"call{len(names):05}"
+                names[call["id"]] = unanswered[call["id"]] = call["function"]["name"]
         elif message["role"] == "tool":
             fitting = (id_ for id_, name in unanswered.items() if message.get("name", name) == name)
             id_ = message.get("tool_call_id") or next(fitting, "")
@@ -190,6 +193,12 @@ def link_results(messages: list[Message]) -> None:
             if id_ in names:
                 message.update(tool_call_id=id_, name=message.get("name") or names[id_])
                 unanswered.pop(id_, None)
+            elif "name" not in message:
+                raise ValueError(
+                    f"message {index} is a tool's result, but no earlier call has its "
+                    f"tool_call_id, {message.get('tool_call_id')!r:.80}; put the assistant's call "
+                    "before it"
+                )
 
 
 def normalize_tools(tools: Any) -> list[Tool]:
@@ -199,8 +208,8 @@ def normalize_tools(tools: Any) -> list[Tool]:
     if isinstance(tools, str) or not isinstance(tools, Sequence):
         raise TypeError(f"tools must be a list, not a {type(tools).__name__}")
     normal: dict[str, Tool] = {}
-    for index, tool in enumerate(plain(list(tools))):
-        function = {key: value for key, value in function_of(tool).items() if value is not None}
+    for index, tool in enumerate(plain_copy(list(tools))):
+        function = {key: value for key, value in _function_of(tool).items() if value is not None}
         name = function.get("name")
         if not name or function.pop("type", tool.get("type", "function")) != "function":
             raise ValueError(
@@ -209,8 +218,8 @@ def normalize_tools(tools: Any) -> list[Tool]:
             )
         if name in normal:
             raise ValueError(f"two tools are named {name!r:.80}; rename one")
-        for key in function.keys() & {"input_schema", "inputSchema", "arguments", "parameter"}:
-            raise ValueError(f'the tool {name!r:.80} has {key!r}; call it "parameters"')
+        if misnamed := function.keys() & {"input_schema", "inputSchema", "arguments", "parameter"}:
+            raise ValueError(f'the tool {name!r:.80} has {min(misnamed)!r}; call it "parameters"')
         if not isinstance(function.get("parameters", {}), dict):
             raise TypeError(f"the parameters of the tool {name!r:.80} must be a JSON schema's dict")
         if not isinstance(function.get("description", ""), str):

@@ -1,4 +1,9 @@
-"""The pictures of a chat, which go through its template as marks in the text."""
+"""The pictures of a chat, which go through its template as placeholders in the text.
+
+A template can only write text. So `take_out` replaces each picture by a text part that holds a
+secret number and the picture's index. After the template has run, `split` finds those placeholders
+in its output, and `tokens` gives the tokens to put in their places.
+"""
 
 import base64
 import binascii
@@ -6,24 +11,23 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pyllama.chat.render.escaping import new_mark
-from pyllama.core.media.image import Image
-from pyllama.core.media.limits import check_file_size
+from pyllama.chat.render.escaping import secret_number
+from pyllama.core.media.image import Image, check_file_size
 from pyllama.core.model.native import NativeModel
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
 class Pictures:
-    """Those of one request. Each is decoded only if it gets into the prompt."""
+    """The pictures of one request. Each is decoded only if it gets into the prompt."""
 
     def __init__(self, model: NativeModel) -> None:
-        self._model, self._mark = model, new_mark()
+        self._model, self._secret = model, secret_number()
         self._sources: list[tuple[int, str | Image]] = []  # each with its message's index
         self._tokens: dict[int, list[int]] = {}
 
     def take_out(self, messages: Any) -> Any:
-        """The messages with a mark for each picture. All else is left for others to check."""
+        """The messages with a placeholder for each picture. Nothing else in them is checked."""
         if not self._model.projector or not isinstance(messages, Sequence):
             return messages
         if isinstance(messages, str):
@@ -31,17 +35,17 @@ class Pictures:
         return [self._message(each, index) for index, each in enumerate(messages)]
 
     def split(self, text: str) -> list[str | int]:
-        """Text, and the numbers of the pictures that are marked in it."""
+        """The text in pieces, with the number of a picture in place of each placeholder."""
         if not self._sources:
             return [text]
-        pieces = re.split(self._mark + r"(\d{7})", text)
+        pieces = re.split(self._secret + r"(\d{7})", text)
         return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces) if piece]
 
     def tokens(self, number: int) -> list[int]:
         if number not in self._tokens:
             index, source = self._sources[number]
             try:
-                image = source if isinstance(source, Image) else Image(_file_in(source))
+                image = source if isinstance(source, Image) else Image(_decode_data_url(source))
                 self._tokens[number] = self._model.require_projector().tokens(image)
             except ValueError as error:
                 raise ValueError(f"in message {index}: {error}") from error
@@ -69,16 +73,17 @@ class Pictures:
         else:
             return part
         self._sources.append((index, source))
-        return {"type": "text", "text": f"{self._mark}{len(self._sources) - 1:07}"}
+        return {"type": "text", "text": f"{self._secret}{len(self._sources) - 1:07}"}
 
 
 def _fields(value: Any) -> Mapping[str, Any]:
+    """The fields of a dict or of one of the openai package's objects. Anything else has none."""
     if hasattr(value, "model_dump") and not isinstance(value, type):
         value = value.model_dump()
     return value if isinstance(value, Mapping) else {}
 
 
-def _file_in(url: str) -> bytes:
+def _decode_data_url(url: str) -> bytes:
     check_file_size(len(url) * 3 // 4)
     try:
         return base64.b64decode("".join(url.partition(",")[2].split()), validate=True)

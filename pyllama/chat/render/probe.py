@@ -1,17 +1,34 @@
-"""Finding out what a template accepts, by rendering small chats and looking for their words."""
+r"""Finding out a template's `Capabilities`, by having it render small chats.
+
+Every text in those chats is a nonsense word that starts with "zq_". The template "shows" a chat if
+it raises no error and all the chat's words are in its output. Gemma 2's template gives
+
+    user "zq_question"                        <start_of_turn>user\nzq_question<end_of_turn>\n...
+    system "zq_system", user "zq_question"    the error "System role not supported"
+
+so its `system` is False. Where messages can be adapted in several ways, each way is tried in turn,
+and the first one that works is adopted. Mistral Nemo's template refuses a chat with a call until it
+is tried with `ids="nine characters"`. Later trials build on what has been adopted.
+"""
 
 import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from pyllama.chat.render.call_form import CallForm, find_call_form
-from pyllama.chat.render.capabilities import THINKING_PART, THOUGHTS_BLOCK, Capabilities
+from pyllama.chat.render.adapt import (
+    THINK,
+    THINKING_PART,
+    THOUGHTS_BLOCK,
+    Capabilities,
+    ReasoningTags,
+    adapt_fields,
+    with_optional_fields,
+)
 from pyllama.chat.render.escaping import TAG
-from pyllama.chat.render.fields import adapt_fields, with_optional_fields
-from pyllama.chat.render.messages import REASONING_KEYS, Message, plain
-from pyllama.chat.render.reasoning import THINK
-from pyllama.chat.render.sandbox import Program
+from pyllama.chat.render.messages import REASONING_KEYS, Message, plain_copy
+from pyllama.chat.render.sandbox import CompiledTemplate
+from pyllama.chat.render.tools_as_text import CallForm, find_call_form
 
 _TOOLS = with_optional_fields(
     [
@@ -24,169 +41,184 @@ _TOOLS = with_optional_fields(
 )
 
 
-def _say(role: str, word: str, **fields: Any) -> Message:
+def _message(role: str, word: str, **fields: Any) -> Message:
     return {"role": role, "content": word, **fields}
 
 
-def _calling(*numbers: int, text: str = "", **fields: Any) -> list[Message]:
-    """An assistant's calls, and then their results."""
+def _calls_and_results(*numbers: int, text: str = "", **fields: Any) -> list[Message]:
+    """A reply that calls the tools with these numbers, and then their results."""
     calls, results = [], []
     for number in numbers:
         id_, name = f"call_with_a_long_id{number}", f"zq_tool{number}"
         function = {"name": name, "arguments": f'{{"key": "zq_value{number}"}}'}
         calls.append({"id": id_, "type": "function", "function": function})
-        results.append(_say("tool", f"zq_result{number}", tool_call_id=id_, name=name))
-    return [_say("assistant", text, tool_calls=calls, **fields), *results]
+        results.append(_message("tool", f"zq_result{number}", tool_call_id=id_, name=name))
+    return [_message("assistant", text, tool_calls=calls, **fields), *results]
 
 
-_SYSTEM, _LATER_SYSTEM = _say("system", "zq_system"), _say("system", "zq_later")
-_USER, _NEXT_USER = _say("user", "zq_question"), _say("user", "zq_again")
-_REPLY, _NEXT_REPLY = _say("assistant", "zq_answer"), _say("assistant", "zq_more")
-# Gemma 4 opens its reasoning with a tag and a word: "<|channel>thought".
+_SYSTEM, _LATER_SYSTEM = _message("system", "zq_system"), _message("system", "zq_later")
+_USER, _NEXT_USER = _message("user", "zq_question"), _message("user", "zq_again")
+_REPLY, _NEXT_REPLY = _message("assistant", "zq_answer"), _message("assistant", "zq_more")
+_ONE_CALL = [_USER, *_calls_and_results(1)]
+# A word may follow the opening tag, as in Gemma 4's "<|channel>thought".
 _AROUND_THOUGHT = re.compile(rf"((?:{TAG.pattern})\w*?)\s*zq_thought\s*({TAG.pattern})")
+_THINK_CLOSER = re.compile(r"([<\[])/([\w:|]*think[\w:]*[>\]])", re.IGNORECASE)
 
 
-def probe(program: Program) -> Capabilities:
-    prober = _Prober(program)
+def probe(template: CompiledTemplate) -> Capabilities:
+    prober = _Prober(template, Capabilities())
     every_role = frozenset({"system", "user", "assistant", "tool"})
     if not prober.adopt([_USER], {}, {"needs_tool_list": True}, {"needs_parts": every_role}):
-        return prober.can
-    prober.note(chats=True)
+        return prober.found  # it does not even show a user's message, so no trial would say more
     prober.adopt([_USER, _REPLY, _NEXT_USER], {}, {"needs_reasoning": True})
     prober.find_calls()
     prober.find_reasoning()
-    if prober.can.writes_calls:
+    if prober.found.writes_calls:
         prober.find_text_beside_calls()
     prober.find_turns()
     prober.find_parts()
-    return prober.can
+    return prober.found
 
 
-def probe_call_form(program: Program, can: Capabilities, markers: Iterable[str]) -> CallForm:
-    """For a template that lists tools, but writes no calls."""
-    prober = _Prober(program)
-    prober.can = can
-    return find_call_form(prober.render([_USER], shows_tools=True), ["zq_tool"], markers)
+def probe_call_form(
+    template: CompiledTemplate, capabilities: Capabilities, markers: Iterable[str]
+) -> CallForm:
+    """How to write calls for a template that lists tools, but writes no calls."""
+    prompt = _Prober(template, capabilities).render([_USER], with_tools=True)
+    return find_call_form(prompt, "zq_tool", markers)
+
+
+def reasoning_tags_mentioned_in(source: str) -> ReasoningTags | None:
+    """The pair of tags, if the template's source has a closing tag like </think> anywhere."""
+    found = _THINK_CLOSER.search(source)
+    return found and ReasoningTags(found[1] + found[2], found[0])
 
 
 class _Prober:
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self.can = Capabilities()
+    """A "trial" in these methods is some fields of `Capabilities`, to use in place of `found`'s."""
 
-    def note(self, **found: Any) -> None:
-        self.can = replace(self.can, **found)
+    def __init__(self, template: CompiledTemplate, found: Capabilities) -> None:
+        self._template, self.found = template, found
 
-    def render(self, chat: list[Message], prompt: bool = True, **trial: Any) -> str:
-        """The text, or nothing if the template refuses."""
-        can = replace(self.can, **trial)
-        uses_tools = trial.get("shows_tools") or any("tool_calls" in each for each in chat)
-        tools = _TOOLS if uses_tools else [] if can.needs_tool_list else None
-        variables = plain({"messages": adapt_fields(chat, can), "tools": tools})
+    def record(self, **fields: Any) -> None:
+        self.found = replace(self.found, **fields)
+
+    def render(
+        self, chat: list[Message], as_prompt: bool = True, with_tools: bool = False, **trial: Any
+    ) -> str:
+        """The template's output, or "" if it raises an error."""
+        capabilities = replace(self.found, **trial)
+        with_tools = with_tools or any("tool_calls" in message for message in chat)
+        tools = _TOOLS if with_tools else [] if capabilities.needs_tool_list else None
+        variables = plain_copy({"messages": adapt_fields(chat, capabilities), "tools": tools})
         try:
-            return self._program.run(
-                variables | {"add_generation_prompt": prompt, "bos_token": "", "eos_token": ""}
+            return self._template.run(
+                variables | {"add_generation_prompt": as_prompt, "bos_token": "", "eos_token": ""}
             )
         except Exception:
             return ""
 
-    def shows(self, chat: list[Message], *also: str, **trial: Any) -> bool:
+    def shows(self, chat: list[Message], *other_words: str, **trial: Any) -> bool:
+        """Whether the output has the content of every message, and the other words too."""
         text = self.render(chat, chat[-1]["role"] != "assistant", **trial).lower()
-        words = [each["content"] for each in chat if isinstance(each["content"], str)]
-        printed_as_python = "'text': 'zq_" in text or '"text": "zq_' in text
-        return not printed_as_python and all(word in text for word in (*words, *also))
+        # A template that expects a string prints a list of parts whole, with the word in it.
+        prints_raw_parts = "'text': 'zq_" in text or '"text": "zq_' in text
+        words = [*(message["content"] for message in chat), *other_words]
+        return not prints_raw_parts and all(word in text for word in words)
 
-    def adopt(self, chat: list[Message], *trials: dict[str, Any], also: str = "") -> bool:
-        """Take on the first of the trials under which the chat is shown."""
+    def adopt(self, chat: list[Message], *trials: dict[str, Any], other_word: str = "") -> bool:
+        """Record the first of the trials under which the chat is shown. False if there is none."""
         for trial in trials:
-            if self.shows(chat, also, **trial):
-                self.note(**trial)
+            if self.shows(chat, other_word, **trial):
+                self.record(**trial)
                 return True
         return False
 
     def find_calls(self) -> None:
-        self.note(shows_tools="zq_tool1" in self.render([_USER], shows_tools=True))
-        chat = [_USER, *_calling(1)]
-        self.note(shows_results=self.shows(chat))
-        as_user = [*chat[:-1], {"role": "user", "content": chat[-1]["content"]}]
-        self.note(results_as_user=self.render(chat) == self.render(as_user))
+        chat = _ONE_CALL
+        result_from_user = [*chat[:-1], _message("user", chat[-1]["content"])]
+        self.record(
+            shows_tools="zq_tool1" in self.render([_USER], with_tools=True),
+            shows_results=self.shows(chat),
+            results_as_user=self.render(chat) == self.render(result_from_user),
+        )
         trials = [
             {"arguments": arguments, "null_beside_calls": null, "ids": ids, "writes_calls": True}
             for ids in ("any", "nine characters")
             for null in (False, True)
             for arguments in ("dict", "text")
         ]
-        if not self.adopt(chat, *trials, also="zq_value1"):
+        if not self.adopt(chat, *trials, other_word="zq_value1"):
             return
+        # A shorter output means that empty content made the template write an empty block.
         with_null = self.render(chat, null_beside_calls=True)
         if "zq_value1" in with_null and len(with_null) < len(self.render(chat)):
-            self.note(null_beside_calls=True)
-        text, from_text = self.render(chat), self.render(chat, arguments="text")
-        if self.can.arguments == "dict" and text == from_text:
-            self.note(arguments="either")
-        elif "{'key': 'zq_value1'}" in text and '{"key": "zq_value1"}' in from_text:
-            self.note(arguments="text")
+            self.record(null_beside_calls=True)
+        text, from_json_text = self.render(chat), self.render(chat, arguments="text")
+        if self.found.arguments == "dict" and text == from_json_text:
+            self.record(arguments="either")
+        elif "{'key': 'zq_value1'}" in text and '{"key": "zq_value1"}' in from_json_text:
+            self.record(arguments="text")  # it prints a dict as Python does, and not as JSON
+        # Kimi K2 makes up the id of a call, but writes the caller's id on the result.
         if "functions.zq_tool1:0" in text and "call_with_a_long_id1" in text:
-            self.note(ids="name and index")
-        self.note(parallel_calls=self.shows([_USER, *_calling(1, 2)], "zq_value1", "zq_value2"))
+            self.record(ids="name and index")
+        two_calls = [_USER, *_calls_and_results(1, 2)]
+        self.record(parallel_calls=self.shows(two_calls, "zq_value1", "zq_value2"))
 
     def find_reasoning(self) -> None:
-        self.note(opens_reasoning=self.render([_USER]).rstrip().endswith(THINK[0]))
-        forms = [{"reasoning": form} for form in (*REASONING_KEYS, THINKING_PART, THOUGHTS_BLOCK)]
-        chats = [([_USER, {**_REPLY, "reasoning_content": "zq_thought"}], forms)]
-        if self.can.writes_calls:  # some show reasoning only beside a call
-            calling = [_USER, *_calling(1, reasoning_content="zq_thought")]
-            chats.append((calling, forms[: len(REASONING_KEYS)]))
+        self.record(opens_reasoning=self.render([_USER]).rstrip().endswith(THINK.opener))
+        in_keys = [{"reasoning_place": key} for key in REASONING_KEYS]
+        in_content = [{"reasoning_place": place} for place in (THINKING_PART, THOUGHTS_BLOCK)]
+        chats = [([_USER, {**_REPLY, "reasoning_content": "zq_thought"}], in_keys + in_content)]
+        if self.found.writes_calls:  # some templates show reasoning only beside a call
+            chats.append(([_USER, *_calls_and_results(1, reasoning_content="zq_thought")], in_keys))
         for chat, trials in chats:
-            if self.adopt(chat, *trials, also="zq_thought"):
-                tags = _AROUND_THOUGHT.search(self.render(chat, prompt=False))
-                self.note(reasoning_tags=(tags[1], tags[2]) if tags else THINK)
+            if self.adopt(chat, *trials, other_word="zq_thought"):
+                tags = _AROUND_THOUGHT.search(self.render(chat, as_prompt=False))
+                self.record(reasoning_tags=ReasoningTags(tags[1], tags[2]) if tags else THINK)
                 return
 
     def find_text_beside_calls(self) -> None:
-        chat = [_USER, *_calling(1, text="zq_aside")]
-        if self.shows(chat, "zq_value1"):
-            if not self.render([_USER, *_calling(1, text="zq_aside", reasoning_content="x")]):
-                self.note(text_beside_calls="as reasoning")
+        if self.shows([_USER, *_calls_and_results(1, text="zq_beside")], "zq_value1"):
+            # A template that refuses the text together with reasoning has one place for both.
+            with_both = _calls_and_results(1, text="zq_beside", reasoning_content="x")
+            if not self.render([_USER, *with_both]):
+                self.record(text_beside_calls="as reasoning")
             return
-        prompt = self.render([_USER], shows_tools=True)
-        reply = self.render([_USER, _REPLY], False, shows_tools=True)
-        call = self.render([_USER, *_calling(1)])
-        opening, name, _ = call.removeprefix(prompt).partition("zq_tool1")
-        if reply.startswith(prompt + "zq_answer") and call.startswith(prompt) and name:
-            self.note(text_beside_calls="inserted", call_opening=opening)
+        # The text can be inserted if content and calls both start right after the prompt.
+        prompt = self.render([_USER], with_tools=True)
+        reply = self.render([_USER, _REPLY], as_prompt=False, with_tools=True)
+        call = self.render(_ONE_CALL)
+        prefix, has_name, _ = call.removeprefix(prompt).partition("zq_tool1")
+        if reply.startswith(prompt + "zq_answer") and call.startswith(prompt) and has_name:
+            self.record(text_beside_calls="inserted", call_prefix=prefix)
         else:
-            self.note(text_beside_calls="own message")
+            self.record(text_beside_calls="own message")
 
     def find_turns(self) -> None:
-        system = self.shows([_SYSTEM, _USER]) and self.shows([_SYSTEM, _USER, _REPLY])
-        developer = [{**_SYSTEM, "role": "developer"}, _USER]
-        self.note(
-            system=system,
+        self.record(
+            system=self.shows([_SYSTEM, _USER]) and self.shows([_SYSTEM, _USER, _REPLY]),
             later_system=self.shows([_SYSTEM, _USER, _REPLY, _LATER_SYSTEM, _NEXT_USER])
             and self.shows([_SYSTEM, _LATER_SYSTEM, _USER]),
-            developer="developer" in self._program.words
-            and self.shows(developer)
-            and self.render(developer) != self.render([_SYSTEM, _USER]),
             repeats_roles=self.shows([_USER, _NEXT_USER, _REPLY, _NEXT_REPLY, _USER]),
             assistant_first=self.shows([_REPLY, _USER]),
-            user_after_result=self.shows([_USER, *_calling(1), _NEXT_USER]),
+            user_after_result=self.shows([*_ONE_CALL, _NEXT_USER]),
         )
-        self.adopt([_USER, _say("assistant", ""), _NEXT_USER], {}, {"empty_reply": " "})
+        self.adopt([_USER, _message("assistant", ""), _NEXT_USER], {}, {"empty_reply": " "})
 
     def find_parts(self) -> None:
+        """Find the roles whose content is shown from a list of parts, but not from a string."""
         chats = {
             "system": [_SYSTEM, _USER],
             "user": [_USER],
             "assistant": [_USER, _REPLY, _NEXT_USER],
-            "tool": [_USER, *_calling(1)],
+            "tool": _ONE_CALL,
         }
-        reads = {
-            r
-            for r, chat in chats.items()
-            if self.shows(chat, needs_parts=self.can.needs_parts | {r})
-        }
-        needs = {
-            r for r in reads if not self.shows(chats[r], needs_parts=self.can.needs_parts - {r})
-        }
-        self.note(reads_parts=frozenset(reads), needs_parts=frozenset(needs))
+        assumed = self.found.needs_parts
+        roles = frozenset(
+            role
+            for role, chat in chats.items()
+            if not self.shows(chat, needs_parts=assumed - {role})
+            and self.shows(chat, needs_parts=assumed | {role})
+        )
+        self.record(needs_parts=roles)

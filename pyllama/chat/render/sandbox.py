@@ -12,23 +12,25 @@ from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-_TRAINING_TAG = re.compile(r"({%-?\s*)(end)?generation(\s*-?%})")
-_EDITS = frozenset({"append", "extend", "insert", "pop", "setdefault", "update"})
+# transformers marks the assistant's text with {% generation %}, a tag that Jinja does not have.
+_GENERATION_TAG = re.compile(r"({%-?\s*)(end)?generation(\s*-?%})")
+_MUTATING_METHODS = frozenset({"append", "extend", "insert", "pop", "setdefault", "update"})
 _LONGEST_LIST = 1 << 16
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Lets a template build lists and dicts. It is only ever given copies."""
+    """Lets a template change lists and dicts, which is safe because it is only given copies."""
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        edits = type(obj) in (list, dict) and attr in _EDITS
-        return edits or super().is_safe_attribute(obj, attr, value)
+        mutates = type(obj) in (list, dict) and attr in _MUTATING_METHODS
+        return mutates or super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner = getattr(function, "__self__", None)
         if isinstance(owner, list):
             if len(owner) > _LONGEST_LIST:  # a loop that appends to its own list never ends
                 raise SecurityError(f"a list is past the limit of {_LONGEST_LIST} items")
+            # An iterator over that list would grow with it too, so it is read out first.
             args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)
         return super().call(context, function, *args, **kwargs)
 
@@ -44,12 +46,12 @@ def _as_list(value: object) -> list[Any]:
 
 
 def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own escapes HTML."""
+    """The `tojson` filter as transformers has it. Jinja's own would escape <, > and &."""
     return json.dumps(value, ensure_ascii=ensure_ascii, default=_as_list, **options)
 
 
-class Program:
-    """A compiled template."""
+class CompiledTemplate:
+    """A template's Jinja, ready to run in the sandbox."""
 
     def __init__(self, source: str) -> None:
         sandbox = _Sandbox(
@@ -60,26 +62,29 @@ class Program:
         sandbox.filters["tojson"] = to_json
         sandbox.globals["raise_exception"] = _refuse
         sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        source = _TRAINING_TAG.sub(lambda m: m[1] + ("endif" if m[2] else "if 1") + m[3], source)
+        source = _GENERATION_TAG.sub(lambda m: m[1] + ("endif" if m[2] else "if 1") + m[3], source)
         tree = sandbox.parse(source)
         constants = {node.value for node in tree.find_all(nodes.Const)}
-        self.words = frozenset(constants | {node.attr for node in tree.find_all(nodes.Getattr)})
+        self.keys = frozenset(constants | {node.attr for node in tree.find_all(nodes.Getattr)})
         """Its literals and attribute names: all the keys that it can look up by name."""
         self.variables = frozenset(meta.find_undeclared_variables(tree))
+        """The variables that it reads, and does not set itself."""
         self._template = sandbox.from_string(tree)
 
     def run(self, variables: Mapping[str, Any]) -> str:
-        # Not render(): on an error it makes a cycle of frames, which keeps the model alive.
+        # On an error, Jinja's render() makes a reference cycle of stack frames. Those would keep
+        # the caller's model in memory until the garbage collector runs.
         context = self._template.new_context({**self._aliases(variables.get("tools")), **variables})
         return "".join(self._template.root_render_func(context))
 
     def _aliases(self, tools: Any) -> dict[str, Any]:
-        """The tools under the other names that templates have for them."""
+        """The tools under other names: SmolLM3 reads `xml_tools`, and FireFunction `functions`."""
         aliases: dict[str, Any] = {}
         if "xml_tools" in self.variables and tools:
             aliases["xml_tools"] = tools
         if "functions" in self.variables and "tools" not in self.variables:
-            functions = [tool.get("function", tool) for tool in tools or ()]
+            functions = [tool["function"] for tool in tools or ()]
             aliases["functions"] = to_json(functions, indent=2) if functions else ""
-            aliases["datetime"] = f"{datetime.now():%b %d %Y}"  # a time would spoil the cache
+            # The time of day is left out. It would change every prompt, and so defeat the cache.
+            aliases["datetime"] = f"{datetime.now():%b %d %Y}"
         return aliases

@@ -1,308 +1,322 @@
-"""A chat template, which renders any ordinary chat so that only it makes markers."""
+r"""Running a chat template on any ordinary chat, so that nothing is lost and no marker is forged.
 
+With Gemma 2's template, which has no system role, `ChatTemplate.render` takes
+
+    [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is <eos> a tag?"}]
+
+and gives these parts, in which the names in brackets are token ids and the rest is text:
+
+    [bos] [start_of_turn] "user\nBe brief.\n\nIs <eos> a tag?" [end_of_turn] "\n"
+    [start_of_turn] "model\n"
+
+It gets there in these steps:
+
+1. Check the messages and bring them into normal form (`messages.py`).
+2. Recognise reasoning that a past reply holds in tags (`_with_reasoning_read`).
+3. Write as text whatever the template cannot do for tools (`tools_as_text.py`).
+4. Arrange the turns and the fields as the template needs them (`adapt.py`).
+5. Hide the markers that the caller's texts spell (`escaping.py`), and run Jinja (`sandbox.py`).
+6. Refuse the chat if the template left some of it out (`_Rendering.omitted`). Qwen3's never writes
+   a participant's name, so {"role": "user", "name": "Ann", ...} gives the error "the chat template
+   has no place for the name 'Ann' on a user message".
+7. Turn the markers in the output into tokens (`core/model/markers.py`).
+"""
+
+import difflib
 import functools
-import itertools
+import json
+import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
-from pyllama._support.checks import flag, instance
-from pyllama._support.no_effect import warn_no_effect
-from pyllama.chat.render import omissions, reasoning
-from pyllama.chat.render.call_form import CallForm
-from pyllama.chat.render.capabilities import Capabilities
-from pyllama.chat.render.escaping import Escaper, Reserved, new_mark
-from pyllama.chat.render.fields import adapt_fields, with_optional_fields
+from pyllama._support.checks import instance
+from pyllama.chat.options import Messages, Tools
+from pyllama.chat.render.adapt import THINK, adapt_fields, arrange_turns, with_optional_fields
+from pyllama.chat.render.escaping import Escaper, ReservedTexts, secret_number
 from pyllama.chat.render.messages import (
-    ROLES,
+    REASONING_KEYS,
     Message,
-    function_of,
+    Tool,
     normalize_messages,
     normalize_tools,
-    part_text,
-    plain,
-    read_messages,
-    text_of,
+    plain_copy,
 )
-from pyllama.chat.render.omissions import Omission
-from pyllama.chat.render.pictures import Pictures
-from pyllama.chat.render.probe import probe, probe_call_form
-from pyllama.chat.render.sandbox import Program
+from pyllama.chat.render.probe import probe, probe_call_form, reasoning_tags_mentioned_in
+from pyllama.chat.render.sandbox import CompiledTemplate
 from pyllama.chat.render.tools_as_text import (
+    CallForm,
+    Trust,
     with_calls_as_text,
     with_instructions,
     with_results_as_text,
     with_results_labelled,
 )
-from pyllama.chat.render.turns import arrange
 from pyllama.core.model.markers import Markers, Parts
 from pyllama.core.model.native import NativeModel
 from pyllama.core.model.vocabulary import Vocabulary
 
-_RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message")
-_CANNOT = "the chat template cannot render these messages"
+# The variables that are made from arguments of `render`, and all that `render` sets.
+_ARGUMENT_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_SUPPLIED_VARIABLES = {*_ARGUMENT_VARIABLES, "bos_token", "eos_token"}
+_KNOWN_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", *REASONING_KEYS)
+_CANNOT_RENDER = "the chat template cannot render these messages"
+# A number that no template writes by chance, with room for a counter. See `_Rendering.omitted`.
+_TRACER, _ANY_TRACER = "73910468{:07}5", re.compile(r"73910468\d{7}5")
 
 
 class ChatTemplate:
-    """Immutable, and shared by all threads."""
+    """A template and what is known about it. Immutable, and shared by all threads."""
 
     def __init__(self, source: str, vocabulary: Vocabulary) -> None:
-        self.source, self.vocabulary = source, vocabulary
+        self.vocabulary = vocabulary
         try:
-            self.program = Program(source)
+            self.compiled = CompiledTemplate(source)
         except Exception as error:
-            raise ValueError(f"{_CANNOT}: {error}") from error
-        self.capabilities = can = probe(self.program)
-        self.markers = Markers(vocabulary, source)
-        self.reserved = Reserved(self.markers, source)
-        self._call_form = CallForm()
-        if can.shows_tools and not can.writes_calls:
-            self._call_form = probe_call_form(self.program, can, self.markers.tokens)
-        self.teaches_calls = can.shows_tools and (can.writes_calls or self._call_form.is_taught)
-        """It offers tools to the model with no instructions of ours."""
-        known = can.reasoning_tags, reasoning.tags_mentioned_in(source), reasoning.THINK
-        self._reasoning_tags = [tags for tags in known if tags]
+            raise ValueError(f"{_CANNOT_RENDER}: {error}") from error
+        self.capabilities = found = probe(self.compiled)
+        self.mentioned_reasoning_tags = reasoning_tags_mentioned_in(source)
+        self._markers = Markers(vocabulary, source)
+        self._reserved = ReservedTexts(self._markers, source)
+        self._call_form = form = CallForm()
+        if found.shows_tools and not found.writes_calls:
+            self._call_form = form = probe_call_form(self.compiled, found, self._markers.tokens)
+        self.handles_tools = found.shows_tools and (found.writes_calls or form.is_explained)
+        """Whether it lists tools and knows how they are called, and so needs no instructions."""
 
     @classmethod
     def of(cls, model: NativeModel, source: str | None, with_tools: bool) -> "ChatTemplate":
-        """The template with this source, or else the model's own."""
+        """The template with this source, or else the model's own, which may differ for tools."""
         for_tools = model.metadata.get("tokenizer.chat_template.tool_use") if with_tools else None
         source = source or for_tools or model.metadata.get("tokenizer.chat_template")
         if not source:
             raise ValueError("this model has no chat template; pass one as template=")
-        return _cached(instance("template", source, str), model.vocabulary)
+        return _cached_template(instance("template", source, str), model.vocabulary)
 
     def render(
         self,
-        messages: Any,
-        tools: Any = None,
+        messages: Messages,
+        tools: Tools | None = None,
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
-        generic_tools: bool = False,
+        tools_as_text: bool = False,
         call_example: str = "",
-        strict: bool = True,
     ) -> Parts:
-        """Text, and the markers that the template itself made.
+        """The prompt as texts, and as the tokens of the markers that the template itself wrote.
 
-        With `generic_tools`, tools and calls are written as text even if the template could write
-        them. `call_example` is a call in the template's own form, for one that lists no tools.
-
-        Unless it is `strict`, it changes as little as it can, and only warns of what is left out.
+        With `tools_as_text`, tools and calls are written as text even if the template could write
+        them. `call_example` is for a template that writes calls but lists no tools: it is a call in
+        the template's own form, which goes into the instructions.
         """
-        continuing = flag("continue_final_message", continue_final_message)
-        messages, tools, variables = plain([read_messages(messages), tools, _checked(variables)])
-        if continuing and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
-            needed = "unless the last message is the assistant's and has no tool calls"
-            if strict:
-                raise ValueError(f"continue_final_message cannot work {needed}")
-            warn_no_effect("continue_final_message", needed)
-            continuing = False
-        _report(omissions.unread_variables(variables, self.program, not strict), strict)
-        run = _Run(self, variables, add_generation_prompt and not continuing, continuing)
-        messages = self._with_whole_replies_read(run, messages)
-        if strict:
-            text, left_out = self._adapted(run, messages, tools, generic_tools, call_example)
-        else:
-            text, left_out = self._changed_least(run, messages, tools, generic_tools)
-        _report(itertools.chain(omissions.unread_fields(messages, self.program), left_out), strict)
-        return self.markers.split(text, run.escaper.unescape)
+        # They are copied together, because the limit on size holds for their sum.
+        chat, offered, variables = plain_copy(
+            [normalize_messages(messages), normalize_tools(tools), self._checked(variables)]
+        )
+        self._check_fields(chat)
+        if continue_final_message and (chat[-1]["role"] != "assistant" or "tool_calls" in chat[-1]):
+            raise ValueError(
+                "continue_final_message cannot work unless the last message is the assistant's "
+                "and has no tool calls"
+            )
+        escaper = Escaper(self._reserved)
+        continued = chat[-1] if continue_final_message else None
+        chat = [self._with_reasoning_read(each, escaper.trust, each is continued) for each in chat]
+        chat, listed = self._arranged(chat, offered, escaper.trust, tools_as_text, call_example)
 
-    def _with_whole_replies_read(self, run: "_Run", messages: list[Message]) -> list[Message]:
-        """Recognise the reasoning in past replies that were sent back with their tags."""
-        read, known = [], self._reasoning_tags
-        for message in messages:
-            is_continued = run.continuing and message is messages[-1]
-            if self.capabilities.opens_reasoning and not is_continued:
-                message = reasoning.with_opening_tag(message)
-            if self.capabilities.reasoning_tags and not is_continued:
-                message = reasoning.with_reasoning_apart(message, known)
-            else:
-                trust = run.escaper.trust
-                message = reasoning.with_trusted_tags(message, known, trust, is_continued)
-            read.append(message)
-        return read
+        run = _Rendering(self, escaper, variables, add_generation_prompt, continue_final_message)
+        try:
+            text = run.text(chat, listed)
+        except ValueError:
+            if not listed:
+                raise
+            listed = with_optional_fields(listed)
+            text = run.text(chat, listed)
+        if omitted := run.omitted(chat, listed):
+            _refuse(omitted, "leave it out, or use another template")
+        return self._markers.split(text, escaper.unescape)
 
-    def _adapted(
-        self, run: "_Run", messages: list[Message], tools: Any, generic: bool, example: str
-    ) -> tuple[str, list[Omission]]:
-        """The template does as much for tools as it can, and the rest is written as text."""
-        can, tools, trust = self.capabilities, normalize_tools(tools), run.escaper.trust
-        messages = normalize_messages(messages)
-        lists_tools = can.shows_tools and not generic
-        writes_calls = can.writes_calls and not generic and (lists_tools or example or not tools)
+    def _checked(self, variables: Any) -> Mapping[str, Any]:
+        """The caller's variables, each of which the template must read."""
+        if variables is None:
+            return {}
+        if not isinstance(variables, Mapping) or not all(isinstance(n, str) for n in variables):
+            raise TypeError('template variables must be a dict like {"enable_thinking": False}')
+        for name in variables:
+            if name in _ARGUMENT_VARIABLES:
+                raise ValueError(f"{name} is no template variable; pass it as an argument")
+            if name not in self.compiled.variables:
+                known = self.compiled.variables - _SUPPLIED_VARIABLES
+                _refuse(f"the variable {name!r:.80}", _advice_on_name(name, known))
+        return variables
+
+    def _check_fields(self, messages: list[Message]) -> None:
+        """Refuse a field that is neither one of OpenAI's nor named anywhere in the template."""
+        for index, message in enumerate(messages):
+            for key, value in message.items():
+                if value and key not in _KNOWN_FIELDS and key not in self.compiled.keys:
+                    advice = _advice_on_name(str(key), _KNOWN_FIELDS)
+                    _refuse(f"the field {key!r:.80} of message {index}", advice)
+
+    def _with_reasoning_read(self, message: Message, trust: Trust, is_continued: bool) -> Message:
+        """Recognise a past reply that was sent back whole, as in "<think>Hm.</think>Yes.".
+
+        Only a block at the very start of an assistant's message counts. Any other tag is text.
+        """
+        if message["role"] != "assistant" or message.get("reasoning_content"):
+            return message
+        text, own_tags = message["content"], self.capabilities.reasoning_tags
+        if self.capabilities.opens_reasoning and not is_continued:
+            # The prompt held the opening tag, so the reply lacks it. A closing tag on a line of
+            # its own shows that the reply began with reasoning.
+            before, is_closed, _ = text.partition(f"\n{THINK.closer}\n")
+            if is_closed and not any(tag in before for tag in THINK):
+                text = f"{THINK.opener}\n{text}"
+        known = filter(None, (own_tags, self.mentioned_reasoning_tags, THINK))
+        tags = next((each for each in known if text.lstrip().startswith(each.opener)), None)
+        if not tags:
+            return message
+        opener, closer = tags
+        if own_tags and not is_continued:  # the template decides how to write the reasoning
+            reasoning, is_closed, answer = text.lstrip().removeprefix(opener).partition(closer)
+            fields = {"reasoning_content": reasoning.strip(), "content": answer.lstrip("\n")}
+            return message | fields if is_closed else message
+        if is_continued or closer in text:  # the block stays in the content, with real markers
+            text = text.replace(opener, trust(opener), 1).replace(closer, trust(closer), 1)
+        return message | {"content": text}
+
+    def _arranged(
+        self, messages: list[Message], tools: list[Tool], trust: Trust, as_text: bool, example: str
+    ) -> tuple[list[Message], list[Tool]]:
+        """The messages to give the template, and the tools for it to list.
+
+        The template does as much for tools as it can, and the rest is written into the messages.
+        """
+        capabilities = self.capabilities
+        lists_tools = capabilities.shows_tools and not as_text
+        # Past calls must look like the example in the instructions. If those are to show
+        # `CallForm`'s example, the template may not write calls in a form of its own.
+        writes_calls = capabilities.writes_calls and not as_text
+        writes_calls = writes_calls and bool(lists_tools or example or not tools)
         form = self._call_form if lists_tools else CallForm()
 
-        def as_text(messages: list[Message]) -> list[Message]:
+        def calls_to_text(messages: list[Message]) -> list[Message]:
             messages = with_calls_as_text(messages, form, trust)
-            if not (lists_tools and can.shows_results):
+            if not (lists_tools and capabilities.shows_results):
                 return with_results_as_text(messages, trust)
-            return with_results_labelled(messages) if can.results_as_user else messages
+            return with_results_labelled(messages) if capabilities.results_as_user else messages
 
-        if tools and not (lists_tools and self.teaches_calls):
+        if tools and not (lists_tools and self.handles_tools):
             unlisted = [] if lists_tools else tools
             messages = with_instructions(messages, unlisted, trust(example or form.example()))
-        messages = arrange(messages, can, None if writes_calls else as_text)
-        if not (tools and lists_tools):
-            return run.checked(messages, None, can)
-        try:
-            return run.checked(messages, tools, can)
-        except ValueError:
-            return run.checked(messages, with_optional_fields(tools), can)
-
-    def _changed_least(
-        self, run: "_Run", messages: list[Message], tools: Any, generic: bool
-    ) -> tuple[str, list[Omission]]:
-        """Keep the caller's own turns, roles and fields if the template shows all of them."""
-        can = self.capabilities
-        kept = [_lightly_adapted(message, index, can) for index, message in enumerate(messages)]
-        as_given, refusal = None, None
-        try:
-            as_given = run.checked(kept, tools, can)
-        except ValueError as error:
-            refusal = error
-        if as_given and not as_given[1] and not generic:
-            return as_given
-        try:
-            adapted = self._adapted(run, messages, tools, generic, "")
-        except (ValueError, TypeError) as error:
-            if as_given:
-                return as_given
-            raise error from refusal
-        if as_given and not generic and not (can.chats and len(adapted[1]) < len(as_given[1])):
-            return as_given
-        if tools and not can.shows_tools:
-            warn_no_effect(
-                "tools=", "on this chat template, so they go into the prompt as plain text"
-            )
-        return adapted
+        messages = arrange_turns(messages, capabilities, None if writes_calls else calls_to_text)
+        return messages, tools if lists_tools else []
 
 
-def _report(left_out: Iterable[Omission], strict: bool) -> None:
-    for what, advice in left_out:
-        if strict:
-            raise ValueError(f"the chat template has no place for {what}; {advice}")
-        warn_no_effect(what, f"since the chat template has no place for it; {advice}")
+_cached_template = functools.lru_cache(maxsize=16)(ChatTemplate)
 
 
-_cached = functools.lru_cache(maxsize=16)(ChatTemplate)
+def _refuse(what: str, advice: str) -> NoReturn:
+    raise ValueError(f"the chat template has no place for {what}; {advice}")
 
 
-def _checked(variables: Any) -> Mapping[str, Any]:
-    if variables is None:
-        return {}
-    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
-        raise TypeError('template variables must be a dict like {"enable_thinking": False}')
-    for name in _RESERVED:
-        if name in variables:
-            raise ValueError(f"{name} is no template variable; pass it as an argument")
-    return variables
+def _advice_on_name(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name[:80], sorted(known), n=1)
+    return f"did you mean {close[0]!r}?" if close else "leave it out"
 
 
-def _lightly_adapted(message: Message, index: int, can: Capabilities) -> Message:
-    role, content = message["role"], message["content"]
-    if role == "developer" and not can.developer:
-        role = "system"
-    if isinstance(content, list) and can.chats:
-        texts = [part_text(part) for part in content]
-        has_parts = any(isinstance(part, dict) and "type" in part for part in content)
-        if role in can.reads_parts:  # it has its own way to join several
-            joins = len(texts) < 2 and None not in texts and role not in can.needs_parts
-        else:
-            joins = None not in texts or (has_parts and role != "tool")
-        content = text_of(content, index) if joins else content
-    return {**message, "role": role, "content": content}
-
-
-class _Run:
-    """The runs of a template for one prompt."""
+class _Rendering:
+    """Runs the template for one prompt: once for the text, and once more to see what it omits."""
 
     def __init__(
-        self, template: ChatTemplate, variables: dict[str, Any], prompt: bool, continuing: bool
+        self,
+        template: ChatTemplate,
+        escaper: Escaper,
+        variables: dict[str, Any],
+        add_generation_prompt: bool,
+        continues: bool,
     ) -> None:
-        self._program, self._vocabulary = template.program, template.vocabulary
-        self.escaper = Escaper(template.reserved)
-        self._variables, self.continuing = variables, continuing
-        self._trusted: dict[str, Any] = {"add_generation_prompt": prompt}
-        if continuing:
-            self._trusted["continue_final_message"] = True
-        special = template.vocabulary.special
+        self._compiled, self._capabilities = template.compiled, template.capabilities
+        self._escaper, self._variables, self._continues = escaper, variables, continues
+        self._unescaped_variables: dict[str, Any] = {
+            "add_generation_prompt": add_generation_prompt and not continues
+        }
+        if continues:
+            self._unescaped_variables["continue_final_message"] = True
+        special, spelling = template.vocabulary.special, template.vocabulary.spelling
         for name, token in (("bos_token", special.bos), ("eos_token", special.eos)):
-            self._trusted[name] = "" if token is None else self._vocabulary.spelling(token).decode()
+            self._unescaped_variables[name] = "" if token is None else spelling(token).decode()
 
-    def checked(
-        self, messages: list[Message], tools: Any, can: Capabilities
-    ) -> tuple[str, list[Omission]]:
-        """The escaped text, and what is missing from it."""
-        text = self._text(messages, tools, can)
-        if can.text_beside_calls == "as reasoning":  # which templates drop by design
-            messages = [{**m, "content": ""} if "tool_calls" in m else m for m in messages]
+    def text(self, messages: list[Message], tools: list[Tool]) -> str:
+        """The template's output, in which the caller's texts are still escaped."""
+        capabilities, escaper = self._capabilities, self._escaper
+        messages, end_of_content = plain_copy(messages), secret_number()
+        if self._continues:  # the output is cut off here, before the template ends the turn
+            messages[-1]["content"] += end_of_content
+        is_inserted = capabilities.text_beside_calls == "inserted"
+        to_insert = _take_text_beside_calls(messages) if is_inserted else {}
         try:
-            return text, omissions.unshown(messages, tools, functools.partial(self._text, can=can))
-        except ValueError:  # it wants a certain text
-            return text, []
-
-    def _text(self, messages: list[Message], tools: Any, can: Capabilities) -> str:
-        mark, messages = new_mark(), plain(messages)
-        if self.continuing:
-            last = messages[-1]
-            last["content"] = text_of(last["content"], len(messages) - 1) + mark
-        asides = _take_asides(messages) if can.text_beside_calls == "inserted" else {}
-        if tools is None and can.needs_tool_list:
-            tools = []
-        messages = adapt_fields(messages, can)
-        for message in messages:
-            # A template may write "<|" + role + "|>", which makes a marker of the role "end".
-            if message["role"] not in ROLES and message["role"] not in self._program.words:
-                message["role"] += self.escaper.gap
-        untrusted = {**self._variables, "messages": messages, "tools": tools}
-        try:
-            text = self._program.run(self._trusted | self.escaper.escape(untrusted))
+            untrusted = self._variables | {
+                "messages": adapt_fields(messages, capabilities),
+                "tools": tools or ([] if capabilities.needs_tool_list else None),
+            }
+            text = self._compiled.run(self._unescaped_variables | escaper.escape(untrusted))
         except Exception as error:
-            raise ValueError(f"{_CANNOT}: {self.escaper.unescape(str(error))}") from error
-        for name_mark, aside in asides.items():
-            opening = can.call_opening + name_mark
-            text = text.replace(opening, self.escaper.escape(aside) + opening, 1)
-            text = text.replace(name_mark, self.escaper.gap)
-        if self.continuing:
-            text, found, _ = text.partition(mark)
+            raise ValueError(f"{_CANNOT_RENDER}: {escaper.unescape(str(error))}") from error
+        for number, content in to_insert.items():
+            start_of_calls = capabilities.call_prefix + number
+            text = text.replace(start_of_calls, escaper.escape(content) + start_of_calls, 1)
+            text = text.replace(number, escaper.separator)
+        if self._continues:
+            text, found, _ = text.partition(end_of_content)
             if not found:
                 raise ValueError("the chat template drops the last message, so it cannot continue")
         return text
 
+    def omitted(self, messages: list[Message], tools: list[Tool]) -> str | None:
+        """A description of the first thing that the template leaves out, if there is any.
 
-def _take_asides(messages: list[Message]) -> dict[str, str]:
-    """Take out the text beside calls. Its key is a mark, put before the first call's name."""
-    asides = {}
-    for message in messages:
-        function = function_of(message.get("tool_calls", [None])[0])
-        if function and message["content"] and isinstance(message["content"], str):
-            mark = new_mark()
-            asides[mark], message["content"] = message["content"], ""
-            function["name"] = mark + function["name"]
-    return asides
+        The chat is rendered again with a different number, a tracer, in place of each of its texts.
+        Looking for the texts themselves would not do: they may repeat, and templates edit them.
+        """
+        messages, tools = plain_copy([messages, tools])
+        descriptions: dict[str, str] = {}
+
+        def trace(description: str) -> str:
+            tracer = _TRACER.format(len(descriptions))
+            descriptions[tracer] = description
+            return tracer
+
+        for message in messages:
+            role, content, calls = message["role"], message["content"], message.get("tool_calls")
+            if calls and self._capabilities.text_beside_calls == "as reasoning":
+                message["content"] = ""  # templates drop past reasoning by design
+            elif content:
+                message["content"] = trace(f"the {role} message {content!r:.40}")
+            if message.get("name") and role != "tool" and not calls:
+                message["name"] = trace(f"the name {message['name']!r:.80} on a {role} message")
+            for function in (call["function"] for call in calls or ()):
+                tracer = trace(f"the call of {function['name']!r:.80}")
+                function["arguments"] = json.dumps({"key": tracer})
+        for function in (tool["function"] for tool in tools):
+            function["name"] = trace(f"the tool {function['name']!r:.80}")
+        try:
+            shown = set(_ANY_TRACER.findall(self.text(messages, tools)))
+        except ValueError:  # the template insists on certain texts, so there is no way to tell
+            return None
+        return next((what for tracer, what in descriptions.items() if tracer not in shown), None)
 
 
-def encode(
-    model: NativeModel, parts: Parts, pictures: Pictures, room: int | None = None
-) -> list[int]:
-    """The tokens of what was rendered, with BOS once if the model wants it.
+def _take_text_beside_calls(messages: list[Message]) -> dict[str, str]:
+    """Take the content out of each reply that has calls, to be inserted into the output later.
 
-    No picture is decoded once there are more than `room` tokens.
+    Each content is returned under a secret number. The same number goes before the name of the
+    reply's first call, and so shows where that call is in the output.
     """
-    tokens: list[int] = []
-    follows_text = False
-    for part in parts:
-        if isinstance(part, int):
-            tokens.append(part)
-            follows_text = False
-            continue
-        for piece in pictures.split(part):
-            if isinstance(piece, str):
-                tokens += model.tokenizer.encode_part(piece, follows_text)
-            else:
-                model.tokenizer.check_fits(len(tokens), room)
-                tokens += pictures.tokens(piece)
-            follows_text = isinstance(piece, str)
-    start = model.tokenizer.start
-    return tokens if tokens[:1] == start else start + tokens
+    contents = {}
+    for message in messages:
+        if "tool_calls" in message and message["content"]:
+            number, function = secret_number(), message["tool_calls"][0]["function"]
+            contents[number], message["content"] = message["content"], ""
+            function["name"] = number + function["name"]
+    return contents

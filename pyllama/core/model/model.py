@@ -10,7 +10,6 @@ from typing import Any, Self, Unpack
 from pyllama._support.block import block
 from pyllama._support.checks import Prompt, Tokens, flag, integer
 from pyllama._support.no_effect import warn_no_effect
-from pyllama.chat.render.pictures import Pictures
 from pyllama.core import params as parameters
 from pyllama.core.loans import lend
 from pyllama.core.model.footprint import check_weights_fit
@@ -285,10 +284,8 @@ class Model(SharedHandle[NativeModel]):
         prefix, suffix = map(tokenizer.encode_continuation, (before, after))
         return [*tokenizer.start, marks.fim_pre, *prefix, marks.fim_suf, *suffix, marks.fim_mid]
 
-    @reads
     def chat_prompt(
         self,
-        native: NativeModel,
         /,
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -298,23 +295,24 @@ class Model(SharedHandle[NativeModel]):
         continue_final_message: bool = False,
         **variables: Any,
     ) -> list[int]:
-        """The messages in the model's chat format, ready for the assistant's turn.
+        """The tokens that `Session.chat` and `Engine.chat` prompt with for these messages.
 
         Nothing in the messages or tools becomes a control token. `variables` go to the template.
-        It warns of whatever the template has no place for.
+        What `chat` refuses is refused here too, such as a field that the template has no place for.
         """
-        from pyllama.chat.render.template import ChatTemplate, encode  # Jinja is slow to import
+        # `chat` is a layer above this one, and its Jinja is slow to import.
+        from pyllama.chat.format import prepare
+        from pyllama.chat.options import Chat
 
-        pictures = Pictures(native)
-        parts = ChatTemplate.of(native, template, bool(tools)).render(
-            pictures.take_out(messages),
-            tools,
-            add_generation_prompt=add_generation_prompt,
+        chat = Chat(
+            messages,
+            tools=tools,
             continue_final_message=continue_final_message,
-            variables=variables,
-            strict=False,
+            template_variables=variables,
         )
-        return encode(native, parts, pictures)
+        return prepare(
+            self, chat, template=template, add_generation_prompt=add_generation_prompt
+        ).prompt
 
 
 @reads
