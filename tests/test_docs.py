@@ -46,7 +46,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_files_that_the_architecture_page_names_exist():
-    named = re.findall(r"`([\w/]+\.(?:py|cpp|h))`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    named = re.findall(
+        r"`([\w/]+\.(?:py|cpp|h))`", (ROOT / "docs/architecture.md").read_text("utf-8")
+    )
     ours = set(named) - {"llama.h"}
     folders = ROOT, ROOT / "pyllama", ROOT / "llama_cpp_src/native"
     assert len(ours) > 20

@@ -43,18 +43,12 @@ class PreparedChat:
 
 
 def prepare(
-    model: Model,
-    chat: Chat,
-    n_ctx: int | None = None,
-    max_tokens: int | None = None,
-    *,
-    template: str | None = None,
-    add_generation_prompt: bool = True,
+    model: Model, chat: Chat, n_ctx: int | None = None, max_tokens: int | None = None
 ) -> PreparedChat:
     """Do all the slow work of a chat request, and raise whatever error it has to raise.
 
     The prompt must leave room for an answer in `n_ctx`. `max_tokens` says how much room
-    `drop_oldest` should make. `template` and `add_generation_prompt` are `Model.chat_prompt`'s.
+    `drop_oldest` should make.
     """
     tools = normalize_tools(chat.tools)
     schemas, must_call = _apply_tool_choice(_schemas(tools), chat.tool_choice)
@@ -67,11 +61,10 @@ def prepare(
 
     with model.share() as model:
         native = native_model(model)
-        if tools and not schemas and not ChatTemplate.of(native, template, True).handles_tools:
+        if tools and not schemas and not ChatTemplate.of(native, None, True).handles_tools:
             tools = []  # none may be called, and pyllama's instructions would say to call one
-        chosen = ChatTemplate.of(native, template, bool(tools))
-        writer = PromptWriter(model, chosen, chat, tools, add_generation_prompt)
-        prompt = writer.write(n_ctx, max_tokens)
+        template = ChatTemplate.of(native, None, bool(tools))
+        prompt = PromptWriter(model, template, chat, tools).write(n_ctx, max_tokens)
     syntax, start = prompt.reply
     if not schemas:
         syntax = replace(syntax, calls=None)
@@ -88,6 +81,17 @@ def prepare(
     return PreparedChat(
         prompt.tokens, lark, answer, schemas, prompt.dropped_messages, syntax, start
     )
+
+
+def prompt_alone(
+    model: Model, chat: Chat, source: str | None, add_generation_prompt: bool
+) -> list[int]:
+    """The prompt that `prepare` would write, with no grammar. `source` is another template."""
+    tools = normalize_tools(chat.tools)
+    with model.share() as model:
+        template = ChatTemplate.of(native_model(model), source, bool(tools))
+        writer = PromptWriter(model, template, chat, tools, add_generation_prompt)
+        return writer.write(n_ctx=None, max_tokens=None).tokens
 
 
 class ChatFormat:

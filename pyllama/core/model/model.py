@@ -298,10 +298,10 @@ class Model(SharedHandle[NativeModel]):
         """The tokens that `Session.chat` and `Engine.chat` prompt with for these messages.
 
         Nothing in the messages or tools becomes a control token. `variables` go to the template.
-        What `chat` refuses is refused here too, such as a field that the template has no place for.
+        Messages that `chat` refuses are refused here too, such as one with an unknown role.
         """
         # `chat` is a layer above this one, and its Jinja is slow to import.
-        from pyllama.chat.format import prepare
+        from pyllama.chat.format import prompt_alone
         from pyllama.chat.options import Chat
 
         chat = Chat(
@@ -310,9 +310,7 @@ class Model(SharedHandle[NativeModel]):
             continue_final_message=continue_final_message,
             template_variables=variables,
         )
-        return prepare(
-            self, chat, template=template, add_generation_prompt=add_generation_prompt
-        ).prompt
+        return prompt_alone(self, chat, template, add_generation_prompt)
 
 
 @reads
