@@ -52,9 +52,18 @@ def test_what_differs_between_operating_systems_is_in_one_place():
 def test_the_system_modules_import_without_posix():
     script = (
         "import os, sys; del os.register_at_fork; sys.modules.update(fcntl=None, resource=None)\n"
-        "from pyllama._support import files\n"
+        "from pyllama._support import file_lock\n"
         "from pyllama._support.system import fork, machine, shared_libraries\n"
         "import pyllama.ownership; assert machine.lockable_memory() is None"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_filelock_is_imported_with_the_directory_store_and_not_before():
+    """Imported at the first write, it could register its hooks during another thread's fork."""
+    script = (
+        "import sys; from pyllama import Engine; assert 'filelock' not in sys.modules\n"
+        "from pyllama.stores import DirectoryStore; assert 'filelock' in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 

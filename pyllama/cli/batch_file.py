@@ -47,7 +47,9 @@ def read_entries(source: TextIO, file_format: str | None) -> Iterator[Entry]:
     numbered = enumerate((line.removeprefix(BOM) for line in source), 1)
     number, first = next(((n, line) for n, line in numbered if line.strip()), (0, ""))
     lines = itertools.chain([(number, first)], numbered)
-    # The first line decides for the whole file, so that damaged JSON is never taken for a prompt.
+    # The first line decides for the whole file, so that neither text in another encoding nor
+    # damaged JSON is ever taken for prompts.
+    checked(first, source.name)
     is_json = file_format == "jsonl" or (
         file_format is None
         and (source.name.lower().endswith(_JSON_SUFFIXES) or bool(_STARTS_JSON.match(first)))

@@ -31,7 +31,8 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.file_download import repo_folder_name
 
-from pyllama._support.files import locked_file, write_atomically
+from pyllama._support.file_lock import locked_file
+from pyllama._support.files import write_atomically
 from pyllama.errors import ModelLoadError
 
 MAIN = "main"

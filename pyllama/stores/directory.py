@@ -25,7 +25,8 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from pyllama._support.block import block
-from pyllama._support.files import locked_file, write_atomically
+from pyllama._support.file_lock import locked_file
+from pyllama._support.files import write_atomically
 from pyllama.stores.entries import check_data, check_max_bytes, counted_size, entry_name
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.pyllama")

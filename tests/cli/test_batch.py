@@ -222,8 +222,8 @@ def test_lines_with_many_choices_do_not_overload_the_engine(batch):
 
 def test_utf16_is_never_taken_for_prompts(batch):
     result, records = batch("a\nb\n".encode("utf-16"))
-    assert result.exit_code == 1
-    assert all("save it as UTF-8" in each["error"] for each in records)
+    assert (result.exit_code, records) == (1, [])
+    assert "save it as UTF-8" in result.stderr
 
 
 def test_the_format_can_be_named(batch, alone):

@@ -68,4 +68,4 @@ def test_the_prompt_of_an_openai_line_is_markup_and_a_plain_one_is_text(cli):
     spelled, given, several, plain = map(json.loads, done.stdout.splitlines())
     assert spelled["response"]["body"]["choices"] == given["response"]["body"]["choices"]
     assert spelled["response"]["body"]["usage"]["prompt_tokens"] == 2 < plain["prompt_tokens"]
-    assert "2 prompts" in several["error"]["message"]  # and they are not joined into one
+    assert len(several["response"]["body"]["choices"]) == 2  # they are not joined into one

@@ -19,6 +19,9 @@ types = require_module("openai.types.chat")
 
 ASK = {"model": "any", "messages": [user("What is the capital of France?")], "temperature": 0}
 
+# The openai package calls its own method for /v1/completions deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
+
 
 class Country(pydantic.BaseModel):
     capital: str

@@ -74,6 +74,7 @@ def test_a_full_server_says_when_to_come_back(long_path, requests, queued):
         assert server.http.get("/health").status_code == 503
 
 
+@pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")  # openai's completions.create
 def test_a_failure_is_a_500_or_an_event_and_only_the_log_has_its_words(engine, caplog):
     def failing(candidates, tokens):
         if len(tokens) > 3:

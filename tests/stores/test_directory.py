@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from pyllama._support.files import locked_file
+from pyllama._support.file_lock import locked_file
 from pyllama.stores import DirectoryStore
 from pyllama.stores import directory as _directory
 from tests.stores.layout import STORED_NAMES
