@@ -23,19 +23,24 @@ INSTALL = CMAKE_ARGS="-DCMAKE_PROJECT_llama.cpp_INCLUDE='$(CURDIR)/llama_cpp_src
 CONFIGURE = GIT_CEILING_DIRECTORIES="$(CURDIR)/.cache" cmake -S .cache/llama.cpp \
 	-DCMAKE_BUILD_TYPE=Release -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
 	-DLLAMA_BUILD_APP=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF
+# One process for each core. They share the cores, so llama.cpp's threads must sleep at a barrier.
+PARALLEL_PYTEST = OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest \
+	--numprocesses auto --maxprocesses 8 --dist worksteal
 ORIGIN := $(if $(filter Darwin,$(shell uname)),@loader_path,$$ORIGIN)
 AS_PREFIX = -DBUILD_SHARED_LIBS=ON -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RPATH='$(ORIGIN)'
 
 .PHONY: run test lint docs redis install-other llama-source real-models llama-server
-.PHONY: portable-llama wheel test-install test-ray test-wheel test-real test-tools test-vulkan gpu-check
+.PHONY: portable-llama wheel
+.PHONY: test-slow test-install test-ray test-wheel test-real test-tools test-vulkan gpu-check
 
 run: $(VENV)/.hub
 	@$(VENV)/bin/pyllama run --max-tokens 64 -- "$$PROMPT_TEXT"
 
-# One process for each core. They share the cores, so llama.cpp's threads must sleep at a barrier.
 test: $(VENV)/.test $(SOURCE) redis
-	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest \
-		--numprocesses auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
+	$(PARALLEL_PYTEST) $(PYTEST_ARGS)
+
+test-slow: $(VENV)/.test $(SOURCE) redis
+	$(PARALLEL_PYTEST) -m slow $(PYTEST_ARGS)
 
 test-install: $(VENV)/.test
 	$(VENV)/bin/python -m pytest -m install tests/install $(PYTEST_ARGS)

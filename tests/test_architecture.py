@@ -52,7 +52,6 @@ def test_what_differs_between_operating_systems_is_in_one_place():
 def test_the_system_modules_import_without_posix():
     script = (
         "import os, sys; del os.register_at_fork; sys.modules.update(fcntl=None, resource=None)\n"
-        "from pyllama._support import file_lock\n"
         "from pyllama._support.system import fork, machine, shared_libraries\n"
         "import pyllama.ownership; assert machine.lockable_memory() is None"
     )

@@ -20,7 +20,12 @@ from tests.pictures import Oracle, picture
 TOLERANCE = 0.01
 LONGEST = 700
 SEQUENCES = 3
-seeds = pytest.mark.parametrize("seed", range(4))
+
+
+def seeds(count):
+    """Runs a test with this many seeds. Those after the second are marked as slow."""
+    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, count)]
+    return pytest.mark.parametrize("seed", [0, 1, *slow])
 
 
 @pytest.fixture(scope="module", params=[*GENERATING_KINDS, "wide window"])
@@ -71,7 +76,7 @@ def assert_close(found, wanted):
     np.testing.assert_allclose(found, wanted, rtol=0, atol=TOLERANCE)
 
 
-@seeds
+@seeds(4)
 @pytest.mark.parametrize("unified", [True, False], ids=["unified", "split"])
 def test_context(model, expected, unified, seed):
     random = Random(f"context {unified} {seed}")
@@ -128,7 +133,7 @@ def sampling(random):
     return Sampling(temperature=0, ignore_eos=True, logprobs=random.choice([None, 50, 50]))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@seeds(8)
 def test_session(model, expected, seed):
     random = Random(f"session {seed}")
     params = {**window(model, seed), "n_threads": 1, **batch_sizes(random)}
@@ -166,7 +171,7 @@ def test_session(model, expected, seed):
         assert session.tokens == tokens
 
 
-@seeds
+@seeds(4)
 def test_engine(model, expected, seed):
     random = Random(f"engine {seed}")
     params = {"n_threads": 1, "max_parked_bytes": random.choice([0, 2**30])}
@@ -221,7 +226,7 @@ def with_images(parts):
 SEEING = Sampling(temperature=0, ignore_eos=True, logprobs=50)
 
 
-@seeds
+@seeds(4)
 def test_session_with_pictures(vision, seed):
     (model, oracle), random = vision, Random(f"pictures {seed}")
     params = {**window(model, seed), "n_ubatch": random.choice([9, 32, 256]), "n_threads": 1}
@@ -239,7 +244,7 @@ def test_session_with_pictures(vision, seed):
         states.append((session.save().to_bytes(), parts))
 
 
-@seeds
+@seeds(4)
 def test_engine_with_pictures(vision, seed):
     (model, oracle), random = vision, Random(f"engine pictures {seed}")
     params = {"n_ubatch": random.choice([9, 32, 256]), "max_parked_bytes": seed % 2 * 2**30}

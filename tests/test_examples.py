@@ -47,7 +47,6 @@ def test_training_lowers_the_loss(tmp_path):
 
 
 @pytest.mark.real
-@pytest.mark.slow  # so that `-m "not slow"`, which replaces the default, leaves it out too
 def test_a_model_calls_a_tool_and_uses_its_result():
     path = converted("smollm2-1.7b-instruct-q8_0")
     call, answer = output_of("tool_call.py", path).split("\n", 1)
@@ -56,7 +55,6 @@ def test_a_model_calls_a_tool_and_uses_its_result():
 
 
 @pytest.mark.real
-@pytest.mark.slow
 def test_retrieval_finds_the_passage_and_answers_from_it():
     names = ["all-minilm-l6-v2-f16", "ms-marco-minilm-l6-v2-f16", "smollm2-1.7b-instruct-q8_0"]
     assert output_of("retrieval.py", *map(converted, names)).endswith("1871.\nAnswer(year=1871)\n")

@@ -12,7 +12,7 @@ from tests.components import converted
 from tests.generating import PATIENCE
 from tests.pictures import circle, data_url
 
-pytestmark = [pytest.mark.real, pytest.mark.slow]
+pytestmark = pytest.mark.real
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = json.loads((ROOT / "tests/reference/converted.json").read_bytes())

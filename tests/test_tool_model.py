@@ -7,7 +7,7 @@ import pytest
 from pyllama import Engine, Model
 from tests.components import converted, require_module
 
-pytestmark = [pytest.mark.tools, pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.tools, pytest.mark.timeout(1800)]
 
 
 def tool(name, description, **properties):

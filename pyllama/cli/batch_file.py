@@ -49,7 +49,7 @@ def read_entries(source: TextIO, file_format: str | None) -> Iterator[Entry]:
     lines = itertools.chain([(number, first)], numbered)
     # The first line decides for the whole file, so that neither text in another encoding nor
     # damaged JSON is ever taken for prompts.
-    checked(first, source.name)
+    checked(first, "the file")
     is_json = file_format == "jsonl" or (
         file_format is None
         and (source.name.lower().endswith(_JSON_SUFFIXES) or bool(_STARTS_JSON.match(first)))

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from pyllama.chat.render.template import ChatTemplate
 from pyllama.core.model.model import native_model
@@ -20,14 +21,30 @@ _MARKER = re.compile(
     r"|\]<\]minimax\[>\[|</?(?:seed:\w+|SPECIAL_\d+|\w+_of_\w+|sep)>"
 )
 _TAG = re.compile(r"</?(?:\w+[:|])?(?:think|tool_calls?|tool_response|arg_key|arg_value)>")
+# Between them, these write calls in most of the ways that there are.
+_QUICK_TEMPLATES = {
+    "Qwen-Qwen3-0.6B",
+    "Qwen3.5-4B",
+    "google-gemma-4-31B-it",
+    "google-gemma-2-2b-it",
+    "openai-gpt-oss-120b",
+    "deepseek-ai-DeepSeek-V3.1",
+    "meta-llama-Llama-3.1-8B-Instruct",
+    "mistralai-Mistral-Nemo-Instruct-2407",
+}
 
 
-def template_names():
-    """Those that can chat."""
+def every_template(but=None):
+    """A test's parameters: the names of the templates that can chat. Most are marked as slow."""
     if not FOLDER.is_dir():
         missing("llama.cpp's source is not there; run `make llama-source`")
     names = sorted(path.stem for path in FOLDER.glob("*.jinja"))
-    return [name for name in names if not _CANNOT_CHAT.search(name)]
+    assert _QUICK_TEMPLATES.issubset(names)
+    return [
+        pytest.param(name, marks=() if name in _QUICK_TEMPLATES else pytest.mark.slow)
+        for name in names
+        if name != but and not _CANNOT_CHAT.search(name)
+    ]
 
 
 def template_source(name):

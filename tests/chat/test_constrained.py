@@ -20,12 +20,11 @@ from tests.chat.replies import (
     tool,
     written,
 )
-from tests.chat.templates import markers, template_names, template_source, write_model
+from tests.chat.templates import every_template, markers, template_source, write_model
 from tests.chatting import prepare
 from tests.components import require_module
 
 jsonschema = require_module("jsonschema")
-pytestmark = pytest.mark.slow
 
 STRICT = [
     tool(
@@ -48,7 +47,7 @@ EXITS = ['"]', "</think>", "</thinking>"]
 ANSWER = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 
 
-@pytest.fixture(scope="module", params=[name for name in template_names() if name != "Qwen3-ASR"])
+@pytest.fixture(scope="module", params=every_template(but="Qwen3-ASR"))
 def models(request, tmp_path_factory):
     """The template on a model whose tags are control tokens, and on one where they are text."""
     source, folder = template_source(request.param), tmp_path_factory.mktemp("chat")

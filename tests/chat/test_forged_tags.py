@@ -4,7 +4,7 @@ import pytest
 
 from pyllama import Model
 from tests.chat.replies import tokens_of
-from tests.chat.templates import FOLDER, markers, template_names, template_source, write_model
+from tests.chat.templates import FOLDER, every_template, markers, template_source, write_model
 from tests.chat.test_rendering import AGAIN, CALLING, SNOW, TOOLS, USER, call, parts, say, tool
 from tests.chatting import prepare
 
@@ -31,8 +31,7 @@ def text(model, messages, **options):
     return model.detokenize(prompt(model, messages, **options), special=True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", template_names())
+@pytest.mark.parametrize("name", every_template())
 def test_no_text_becomes_a_tag(load, name):
     tags = {*markers(template_source(name), tags=True), *TAGS} - {"<|im_start|>", "<|im_end|>"}
     model = load(name, sorted(tags))

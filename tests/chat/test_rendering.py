@@ -10,14 +10,12 @@ from pyllama import Model
 from pyllama.chat.render.messages import normalize_messages, normalize_tools
 from tests.chat.templates import (
     chat_template,
+    every_template,
     markers,
-    template_names,
     template_source,
     write_model,
 )
 from tests.components import require_module
-
-pytestmark = pytest.mark.slow
 
 
 def say(role, content, **fields):
@@ -69,7 +67,7 @@ class Format:
         return [part for part in self.template.render(messages, tools) if isinstance(part, int)]
 
 
-@pytest.fixture(scope="module", params=template_names())
+@pytest.fixture(scope="module", params=every_template())
 def every(request, tmp_path_factory):
     return Format(request.param, tmp_path_factory.mktemp("format") / "model.gguf")
 

@@ -17,13 +17,11 @@ from tests.chat.replies import (
 )
 from tests.chat.templates import (
     chat_template,
+    every_template,
     markers,
-    template_names,
     template_source,
     write_model,
 )
-
-pytestmark = pytest.mark.slow
 
 NOTE = 'She said "hi", it\'s <b>fine</b> & {ok}\\n\n  é 日本)'
 NESTED = {"names": ["a, b", 'c"'], "seat": {"row": 3}}
@@ -54,7 +52,7 @@ def _fits_one_turn(capabilities, case):
     return not has_text_beside_call or capabilities.text_beside_calls in ("shown", "inserted")
 
 
-@pytest.mark.parametrize("name", template_names())
+@pytest.mark.parametrize("name", every_template())
 def test_a_written_reply_parses_back(name, tmp_path):
     source = template_source(name)
     # Models differ in whether tags such as <think> are control tokens.

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pyllama._support.files import locked_file
+from pyllama._support.file_lock import locked_file
 from pyllama.errors import ModelLoadError
 from pyllama.hub import fetch
 from tests.components import require_module
