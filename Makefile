@@ -24,7 +24,8 @@ CONFIGURE = GIT_CEILING_DIRECTORIES="$(CURDIR)/.cache" cmake -S .cache/llama.cpp
 	-DCMAKE_BUILD_TYPE=Release -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
 	-DLLAMA_BUILD_APP=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF
 # One process for each core. They share the cores, so llama.cpp's threads must sleep at a barrier.
-PARALLEL_PYTEST = OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest \
+# Tests start hundreds of Pythons, and without .pyc files each would compile pyllama again.
+PARALLEL_PYTEST = OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(VENV)/bin/python -m pytest \
 	--numprocesses auto --maxprocesses 8 --dist worksteal
 ORIGIN := $(if $(filter Darwin,$(shell uname)),@loader_path,$$ORIGIN)
 AS_PREFIX = -DBUILD_SHARED_LIBS=ON -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RPATH='$(ORIGIN)'

@@ -1,5 +1,6 @@
 """Fixtures for the whole suite. Imports are local, so that a test loads only what it uses."""
 
+import gc
 import json
 import signal
 from pathlib import Path
@@ -13,6 +14,11 @@ REFERENCES = Path(__file__).parent / "reference"
 
 # A shell's background job ignores Ctrl-C, and so would the children that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Many tests run the garbage collector. Spare it the modules and tests that are now loaded."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -141,7 +141,13 @@ def test_every_method_is_listed():
     assert public == SESSION_CALLS.keys()
 
 
-@pytest.mark.parametrize("name", SESSION_CALLS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in ("deep_copy", "chat") else ())
+        for name in SESSION_CALLS
+    ],
+)
 def test_interrupts_in_a_session(tiny_model, answer, name):
     def is_free_and_right(session):
         if name == "close":
