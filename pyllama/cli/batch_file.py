@@ -33,6 +33,16 @@ class Entry:
         return ", ".join(f"{name} {number}" for name, number in self.label.items())
 
 
+@dataclass
+class _Pairs:
+    """A JSON object whose keys are checked later, so that a repeated key fails one item alone."""
+
+    pairs: list[tuple[str, Any]]
+
+    def to_object(self) -> Json:
+        return _object(self.pairs)
+
+
 def count_entries(source: TextIO, file_format: str | None) -> int | None:
     """None for a pipe, which cannot be read twice."""
     if not source.seekable():
@@ -47,8 +57,8 @@ def read_entries(source: TextIO, file_format: str | None) -> Iterator[Entry]:
     numbered = enumerate((line.removeprefix(BOM) for line in source), 1)
     number, first = next(((n, line) for n, line in numbered if line.strip()), (0, ""))
     lines = itertools.chain([(number, first)], numbered)
-    # The first line decides for the whole file, so that neither text in another encoding nor
-    # damaged JSON is ever taken for prompts.
+    # The first line decides for the whole file, so that damaged JSON is never taken for prompts.
+    # Nor is a file that starts with the byte-order mark of another encoding.
     checked(first, "the file")
     is_json = file_format == "jsonl" or (
         file_format is None
@@ -78,10 +88,9 @@ def _lines(lines: Iterable[tuple[int, str]], is_json: bool) -> Iterator[Entry]:
 
 def _items(text: str, first_line: int) -> Iterator[Entry]:
     """The items of an array, or objects that are each written over several lines, as jq does."""
-    decoder, numbers = json.JSONDecoder(object_pairs_hook=_object), itertools.count(1)
+    decoder, numbers = json.JSONDecoder(object_pairs_hook=_Pairs), itertools.count(1)
     line, start, end = first_line, 0, 0
     try:
-        text = checked(text, "the file")
         while found := _NOT_SPACE.search(text, end):
             line, start = line + text.count("\n", start, found.start()), found.start()
             value, end = decoder.raw_decode(text, start)
@@ -100,10 +109,10 @@ def _items(text: str, first_line: int) -> Iterator[Entry]:
 
 
 def _item(label: dict[str, int], item: object) -> Entry:
-    if isinstance(item, str):
-        return Entry(label, {"prompt": item})
+    """An item is written as JSON again, so that it gets the same checks as a line."""
     try:
-        return Entry(label, _request(json.dumps(item)))  # so that it is checked as a line is
+        text = checked(json.dumps(item, ensure_ascii=False, default=_Pairs.to_object), "the item")
+        return Entry(label, {"prompt": item} if isinstance(item, str) else _request(text))
     except ValueError as error:
         return Entry(label, error=str(error))
 

@@ -16,7 +16,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
@@ -24,7 +24,6 @@ from urllib.parse import quote
 import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.errors import (
-    CacheNotFound,
     GatedRepoError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
@@ -86,7 +85,7 @@ class Snapshot:
         deletes them. huggingface_hub writes a ref only when it resolves a branch or tag itself.
         We download by commit, so that a push during a fetch cannot mix the files of two commits.
         """
-        cache = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.repo, repo_type="model"))
+        cache = _cache_folder(self.repo)
         ref = cache / "refs" / self.revision
         # A saved listing may be older than a ref that another program has written since.
         may_write = self.online or not ref.exists()
@@ -132,8 +131,7 @@ def current_snapshot(repo: str, revision: str) -> Snapshot:
 
 def listed_snapshots(repo: str, revision: str) -> Iterator[Snapshot]:
     """The commits of this revision whose listings we have saved, newest first."""
-    listings = _assets_folder(repo).glob(f"*/{_listing_name(revision)}")
-    for listing in sorted(listings, key=lambda path: path.stat().st_mtime_ns, reverse=True):
+    for listing in _newest_first(_assets_folder(repo).glob(f"*/{_listing_name(revision)}")):
         try:
             files = json.loads(listing.read_bytes())
         except ValueError:
@@ -148,22 +146,20 @@ def downloaded_snapshots(repo: str, revision: str) -> Iterator[Snapshot]:
     The commit that the revision's ref names comes first, and then the others, newest first. Their
     `files` are only those that were downloaded.
     """
-    try:
-        repos = huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos
-    except CacheNotFound:
-        return
-    matching = (each for each in repos if (each.repo_type, each.repo_id) == ("model", repo))
-    commits = [commit for each in matching for commit in each.revisions]
-    commits.sort(key=lambda each: (revision in each.refs, each.last_modified), reverse=True)
-    for commit in commits:
+    # `scan_cache_dir` would leave the whole repository out if one ref named a commit that has no
+    # downloads, and huggingface_hub itself writes such a ref when it finds that a file is absent.
+    refs = _cache_folder(repo) / "refs"
+    commit_of = {ref: ref.read_text().strip() for ref in refs.rglob("*") if ref.is_file()}
+    wanted = commit_of.get(refs / revision, revision)
+    folders = _newest_first(_cache_folder(repo).glob("snapshots/*/"))
+    for folder in sorted(folders, key=lambda each: each.name != wanted):
         # When main moves on, its earlier commit is left with no ref. So a commit with no ref counts
         # as main, unless one of our listings shows that it was fetched as another revision.
-        other_listings = (_assets_folder(repo) / commit.commit_hash).glob("files-*.json")
-        was_main = not commit.refs and not any(other_listings)
-        if revision in (commit.commit_hash, *commit.refs) or (revision == MAIN and was_main):
-            paths = (file.file_path.relative_to(commit.snapshot_path) for file in commit.files)
-            files = [path.as_posix() for path in paths]
-            yield Snapshot(repo, revision, commit.commit_hash, files, online=False)
+        other_listings = (_assets_folder(repo) / folder.name).glob("files-*.json")
+        was_main = folder.name not in commit_of.values() and not any(other_listings)
+        if folder.name == wanted or (revision == MAIN and was_main):
+            files = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+            yield Snapshot(repo, revision, folder.name, files, online=False)
 
 
 def create_once(path: Path, write: Callable[[Path], object]) -> None:
@@ -177,6 +173,14 @@ def create_once(path: Path, write: Callable[[Path], object]) -> None:
 
 def _listing_name(revision: str) -> str:
     return "files.json" if revision == MAIN else f"files-{quote(revision, safe='')}.json"
+
+
+def _newest_first(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: path.stat().st_mtime_ns, reverse=True)
+
+
+def _cache_folder(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
 
 
 def _assets_folder(repo: str) -> Path:

@@ -26,6 +26,7 @@ MAX_REQUESTS = 128
 """Of one body, such as its number of prompts times its number of choices."""
 
 _CONSTRAINTS = {"grammar", "json_schema"}
+_FREE_TEXT = (None, {"type": "text"})  # values of `response_format` that constrain nothing
 
 
 class Service:
@@ -53,7 +54,7 @@ class Service:
     ) -> Request:
         """A request with these arguments of `Sampling` and of `Request`, and else the defaults."""
         defaults = self._sampling
-        has_format = isinstance(input, Chat) and input.response_format is not None
+        has_format = isinstance(input, Chat) and input.response_format not in _FREE_TEXT
         if has_format or not _CONSTRAINTS.isdisjoint(sampling):  # a reply has one constraint
             defaults = {name: defaults[name] for name in defaults.keys() - _CONSTRAINTS}
         if isinstance(input, Chat) and self._variables:

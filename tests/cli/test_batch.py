@@ -106,7 +106,6 @@ def test_a_bad_item_costs_no_other_result(batch, alone):
     [
         ("", "not valid JSON", 3),
         ('{"prompt": "b"} {"prompt": "c"}]', "not valid JSON", 3),
-        ('{"prompt": "b", "prompt": "c"}]', "two different values", 1),
         pytest.param("[" * 100_000, "nested too deeply", 1, id="deep"),
     ],
 )
@@ -218,6 +217,14 @@ def test_lines_with_many_choices_do_not_overload_the_engine(batch):
     result, records = batch(lines_of(*lines))
     assert [len(each["response"]["body"]["choices"]) for each in records] == [128] * 8
     assert result.exit_code == 0
+
+
+def test_a_bad_item_of_an_array_costs_no_other_result(batch, alone):
+    items = [b'{"prompt": "b", "prompt": "c"}', b'{"prompt": "caf\xe9"}', b'"caf\xe9"', b'"Hello"']
+    _, [repeated, *latin, good] = batch(b"[\n" + b",\n".join(items) + b"]")
+    assert "two different values" in repeated["error"]
+    assert [(each["item"], "0xe9" in each["error"]) for each in latin] == [(2, True), (3, True)]
+    assert good["text"] == alone("Hello")
 
 
 def test_utf16_is_never_taken_for_prompts(batch):

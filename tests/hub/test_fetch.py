@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -134,6 +135,15 @@ def test_with_the_hub_down_a_download_from_an_earlier_commit_of_main_is_used(hub
     later = huggingface_hub.hf_hub_download(REPO, "b.gguf")
     hub.stop()
     assert [str(fetch(REPO, name)) for name in ("a.gguf", "b.gguf")] == [earlier, later]
+
+
+@pytest.mark.parametrize("ref", ["main", "v2"])
+def test_a_ref_to_a_commit_with_no_downloads_hides_no_download(hub, ref):
+    publish(hub, "a.gguf")
+    path = Path(huggingface_hub.hf_hub_download(REPO, "a.gguf"))
+    (path.parents[2] / "refs" / ref).write_text("b" * 40)
+    hub.stop()
+    assert fetch(REPO) == path
 
 
 def test_offline_mode_makes_no_request(hub, monkeypatch):

@@ -90,6 +90,16 @@ def test_a_stop_a_suffix_and_streamed_choices(server):
     assert [text[0] for text in joined] == list("aabb")
 
 
+def test_a_response_format_of_text_keeps_the_default_grammar(tiny):
+    defaults = Sampling(grammar='root ::= "yes"')
+    with (
+        Engine(tiny, n_threads=1) as engine,
+        on_a_thread(create_app(engine, sampling=defaults)) as server,
+    ):
+        [choice] = post(server, CHAT, response_format={"type": "text"}).json()["choices"]
+    assert choice["message"]["content"] == "yes"
+
+
 def test_the_default_sampling_is_the_models_own(tiny_with, tiny):
     model = tiny_with(metadata={"general.sampling.temp": 0.0})
     with Engine(model, n_threads=1) as engine, on_a_thread(create_app(engine)) as server:
