@@ -43,7 +43,7 @@ def test_it_generates_and_checks_a_binding_for_the_users_llama_cpp(pure):
     "arguments",
     [
         ("-c", "import pyllama; pyllama.Model"),
-        ("-c", "import pyllama.checked"),
+        ("-c", "from pyllama.checked import lib"),
         ("-m", "pyllama", "info"),
         ("-m", "pyllama", "stress"),
         ("-m", "pyllama", "bindgen", "--backend", "ctypes"),
