@@ -69,22 +69,75 @@ def test_closing_or_dropping_in_the_child_frees_nothing():
     in_forked_child(child)
 
 
-def test_a_fork_waits_for_what_another_thread_imports_for_pyllama(tmp_path):
-    (tmp_path / "slow.py").write_text(
-        "import __main__\n__main__.importing.set()\n__main__.waiting.wait(5)\nwhole = True"
-    )
-    script = """
-import os, signal, threading, time
+SLOW_IMPORT = """
+import os, signal, sys, threading, time
 import pyllama.ownership
-importing, waiting, sleep = threading.Event(), threading.Event(), time.sleep
-time.sleep = lambda seconds: (waiting.set(), sleep(seconds))
-threading.Thread(target=exec, args=["import slow", {"__name__": "pyllama.lazy"}]).start()
+from pyllama._support.system import fork
+sys.path.append(sys.argv[1])
+importing, finish, waits, sleep = threading.Event(), threading.Event(), [], time.sleep
+time.sleep = lambda seconds: (waits.append(seconds), sleep(seconds))
+threading.Thread(target=__import__, args=["slow"], daemon=True).start()
 importing.wait()
+def waits_of_a_fork():
+    waits.clear()
+    if not os.fork():
+        os._exit(0)
+    os.wait()
+    return len(waits)
+"""
+
+
+def run_beside_a_slow_import(folder, script):
+    folder.mkdir()
+    (folder / "slow.py").write_text(
+        "import __main__\n__main__.importing.set()\n__main__.finish.wait()\nwhole = True"
+    )
+    subprocess.run([sys.executable, "-c", SLOW_IMPORT + script, folder], check=True)
+
+
+def test_a_fork_waits_for_a_library_that_another_thread_imports(tmp_path):
+    script = """
+time.sleep = lambda seconds: (finish.set(), sleep(seconds))
 if not os.fork():
     signal.alarm(10)
     import slow
     os._exit(not slow.whole)
 assert os.wait()[1] == 0
 """
-    script = f"import sys; sys.path.append({str(tmp_path)!r})\n{script}"
-    subprocess.run([sys.executable, "-c", script], check=True)
+    run_beside_a_slow_import(tmp_path / "site-packages", script)
+
+
+def test_a_fork_does_not_wait_for_a_program_that_runs_inside_an_import(tmp_path):
+    run_beside_a_slow_import(tmp_path / "program", "assert waits_of_a_fork() == 0")
+
+
+def test_only_one_fork_waits_for_an_import_that_never_ends(tmp_path):
+    script = "fork._IMPORT_TIMEOUT = 0.5; assert waits_of_a_fork() > 0 == waits_of_a_fork()"
+    run_beside_a_slow_import(tmp_path / "site-packages", script)
+
+
+def test_a_fork_survives_collections_that_let_other_threads_run():
+    """On Python 3.11, this crashes a fork hook that reads the frames of the other thread."""
+    script = """
+import gc, os, threading, time
+import pyllama.ownership
+def small(depth):
+    return small(depth - 1) if depth else time.sleep(0)
+def large(depth):
+    a = b = c = d = e = f = g = h = [depth]
+    return large(depth - 1) if depth else time.sleep(0)
+def work():
+    while True:
+        small(30), large(17)
+threading.Thread(target=work, daemon=True).start()
+gc.freeze()
+gc.callbacks.append(lambda *_: time.sleep(0.0001))
+for number in range(200):
+    gc.set_threshold(1 + number % 20)
+    if not os.fork():
+        os._exit(0)
+    os.wait()
+"""
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -3,7 +3,7 @@
 A child has only the thread that called `fork()`. A lock that another thread held at that moment
 stays held in the child for ever. `PerProcess` gives the child new locks in place of pyllama's own.
 Python's locks on modules that are being imported cannot be replaced, so importing this module also
-makes `fork()` wait for the imports that pyllama has started on other threads.
+makes `fork()` wait while another thread imports a part of pyllama or another library.
 """
 
 import os
@@ -11,12 +11,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
 from typing import Generic, TypeVar
 
 Value = TypeVar("Value")
 
 _IMPORT_TIMEOUT = 10.0  # there must be one, since the import may wait for the thread that forks
+_stuck_imports: set[str] = set()  # those that have timed out once are not waited for again
 
 # Where there is no fork(), there is nothing to register.
 at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **hooks: None)
@@ -45,23 +45,40 @@ def _next_generation() -> None:
     _generation += 1
 
 
-def _is_importing_for_pyllama(frame: FrameType | None) -> bool:
-    """Whether a thread's stack has an import in progress that pyllama's code started."""
-    importing = False
-    while frame:
-        importing |= frame.f_code.co_filename == "<frozen importlib._bootstrap>"
-        if importing and str(frame.f_globals.get("__name__")).partition(".")[0] == "pyllama":
-            return True
-        frame = frame.f_back
-    return False
+def _is_library(name: str) -> bool:
+    """Whether a module is one that pyllama might import, and not one of the user's program.
+
+    A program may do all its work inside the import of one of its own modules, so there is no use
+    in waiting for those.
+    """
+    if name.partition(".")[0] in {"pyllama", *sys.stdlib_module_names}:
+        return True
+    file = getattr(sys.modules.get(name), "__file__", None)  # there is none until it is found
+    return file is None or "site-packages" in file or "dist-packages" in file
+
+
+def _imports_on_other_threads() -> set[str]:
+    """The names of the library modules whose import locks other threads hold.
+
+    The threads' stacks would tell us too, but reading the frames of a running thread can crash
+    Python 3.11, and is not safe without the GIL.
+    """
+    references = vars(sys.modules["_frozen_importlib"])["_module_locks"].copy()
+    return {
+        name
+        for name, reference in references.items()
+        if (lock := reference())
+        and lock.owner not in (None, threading.get_ident())
+        and _is_library(name)
+    }
 
 
 def _wait_for_imports() -> None:
-    deadline, me = time.monotonic() + _IMPORT_TIMEOUT, threading.get_ident()
-    frames = sys._current_frames  # noqa: SLF001
-    while time.monotonic() < deadline and any(
-        _is_importing_for_pyllama(frame) for ident, frame in frames().items() if ident != me
-    ):
+    deadline = time.monotonic() + _IMPORT_TIMEOUT
+    while pending := _imports_on_other_threads() - _stuck_imports:
+        if time.monotonic() > deadline:
+            _stuck_imports.update(pending)
+            return
         time.sleep(0.002)
 
 
