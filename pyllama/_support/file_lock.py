@@ -10,7 +10,7 @@ from pathlib import Path
 import filelock
 
 from pyllama._support.block import block
-from pyllama._support.system.fork import at_fork
+from pyllama._support.system.fork import at_fork, wait_for_imports
 
 _POLL_SECONDS = 0.002
 
@@ -62,4 +62,6 @@ def _close_inherited_lock_files() -> None:
         _open_lock_files.pop().close()
 
 
-at_fork(after_in_child=_close_inherited_lock_files)
+# From its own hook until the fork is over, filelock makes other threads' locks wait and their forks
+# fail. The hook that is registered last runs first, so this keeps our wait out of that time.
+at_fork(before=wait_for_imports, after_in_child=_close_inherited_lock_files)

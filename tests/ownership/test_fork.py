@@ -107,6 +107,24 @@ assert os.wait()[1] == 0
     run_beside_a_slow_import(tmp_path / "site-packages", script)
 
 
+def test_file_locks_work_while_a_fork_waits_for_an_import(tmp_path):
+    script = """
+from pyllama.stores import DirectoryStore
+from filelock import FileLock
+locker, blocked = threading.Thread(target=FileLock(sys.argv[1] + "/lock").acquire), []
+def while_the_fork_waits(seconds):
+    if not blocked:
+        locker.start()
+        locker.join(5)
+        blocked.append(locker.is_alive())
+    finish.set()
+time.sleep = while_the_fork_waits
+waits_of_a_fork()
+assert blocked == [False]
+"""
+    run_beside_a_slow_import(tmp_path / "site-packages", script)
+
+
 def test_a_fork_does_not_wait_for_a_program_that_runs_inside_an_import(tmp_path):
     run_beside_a_slow_import(tmp_path / "program", "assert waits_of_a_fork() == 0")
 

@@ -73,7 +73,7 @@ def _imports_on_other_threads() -> set[str]:
     }
 
 
-def _wait_for_imports() -> None:
+def wait_for_imports() -> None:
     deadline = time.monotonic() + _IMPORT_TIMEOUT
     while pending := _imports_on_other_threads() - _stuck_imports:
         if time.monotonic() > deadline:
@@ -82,4 +82,4 @@ def _wait_for_imports() -> None:
         time.sleep(0.002)
 
 
-at_fork(before=_wait_for_imports, after_in_child=_next_generation)
+at_fork(before=wait_for_imports, after_in_child=_next_generation)

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 import warnings
 from random import Random
@@ -23,6 +24,7 @@ from pyllama.testing.stress.workloads.oracle import check_logits, expect
 from pyllama.testing.stress.workloads.sessions import Sessions
 
 _CHILD_PATIENCE = 45  # seconds
+_FORK_LOCK = threading.Lock()  # filelock refuses a fork while another thread is in one
 _EXIT = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from pyllama.testing.stress.workloads.exiting import left_open; "
@@ -83,7 +85,9 @@ class Process(Core, Sessions, Serving):
 
     @operation(weight=0.2)
     def fork(self, random: Random) -> None:
-        if pid := os.fork():
+        with _FORK_LOCK:
+            pid = os.fork()
+        if pid:
             status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             expect(status, 0, f"a forked child's exit status ({-signal.SIGALRM} is a hang)")
             return
