@@ -66,6 +66,16 @@ SCENARIOS = {
             lambda started: sample(lambda *_: started()),
         )
     """,
+    "a callback that Python ends": """
+        import time
+
+        def progress(started):
+            started()
+            while True:  # each turn asks for the GIL, which ends the thread once exit has begun
+                time.sleep(0)
+
+        keep_doing(lambda started: Model(path, progress=lambda _: progress(started)))
+    """,
     "a late handler": """
         keep_doing(decode)
         asked, answered = threading.Event(), threading.Event()

@@ -79,9 +79,12 @@ pyllama_model * pyllama_model_load(const char * path, llama_model_params params,
     params.progress_callback = report;
     params.progress_callback_user_data = &progress;
     std::string overrides;
+    // The destructor cannot use `Call::current()`. At exit, CPython may end this thread inside the
+    // progress callback by unwinding its stack, and there is no current call while Python runs.
     struct StopListening {
-        ~StopListening() { Call::current()->override_log = nullptr; }
-    } stop_listening;
+        Call & call;
+        ~StopListening() { call.override_log = nullptr; }
+    } stop_listening{*Call::current()};
     Call::current()->override_log = &overrides;
     Model * model = load_or_refuse(path, [&]() -> Model * {
         llama_model * weights = llama_model_load_from_file(path, params);
