@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import threading
 import traceback
 import warnings
@@ -83,7 +84,6 @@ class Process(Core, Sessions, Serving):
 
         on_main_thread(job)
 
-    @operation(weight=0.2)
     def fork(self, random: Random) -> None:
         with _FORK_LOCK:
             pid = os.fork()
@@ -101,6 +101,10 @@ class Process(Core, Sessions, Serving):
             os.write(2, traceback.format_exc().encode())
         finally:
             os._exit(1)
+
+    # Free-threaded Python can leave one of its own locks held in the child, whatever we do.
+    if not sysconfig.get_config_var("Py_GIL_DISABLED"):
+        operation(weight=0.2)(fork)
 
     def _in_forked_child(self, random: Random) -> None:
         refused(random.choice(self._mutexes).lock().__enter__, "an inherited mutex", ForkError)
