@@ -1,13 +1,12 @@
 """What a forked child may do with what it inherited."""
 
 import asyncio
-import subprocess
-import sys
 
 import pytest
 
 from pyllama import ForkError, Mutex
 from pyllama.testing import Pause
+from tests.core.support import run_python
 from tests.ownership.toys import Pair, Tally, Weights, in_forked_child
 
 
@@ -92,7 +91,8 @@ def run_beside_a_slow_import(folder, script):
     (folder / "slow.py").write_text(
         "import __main__\n__main__.importing.set()\n__main__.finish.wait()\nwhole = True"
     )
-    subprocess.run([sys.executable, "-c", SLOW_IMPORT + script, folder], check=True)
+    status, _, errors = run_python(SLOW_IMPORT + script, folder)
+    assert status == 0, errors
 
 
 def test_a_fork_waits_for_a_library_that_another_thread_imports(tmp_path):
@@ -137,8 +137,9 @@ def test_only_one_fork_waits_for_an_import_that_never_ends(tmp_path):
 def test_a_fork_survives_collections_that_let_other_threads_run():
     """On Python 3.11, this crashes a fork hook that reads the frames of the other thread."""
     script = """
-import gc, os, threading, time
+import gc, os, threading, time, warnings
 import pyllama.ownership
+warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns of a fork beside threads
 def small(depth):
     return small(depth - 1) if depth else time.sleep(0)
 def large(depth):
@@ -156,6 +157,4 @@ for number in range(200):
         os._exit(0)
     os.wait()
 """
-    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert run_python(script) == (0, "", "")

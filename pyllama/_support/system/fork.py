@@ -51,7 +51,8 @@ def _is_library(name: str) -> bool:
     A program may do all its work inside the import of one of its own modules, so there is no use
     in waiting for those.
     """
-    if name.partition(".")[0] in {"pyllama", *sys.stdlib_module_names}:
+    package = name.partition(".")[0]
+    if package == "pyllama" or package in sys.stdlib_module_names:
         return True
     file = getattr(sys.modules.get(name), "__file__", None)  # there is none until it is found
     return file is None or "site-packages" in file or "dist-packages" in file
