@@ -8,7 +8,8 @@ export PROMPT_TEXT := $(value PROMPT)
 
 OTHER_PREFIX := $(CURDIR)/.cache/llama-9222
 BUILD_INPUTS := pyproject.toml setup.py build_ffi.py \
-	$(wildcard llama_cpp_src/*.* llama_cpp_src/native/*.* llama_cpp_src/native/*/* pyllama/bindgen/*.py)
+	$(wildcard llama_cpp_src/*.* llama_cpp_src/native/*.* llama_cpp_src/native/*/* pyllama/bindgen/*.py \
+		pyllama/bindgen/checks/*.py pyllama/bindgen/checks/rules/*)
 
 # Read as text, since importing that module needs an installed pyllama.
 PINNED := $(shell sed -n 's/^_PINNED_NAME, .*"\(.*\)"$$/\1/p' llama_cpp_src/locate.py)

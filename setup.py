@@ -21,7 +21,6 @@ import build_ffi
 from llama_cpp_src import locate, options, package
 from llama_cpp_src.object_cache import compile_cached
 from pyllama._support.system import shared_libraries
-from pyllama.bindgen.emit_checks import unchecked_types
 from pyllama.bindgen.errors import BindgenError
 from pyllama.bindgen.prefix import find_headers, find_libraries, read_prefix
 
@@ -68,8 +67,6 @@ class BuildNative(build_ext):
         binding = read_prefix(prefix, [package.NATIVE_SOURCES / "pyllama.h"])
         for omission in binding.api.omissions:
             print(f"not bound: {omission}")
-        for omission in unchecked_types(binding.api):
-            print(f"not checked: {omission}")
         self.build_extension(cpu)
         features = package.required_cpu_features(binding, self.get_ext_fullpath(cpu.name))
         identity = package.identity(prefix, binding)

@@ -16,10 +16,11 @@ from pprint import pformat
 
 from llama_cpp_src.options import REBUILD_ADVICE, configured_switches
 from pyllama._support.system import shared_libraries
-from pyllama.bindgen.emit_checks import emit_rules
+from pyllama.bindgen.checks.emit import emit_checks
+from pyllama.bindgen.checks.syntax import LLAMA_RULES, read_rules
 from pyllama.bindgen.emit_pyi import emit_pyi
 from pyllama.bindgen.errors import BindgenError
-from pyllama.bindgen.model import Api
+from pyllama.bindgen.model import Api, Function
 from pyllama.bindgen.prefix import Binding, find_library
 
 NAME = "_pyllama_native"
@@ -55,8 +56,12 @@ def write_stubs(api: Api, package: Path) -> None:
 
 
 def write_rules(api: Api, package: Path) -> None:
-    """Write the rules by which `pyllama.checked` checks each function."""
-    (package / "rules.json").write_text(emit_rules(api), "utf-8")
+    """Write the rules by which `pyllama.checked` checks each function, and print what they lack."""
+    public = api.without([f for f in api.all(Function) if f.name.startswith("pyllama_")], "ours")
+    checks = emit_checks(public, read_rules(LLAMA_RULES), for_ctypes=False)
+    (package / "rules.json").write_text(checks.json, "utf-8")
+    for omission in checks.unchecked:
+        print(f"not checked: {omission}")
 
 
 def required_cpu_features(binding: Binding, cpu_extension: str) -> list[str]:

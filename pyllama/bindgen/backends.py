@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from pyllama.bindgen.checks.emit import emit_checks
+from pyllama.bindgen.checks.syntax import LLAMA_RULES, read_rules
 from pyllama.bindgen.emit_cffi import emit_cdef
-from pyllama.bindgen.emit_checks import emit_ctypes_checks, unchecked_types
 from pyllama.bindgen.emit_ctypes import callable_by_ctypes, emit_ctypes
 from pyllama.bindgen.emit_pyi import emit_pyi
 from pyllama.bindgen.model import Omission
@@ -39,6 +40,7 @@ def generate(
         text = emit_ctypes(binding)
     else:
         text = emit_cdef(binding.api) if backend == "cffi" else emit_pyi(binding.api)
-    if checked:
-        text += emit_ctypes_checks(binding.api)
-    return Generated(text, binding.api.omissions, unchecked_types(binding.api) if checked else ())
+    if not checked:
+        return Generated(text, binding.api.omissions)
+    checks = emit_checks(binding.api, read_rules(LLAMA_RULES), for_ctypes=True)
+    return Generated(text + checks.ctypes_text, binding.api.omissions, checks.unchecked)

@@ -1,10 +1,15 @@
-"""The whole C API, as in `pyllama.raw`, with every handle under the ownership rules.
+"""The whole C API, as in `pyllama.raw`, with its handles, buffers and ranges checked.
 
-Threads and lifetimes are checked. Buffers, their lengths and token ids are not.
+`pyllama.bindgen` derives the checks from the headers and a rules file. A call goes through:
 
-A ctypes module that was generated with `--checked` runs on the same checks, also where pyllama has
-no native module. So only `binding.py` imports `pyllama.raw`, and the names that it defines are
-loaded when they are first used.
+    checks.py    finds the `Pointee` (pointee.py, loan.py) of each handle, and borrows it
+    bodies.py    runs the generated code, which checks the other arguments (buffers.py, api.py),
+                 calls C, and wraps the result (copies.py, structs.py, views.py)
+    effects.py   records what the call made, took over or keeps
+
+A ctypes module that was generated with `--checked` runs on the same code, also where pyllama has no
+native module. So only `binding.py` imports `pyllama.raw`, and its names are loaded on first use.
+`backend.py` says what differs between CFFI and ctypes. Only `llama/` knows llama.cpp.
 """
 
 from typing import TYPE_CHECKING

@@ -117,6 +117,7 @@ class Pointee:
         self.run: Callable[[Any, Task], Any] = _reading if self.is_shared else _borrowing
         record = handle.__reference__ if self.is_shared else handle.__ownership__
         self.resource: Resource[Any] = record.resource
+        self.notes = self.resource.notes
         self.parts_lifetime = lifetime  # for the parts that are got from this pointee
         self._last_part: Pointee | None = None
         # The thread-bound objects that a call on this one also touches, as a batch its context.
@@ -153,6 +154,11 @@ class Pointee:
             part = Pointee(kind, self.handle, self.parts_lifetime, self.dependencies)
             self._last_part = part
         return part
+
+    def kept_objects(self) -> list[object]:
+        """The callbacks and buffers that C keeps for this object, or for one that it adopted."""
+        own = list(self.notes.get("kept", {}).values())
+        return own + [each for part in self.dependencies.adopted for each in part.kept_objects()]
 
     def stale_error(self) -> ClosedError:
         return ClosedError(f"this {self.kind} {self.lifetime.ended}")
@@ -234,11 +240,16 @@ class Owned(Whole):
     def __init__(self, kind: str, shared: bool, free: Callable[[], object]) -> None:
         super().__init__(kind, _handle_class(kind, shared)(free, self._free), Dependencies())
         self._unfreed = [True]
+        self._chosen_free: Task | None = None
+        self._free_results: list[object] = []
         self.is_adopted = False
         self.freed_along: list[Owned] = []  # closed with this object, as a model's adapters are
 
-    def free(self) -> None:
-        """Close the handle. The memory is freed once no call and no dependent needs it."""
+    def free(self, how: Task | None = None) -> list[object]:
+        """Close the handle. The memory is freed once no call and no dependent needs it.
+
+        `how` replaces the usual call that frees. Returns its result in a list, if it has run.
+        """
         if self.is_shared:
             try:
                 # Two threads may free a model at once, and both find its handle open. A second
@@ -251,30 +262,34 @@ class Owned(Whole):
             self.handle.__ownership__.check()
             if self.is_adopted:
                 self.handle.__ownership__.check_not_a_part()
+        self._chosen_free = how
         for each in (*self.freed_along, self):
             each.handle.close()
+        return self._free_results if how else []
 
     def _free(self, free: Callable[[], object]) -> None:
         """The handle's `free` function, which runs when the last reference is released."""
         if self.handle.close_requested or self.is_adopted:
             try:
                 if not self.is_adopted:  # C frees an adopted object together with its holder.
-                    free()
+                    function, args = self._chosen_free or (free, ())
+                    self._free_results.append(function(*args))
             finally:
                 self.dependencies.release()
                 self.freed_along = []
 
 
 # The pointee of each pointer object, by the object's `id`. The C address would not do as the key,
-# since C gives a freed address out again. A pointer from `bare` has None, and is never checked.
+# since C gives a freed address out again. A pointer to an unknown object has None.
 pointees: dict[int, Pointee | None] = {}
+_bare: dict[int, None] = {}  # the ids of the objects that `bare` made, which are never checked
 _pointer_refs: dict[int, weakref.ref[Any]] = {}
 
 
 def register(pointer: object, pointee: Pointee | None) -> None:
     """Make `pointer` stand for `pointee`, for as long as that Python object lives."""
     # `forget` has its own references to the tables, as it can run at exit when globals are gone.
-    key, tables = id(pointer), (pointees, _pointer_refs)
+    key, tables = id(pointer), (pointees, _bare, _pointer_refs)
 
     def forget(_: object) -> None:  # Python calls this before it gives the id to another object.
         for table in tables:
@@ -282,6 +297,43 @@ def register(pointer: object, pointee: Pointee | None) -> None:
 
     _pointer_refs[key] = weakref.ref(pointer, forget)
     pointees[key] = pointee
+
+
+def unregister(pointer: object) -> None:
+    pointees.pop(id(pointer), None)
+
+
+def mark_bare(value: object) -> None:
+    register(value, None)
+    _bare[id(value)] = None
+
+
+def is_bare(value: object) -> bool:
+    return id(value) in _bare
+
+
+def under_checks(
+    given: Iterable[Pointee | None], task: Task, already: Iterable[Pointee | None] = ()
+) -> Any:
+    """Do `task` with each of `given` borrowed, and each thread-bound object that they use.
+
+    Several pointees can have one resource, as a context and its memory do. That is borrowed only
+    once, since a second borrow would raise `BusyError`. The caller has done this for `already`.
+    """
+    direct = list(filter(None, given))
+    to_borrow = {}
+    for used in [other for each in direct for other in each.uses]:
+        if used.lifetime.freed:
+            raise used.stale_error()
+        if handle := used.open_handle():
+            to_borrow[used.resource] = used.run, handle
+    to_borrow |= {each.resource: (each.run, each.handle) for each in direct}
+    for each in filter(None, already):
+        for borrowed in (each, *each.uses):
+            to_borrow.pop(borrowed.resource, None)
+    for run, handle in to_borrow.values():
+        task = run, (handle, task)
+    return task[0](*task[1])
 
 
 def pointers_to(pointee: Pointee) -> list[Any]:

@@ -50,6 +50,8 @@ class Resource(Generic[Pointer]):
         self.parents = list(parents)
         # Like `parents`, this is released after the free, but it can be attached at any time.
         self.dependencies: Releasable | None = None
+        # What other layers record about the object, or keep alive for it. Cleared after the free.
+        self.notes: dict[Any, Any] = {}
         self._free = [free]
         self._pid = os.getpid()
         unfreed.add(self)
@@ -81,6 +83,7 @@ class Resource(Generic[Pointer]):
 
     def _release_parents(self) -> None:
         self._unfreed.discard(self)
+        self.notes.clear()
         if self.dependencies:
             self.dependencies.release()
         for parent in self.parents:

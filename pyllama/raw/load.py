@@ -9,9 +9,9 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-__all__ = ["Build", "build", "built", "ffi", "lib"]
+__all__ = ["REBUILD", "Build", "build", "built", "ffi", "lib"]
 
-_REBUILD = "Build it again: run `pip install --force-reinstall .` in pyllama's source folder."
+REBUILD = "Build it again: run `pip install --force-reinstall .` in pyllama's source folder."
 
 try:
     import _pyllama_native as built
@@ -63,7 +63,7 @@ def _check_unchanged(folder: Path, checksums: dict[str, int]) -> None:
     for name, checksum in checksums.items():
         path = folder / name
         if path.is_file() and zlib.crc32(path.read_bytes()) != checksum:
-            raise ImportError(f"{path} has changed since pyllama was built. {_REBUILD}")
+            raise ImportError(f"{path} has changed since pyllama was built. {REBUILD}")
 
 
 def _check_sources() -> None:
@@ -74,7 +74,7 @@ def _check_sources() -> None:
     for name in built.NATIVE_SOURCES:
         if not (folder / name).is_file():
             raise ImportError(
-                f"{folder / name} has been moved or deleted since pyllama was built. {_REBUILD}"
+                f"{folder / name} has been moved or deleted since pyllama was built. {REBUILD}"
             )
     _check_unchanged(folder, built.NATIVE_SOURCES)
 
@@ -82,7 +82,7 @@ def _check_sources() -> None:
 def load_backends() -> None:
     """Load the back ends that are modules, before llama.cpp tries the working directory."""
     if build.backend_dir and not lib.pyllama_load_backends(bytes(build.backend_dir)):
-        raise ImportError(f"No back end in {build.backend_dir} loads on this CPU. {_REBUILD}")
+        raise ImportError(f"No back end in {build.backend_dir} loads on this CPU. {REBUILD}")
 
 
 def _check_version() -> None:
@@ -91,7 +91,7 @@ def _check_version() -> None:
         raise ImportError(
             f"pyllama was built for llama.cpp {build.version}, but the libraries that were loaded "
             f"say {found}. Either {build.library_dir} has changed, or LD_LIBRARY_PATH or another "
-            f"module brought in a different llama.cpp. {_REBUILD}"
+            f"module brought in a different llama.cpp. {REBUILD}"
         )
 
 
@@ -104,6 +104,6 @@ try:
 except ImportError as error:
     raise ImportError(
         f"pyllama was built for llama.cpp {build.version} in {build.library_dir}, which is now "
-        f"missing or of another version ({error}). {_REBUILD}"
+        f"missing or of another version ({error}). {REBUILD}"
     ) from error
 _check_version()

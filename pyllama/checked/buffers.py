@@ -1,0 +1,119 @@
+"""Checks one pointer argument against what C will do with it."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from pyllama.checked.backend import Backend, memory_at
+from pyllama.checked.pointee import is_bare
+from pyllama.checked.views import plain
+
+# For each kind of item, the `struct` module's letters that a Python buffer may have.
+_FORMATS: Mapping[str, str] = {
+    "byte": "bBc?s",
+    "signed": "hilqn",
+    "unsigned": "HILQN",
+    "float": "fdg",
+    "pointer": "P",
+    "struct": "T",
+}
+_NATIVE_ORDER = "@=" + ("<" if sys.byteorder == "little" else ">")
+
+
+class Buffer:
+    def __init__(
+        self,
+        backend: Backend,
+        function: Any,
+        label: str,
+        position: int,
+        kind: str,
+        item_size: int,
+        writes: bool,
+        nullable: bool,
+        length: str | None,
+    ) -> None:
+        """`kind` is `void` or one of `_FORMATS`. `length` is the rule's expression, for errors."""
+        self._backend, self._type = backend, backend.parameter_type(function, position)
+        self._label, self._kind, self._item_size = label, kind, item_size
+        self._writes, self._nullable, self._length = writes, nullable, length
+
+    def __call__(self, value: Any, count: int | None) -> Any:
+        """`value` as C can be given it, if it has room for `count` items. None is any count."""
+        if is_bare(value):
+            return value
+        value, size = self._convert(value)
+        if count is not None and count < 0:
+            raise ValueError(f"{self._label} cannot have {count} items ({self._length})")
+        if self._backend.address(value) == 0:
+            if count != 0 and not self._nullable:
+                use = "write to" if self._writes else "read from"
+                raise ValueError(f"{self._label} is null, and C would {use} it")
+        elif count and size is not None and count * self._item_size > size:
+            verb, why = "write" if self._writes else "read", self._length or "one"
+            raise ValueError(
+                f"{self._label} has room for {size // self._item_size} items, "
+                f"and C would {verb} up to {count} ({why})"
+            )
+        return value
+
+    def string(self, value: Any) -> Any:
+        """The same for a C string, whose end is marked by a zero byte."""
+        if is_bare(value):
+            return value
+        value, size = self._convert(value)
+        address = self._backend.address(value)
+        if address == 0 and not self._nullable:
+            raise ValueError(f"{self._label} is null, and C would read from it")
+        if address and size is not None and b"\0" not in memory_at(address, size).tobytes():
+            raise ValueError(f"{self._label} has no zero byte to end it; pass bytes")
+        return value
+
+    def _convert(self, value: Any) -> tuple[Any, int | None]:
+        """The argument for C, and how many bytes it has, if that is known."""
+        backend, value = self._backend, plain(value)
+        try:
+            native = backend.convert(value, self._type)
+        except TypeError as error:
+            raise TypeError(f"{self._label} {error}") from None
+        if native is not None or value is None:
+            if self._writes and backend.is_read_only(native):
+                raise self._read_only_error("made from bytes")
+            if value is None and backend.address(None) is None:
+                raise TypeError(f"{self._label} cannot be None; a null pointer is ffi.NULL")
+            return native, backend.size(native)
+        if isinstance(value, list | tuple):
+            # CFFI programs pass `[0]` for a single output that they do not want.
+            if self._writes and self._length not in (None, "1"):
+                raise self._read_only_error(f"a {type(value).__name__}")
+            native = backend.from_list(value, self._type)
+            return native, backend.size(native)
+        memory = self._memory_of(value)
+        return backend.from_memory(memory, self._type), memory.nbytes
+
+    def _memory_of(self, value: Any) -> memoryview:
+        try:
+            memory = memoryview(value)
+        except TypeError:
+            way_out = "; encode it to bytes" if isinstance(value, str) else ""
+            name = type(value).__name__
+            raise TypeError(f"{self._label} must be an array, not {name}{way_out}") from None
+        if self._writes and memory.readonly:
+            raise self._read_only_error(f"a read-only {type(value).__name__}")
+        if not memory.c_contiguous:
+            raise TypeError(f"{self._label} has gaps; pass numpy.ascontiguousarray of it")
+        letter = memory.format.lstrip(_NATIVE_ORDER)[:1]
+        if self._kind != "void" and (
+            letter not in _FORMATS[self._kind] or memory.itemsize != self._item_size
+        ):
+            raise TypeError(
+                f"{self._label} needs {self._kind} items of {self._item_size} bytes, and has "
+                f"{getattr(value, 'dtype', None) or f'the format {memory.format!r}'}; convert it"
+            )
+        return memory.cast("B") if memory.nbytes else memoryview(bytearray())
+
+    def _read_only_error(self, what: str) -> TypeError:
+        return TypeError(
+            f"{self._label} is {what}, and C writes to it; "
+            "pass a C array, a bytearray or a NumPy array"
+        )
