@@ -59,9 +59,14 @@ class Api:
         return True
 
     def array(self, type_name: str, memory: Any) -> Any:
-        """A C array of `char`, or of the struct with this name, on a Python buffer."""
+        """A C array of the type with this name, on a Python buffer."""
         pointer_type = self.backend.type_named(type_name)
         return self.backend.from_memory(memoryview(memory).cast("B"), pointer_type)
+
+    def scratch(self, type_name: str, count: int = 1) -> Any:
+        """A new C array of zeros."""
+        size = self.backend.item_size(self.backend.type_named(type_name))
+        return self.array(type_name, bytearray(count * size))
 
     def read(self, handle: Any, pointer: Any, size: int) -> memoryview:
         """The bytes of a result that C has just given, with the program's changes to its copy."""

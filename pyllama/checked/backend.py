@@ -47,7 +47,7 @@ class Backend(Protocol):
     def parameter_type(self, function: Any, position: int) -> Any: ...
 
     def type_named(self, name: str) -> Any:
-        """The type of a pointer to the struct `name`, or to `char`."""
+        """The type of a pointer to the typedef or the scalar `name`."""
 
     def type_of(self, pointer: Any, /) -> Any: ...
 

@@ -86,10 +86,10 @@ class _Helpers:
             return number
         raise OverflowError(f"{self._name}: {name} is {number}, and C takes {low} to {high}")
 
-    def enum(self, value: Any, low: int, high: int, name: str) -> int:
-        if low <= (number := self._number(value, name)) <= high:
+    def enum(self, value: Any, values: set[int], enum: str, name: str) -> int:
+        if (number := self._number(value, name)) in values:
             return number
-        raise ValueError(f"{self._name}: {name} is {number}, and its enum has {low} to {high}")
+        raise ValueError(f"{self._name}: {name} is {number}, which is no value of enum {enum}")
 
     def _number(self, value: Any, name: str) -> int:
         try:

@@ -17,7 +17,7 @@ from pyllama.checked.views import Source, View, plain
 class CffiBackend:
     def __init__(self, ffi: Any, on_error: Mapping[str, str]) -> None:
         self._ffi, self._heap, self._on_error = ffi, Heap(), on_error
-        self.text, self.type_of = ffi.string, ffi.typeof
+        self.type_of = ffi.typeof
         self._cdata, self._cast, self._uintptr = ffi.CData, ffi.cast, ffi.typeof("uintptr_t")
         # CFFI has a class for each way in which an object holds its memory.
         self._owning, self._from_buffer = type(ffi.new("int *")), type(ffi.from_buffer(b""))
@@ -106,6 +106,9 @@ class CffiBackend:
 
     def items(self, array: Any, count: int) -> Sequence[Any]:
         return self._ffi.unpack(array, count) if array else ()  # type: ignore[no-any-return]
+
+    def text(self, pointer: Any) -> bytes:
+        return pointer if pointer.__class__ is bytes else self._ffi.string(pointer)  # type: ignore[no-any-return]
 
     def scalar(self, value: Any) -> Any:
         is_number = isinstance(value, self._cdata) and self.type_of(value).kind not in _POINTERS

@@ -99,6 +99,8 @@ class CtypesBackend:
         return copy
 
     def items(self, array: Any, count: int) -> Sequence[Any]:
+        if isinstance(array, _RECORDS):  # ctypes takes a struct where a pointer to it belongs.
+            return [array]
         if isinstance(array, _Reference):
             target = array._obj
             if count == 1 and ctypes.addressof(target) == self.address(array):
@@ -121,7 +123,7 @@ class CtypesBackend:
         return function.argtypes[position]
 
     def type_named(self, name: str) -> Any:
-        return ctypes.POINTER(ctypes.c_char if name == "char" else self._module[name])
+        return ctypes.POINTER(self._module.get(name) or self._module[f"c_{name.removesuffix('_t')}"])
 
     def type_of(self, pointer: Any) -> Any:
         return type(pointer)

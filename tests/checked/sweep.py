@@ -90,8 +90,10 @@ def call(world, function, changed, field, value):
     made = struct_name(target_of(function.signature.result))
     if result and made:
         world.use(made, result)
-    if result and made == "llama_context" and "init" in function.name:
+    if result and function.name in ("llama_init_from_model", "llama_new_context_with_model"):
         world.lib.llama_free(result)
+    if result and function.name == "mtmd_init_from_file":
+        world.lib.mtmd_free(result)
     for kind in ("llama_batch_ext", "llama_context"):
         if kind in world.objects:
             world.use(kind, world.objects[kind])

@@ -26,6 +26,13 @@ REFUSALS = ValueError, TypeError, OverflowError, IndexError, OwnershipError, cty
 COUNT, N_VOCAB = 64, 288
 FLOATS = 0.0, -1.0, 1e30, math.inf, math.nan
 _INTEGERS = -2, -1, 0, 1, 2, 3, 5, 33, COUNT + 1, 255, 256, 257, N_VOCAB, 2**16, 2**31 - 1, 2**31
+_LARGE = {
+    "llama_batch_ext": "llama_batch_ext_free",
+    "llama_context": "llama_free",
+    "llama_model": "llama_model_free",
+    "mtmd_context": "mtmd_free",
+    "ggml_backend_sched": "ggml_backend_sched_free",
+}
 _STRINGS = {
     "grammar_str": b'root ::= "ab"',
     "grammar_root": b"root",
@@ -62,10 +69,11 @@ class World:
         return self.objects[kind]
 
     def renew(self):
-        """Start again from the model. The contexts are freed, since they are large."""
-        if ctx := self.objects.get("llama_context"):
-            with contextlib.suppress(OwnershipError):
-                self.lib.llama_free(ctx)
+        """Start again, with no objects. The large ones are freed."""
+        for kind, free in _LARGE.items():
+            if kind in self.objects:
+                with contextlib.suppress(OwnershipError):
+                    getattr(self.lib, free)(self.objects[kind])
         self.objects = {}
 
     def decode(self, ctx, *tokens):
@@ -255,7 +263,24 @@ class World:
         return self.lib.ggml_opt_result_init()
 
     def _ggml_tensor(self):
-        return self.lib.ggml_new_tensor_1d(self.get("ggml_context"), self.lib.GGML_TYPE_F32, COUNT)
+        lib, params = self.lib, self.struct("ggml_init_params")
+        params.no_alloc = True
+        tensor = lib.ggml_new_tensor_1d(ctx := lib.ggml_init(params), lib.GGML_TYPE_F32, COUNT)
+        lib.ggml_backend_alloc_ctx_tensors(ctx, self.get("ggml_backend"))
+        return tensor
+
+    def _ggml_cgraph(self):
+        lib, ctx = self.lib, self.get("ggml_context")
+        graph, tensor = lib.ggml_new_graph(ctx), self.get("ggml_tensor")
+        lib.ggml_build_forward_expand(graph, lib.ggml_add(ctx, tensor, tensor))
+        return graph
+
+    def _ggml_gallocr(self):
+        return self.lib.ggml_gallocr_new(self.get("ggml_backend_buffer_type"))
+
+    def _ggml_backend_sched(self):
+        backends = [self.get("ggml_backend")]
+        return self.lib.ggml_backend_sched_new(backends, self.binding.null, 1, 2048, False, False)
 
     def _mtmd_context(self):
         params, path = self.struct("llama_model_params"), bytes(self.folder / "vision.gguf")

@@ -43,15 +43,14 @@ def integer_range(ctype: c.CType) -> tuple[int, int] | None:
     return (0, count - 1) if scalars.is_unsigned(name) else (-count // 2, count // 2 - 1)
 
 
-def _enum_range(matches: Matches, ctype: c.CType, with_count: bool) -> tuple[int, int] | None:
+def _enum_check(matches: Matches, ctype: c.CType, with_count: bool) -> tuple[str, str] | None:
+    """The source of the set of an enum's values, and its name. Flags are left alone."""
     if not (isinstance(tag := ctype.resolved, c.Tag) and tag.kind == "enum"):
         return None
     members = matches.enums[tag.name].members
-    values = [int(m.value) for m in members if with_count or not m.name.endswith("_COUNT")] or [0]
-    bits = {value for value in values if value}
-    if len(bits) > 1 and all(value > 0 and value.bit_count() == 1 for value in bits):
-        return 0, sum(bits) if len(bits) > 2 else max(bits)  # Flags may be combined.
-    return min(values), max(values)
+    values = {int(m.value) for m in members if with_count or not m.name.endswith("_COUNT")}
+    is_flags = len(values - {0}) > 2 and all(value.bit_count() <= 1 for value in values)
+    return None if is_flags or not values else (f"{{{str(sorted(values))[1:-1]}}}", tag.name)
 
 
 def _item(matches: Matches, target: c.CType) -> tuple[str, int]:
@@ -120,10 +119,10 @@ class Structs:
         mentioned = sorted({word for rule in rules for word in rule.mentions} & fields.keys())
         yield from (f"{field} = _it.{field}" for field in mentioned)
         for field, ctype in fields.items():
-            label, value, target = f"{name}.{field}", f"_get(_it, {field!r})", target_of(ctype)
-            bounds = _enum_range(matches, ctype, with_count=True)
-            if bounds and field not in named_by(rules, "allow"):
-                yield f"_enum({value}, {bounds[0]}, {bounds[1]}, {label!r})"
+            value, target = f"_get(_it, {field!r})", target_of(ctype)
+            enum = _enum_check(matches, ctype, with_count=True)  # A field has that for "unset".
+            if enum and field not in named_by(rules, "allow"):
+                yield f"_enum({value}, {enum[0]}, {enum[1]!r}, {field!r})"
             if target and field in lengths:
                 nullable, size = field in named_by(rules, "nullable"), _item(matches, target)[1]
                 yield f"_field(_it, {field!r}, {lengths[field]}, {size}, {nullable})"
@@ -242,15 +241,14 @@ class Body:
         return bool(target_of(ctype) and self._matches.handle_of(ctype))
 
     def _check_number(self, name: str, ctype: c.CType) -> Iterator[str]:
-        helper, bounds = "_enum", _enum_range(self._matches, ctype, with_count=False)
-        if not bounds or name in named_by(self._rules, "allow"):
-            helper, bounds = "_integer", integer_range(ctype) if self._for_ctypes else None
-        if bounds:
-            low, high = bounds
-            yield (
-                f"if {name}.__class__ is not _int or not {low} <= {name} <= {high}: "
-                f"{name} = {helper}({name}, {low}, {high}, {name!r})"
-            )
+        enum = _enum_check(self._matches, ctype, with_count=False)
+        unless_plain = f"if {name}.__class__ is not _int or"
+        if enum and name not in named_by(self._rules, "allow"):
+            checked = f"_enum({name}, {enum[0]}, {enum[1]!r}, {name!r})"
+            yield f"{unless_plain} {name} not in {enum[0]}: {name} = {checked}"
+        elif self._for_ctypes and (bounds := integer_range(ctype)):
+            checked = f"_integer({name}, {bounds[0]}, {bounds[1]}, {name!r})"
+            yield f"{unless_plain} not {bounds[0]} <= {name} <= {bounds[1]}: {name} = {checked}"
 
     def _check_other(self, name: str, ctype: c.CType, at: int) -> Iterator[str]:
         """The checks for a callback, a struct, or a pointer that is no handle."""

@@ -192,7 +192,8 @@ class Matches:
         for name in self._structs(block.location, block.patterns):
             fields, rules = fields_of(self.records[name]), self.of_struct.setdefault(name, [])
             for rule in block.rules:
-                if problem := self._problem(rule, fields, ("item",) * (rule.verb == "until")):
+                item = {"item": c.Builtin("void")} if rule.verb == "until" else {}
+                if problem := self._problem(rule, fields | item):
                     self._drop(rule, name, *problem, fields)
                 else:
                     rules.append(rule)
@@ -209,10 +210,10 @@ class Matches:
             misfits = []
             for name in names:
                 function = self.functions[name]
-                known, result = parameters_of(function), function.signature.result
-                if rule.verb == "length":
-                    known |= self._places_in_result(result)
-                if problem := self._problem(rule, known, ("result",) * _sees_result(rule)):
+                known = parameters_of(function)
+                if _sees_result(rule):
+                    known = self._places_in_result(function.signature.result) | known
+                if problem := self._problem(rule, known):
                     misfits.append((name, *problem, known))
                 else:
                     self.of_function[name].append(rule)
@@ -231,13 +232,11 @@ class Matches:
             places[f"result.{name}[]"] = target_of(ctype) or ctype
         return places
 
-    def _problem(
-        self, rule: Rule, known: dict[str, c.CType], extra: tuple[str, ...]
-    ) -> tuple[str, str] | None:
+    def _problem(self, rule: Rule, known: dict[str, c.CType]) -> tuple[str, str] | None:
         """Why the rule does not fit these parameters or fields, and the word that is at fault."""
         known = {identifier(name): ctype for name, ctype in known.items()}
-        for word in (*rule.names, *sorted(rule.mentions - self._globals - {*extra})):
-            if word not in known or (word == "result" and word not in (*rule.names, *extra)):
+        for word in (*rule.names, *sorted(rule.mentions - self._globals)):
+            if word not in known:
                 return f"has no {word}", word
         for word in rule.names:
             if rule.verb in _NEED_A_POINTER and not target_of(known[word]):

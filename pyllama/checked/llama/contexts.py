@@ -10,13 +10,18 @@ _LEARNED_POSITIONS = b"bert", b"gpt2", b"starcoder"
 _MAX_SEQUENCES = 256
 
 
-def _architecture(api: Api, model: Any) -> bytes:
-    name = api.array("char", bytearray(64))
-    api.lib.llama_model_meta_val_str(model, b"general.architecture", name, 64)
-    return api.text(name)
+def architecture_of(api: Api, model: Any) -> bytes:
+    return _setting(api, model, b"general.architecture")
+
+
+def _setting(api: Api, model: Any, key: bytes) -> bytes:
+    value = api.scratch("char", 64)
+    api.lib.llama_model_meta_val_str(model, key, value, 64)
+    return api.text(value)
 
 
 def _is_pinned_or_later(api: Api) -> bool:
+    """Some assertions came, and others became error codes, at about the time of `llama_process`."""
     return hasattr(api.lib, "llama_process")
 
 
@@ -34,12 +39,52 @@ def settings_problem(api: Api, model: Any, params: Any) -> str | None:
         return None  # llama.cpp answers these with a null pointer
     if params.n_ctx >= 2**31 or params.n_batch >= 2**31:
         return "n_ctx and n_batch must be below 2**31; for the model's own length, n_ctx is 0"
-    n_batch = min(params.n_batch, params.n_ctx or lib.llama_model_n_ctx_train(model) or 1)
-    n_outputs = getattr(params, "n_outputs_max", 0) or n_batch
-    if not n_batch or (_is_pinned_or_later(api) and min(n_batch, n_outputs) < n_sequences):
+    if not params.n_batch:
+        return "n_batch is 0"
+    architecture, is_later = architecture_of(api, model), _is_pinned_or_later(api)
+    if architecture == b"t5":
+        if n_sequences > 1 and not params.kv_unified:
+            return "an encoder-decoder model has one sequence, so n_seq_max must be 1"
+        if is_later and params.kv_unified and params.flash_attn_type:
+            return "for an encoder-decoder model, turn off kv_unified or flash attention"
+    if not is_later or not (n_ctx := params.n_ctx or lib.llama_model_n_ctx_train(model)):
+        return None
+
+    # These are the sizes that llama.cpp will arrive at.
+    is_causal = params.attention_type == lib.LLAMA_ATTENTION_TYPE_CAUSAL or (
+        params.attention_type == lib.LLAMA_ATTENTION_TYPE_UNSPECIFIED
+        and _setting(api, model, architecture + b".attention.causal") != b"false"
+    )
+    n_batch = min(params.n_batch, n_ctx) if is_causal else params.n_batch
+    padding = 256 if params.kv_unified else 256 * n_sequences
+    n_ubatch = min(params.n_ubatch or n_batch, n_batch, -(-n_ctx // padding) * padding)
+    if (params.n_outputs_max or n_batch) < n_sequences:
         return f"n_ctx, n_batch and n_outputs_max must each be at least n_seq_max, {n_sequences}"
-    if n_sequences > 1 and not params.kv_unified and _architecture(api, model) == b"t5":
-        return "an encoder-decoder model has one sequence, so n_seq_max must be 1"
+    pooling = params.pooling_type
+    if pooling == lib.LLAMA_POOLING_TYPE_UNSPECIFIED:
+        pooling = int(_setting(api, model, architecture + b".pooling_type") or 0)
+    if params.embeddings and pooling == lib.LLAMA_POOLING_TYPE_MEAN:
+        return _mean_pooling_problem(n_ubatch, n_sequences, params.n_outputs_max)
+    return None
+
+
+def embeddings_problem(api: Api, ctx: Any, wanted: bool) -> str | None:
+    """For `llama_set_embeddings`, after which the graph is laid out as for a new context."""
+    lib = api.lib
+    is_mean = lib.llama_pooling_type(ctx) == lib.LLAMA_POOLING_TYPE_MEAN
+    if not (wanted and is_mean and _is_pinned_or_later(api)):
+        return None
+    n_ubatch = min(lib.llama_n_ubatch(ctx), lib.llama_n_ctx(ctx))
+    n_outputs_max = api.notes(ctx).get("n_outputs_max", 0)
+    return _mean_pooling_problem(n_ubatch, lib.llama_n_seq_max(ctx), n_outputs_max)
+
+
+def _mean_pooling_problem(n_ubatch: int, n_sequences: int, n_outputs_max: int) -> str | None:
+    if n_ubatch % n_sequences or 0 < n_outputs_max < n_ubatch:
+        return (
+            f"for mean pooling n_ubatch, here {n_ubatch}, must be a multiple of n_seq_max, "
+            "and must not exceed n_outputs_max"
+        )
     return None
 
 
@@ -93,12 +138,23 @@ def _sequences_problem(api: Api, ctx: Any, batch: Any) -> str | None:
     if min(counts) < 1 or (not rows and max(counts) > 1):
         at = counts.index(min(counts) if min(counts) < 1 else max(counts))
         return f"n_seq_id[{at}] is {counts[at]}; set it to the number of ids in seq_id[{at}]"
+    if max(counts) > 1 and (problem := _sharing_problem(api, ctx)):
+        return problem
     for at, (row, n_ids) in enumerate(zip(rows, counts, strict=False)):
         address = api.address(row)
         api.check_length(f"seq_id[{at}]", address, size_at(address or 0), n_ids, 4)
         # With positions llama.cpp refuses a bad id itself. Without, it first uses it as an index.
         if not batch.pos and not 0 <= row[0] < (n_sequences := api.lib.llama_n_seq_max(ctx)):
             return f"seq_id[{at}][0] is {row[0]}, and the context has {n_sequences} sequences"
+    return None
+
+
+def _sharing_problem(api: Api, ctx: Any) -> str | None:
+    """For a token of several sequences. Only while it generates does llama.cpp refuse that itself."""
+    lib, notes = api.lib, api.notes(ctx)
+    has_streams = lib.llama_n_ctx_seq(ctx) < lib.llama_n_ctx(ctx) and lib.llama_get_memory(ctx)
+    if has_streams and (notes.get("embeddings") or not notes.get("causal", True)):
+        return "a token can be in several sequences only if the context has kv_unified"
     return None
 
 
@@ -114,6 +170,8 @@ def extended_batch_problem(api: Api, ctx: Any, kind: int, batch: Any) -> str | N
     lib, notes = api.lib, api.notes(batch)
     if kind not in (lib.LLAMA_PROCESS_TYPE_ENCODE, lib.LLAMA_PROCESS_TYPE_DECODE):
         return None
+    if notes.get("shares_tokens") and (problem := _sharing_problem(api, ctx)):
+        return problem
     n_outputs, positions = sum(notes.get("outputs", {}).values()), notes.get("positions", {})
     encodes = kind == lib.LLAMA_PROCESS_TYPE_ENCODE
     count = notes.get("count", 0)
@@ -130,7 +188,7 @@ def _size_problem(
         return "the model was loaded without its weights; leave vocab_only and no_alloc false"
     memory, architecture = lib.llama_get_memory(ctx), notes.get("architecture")
     if architecture is None:
-        architecture = notes["architecture"] = _architecture(api, model)
+        architecture = notes["architecture"] = architecture_of(api, model)
     if encodes and memory and not lib.llama_model_has_encoder(model):
         return "this model has no encoder; decode the batch instead"
     if architecture in _LEARNED_POSITIONS:

@@ -1,13 +1,13 @@
 """What llama.cpp asserts or throws about samplers, checked beforehand."""
 
 import array
+import functools
 import math
 from typing import Any
 
 from pyllama.checked.api import Api
 
 _SELECTING = {"greedy", "dist", "mirostat", "mirostat-v2", "adaptive-p"}
-_KEEPING_ALL = {"penalties", "dry"}  # These neither drop a candidate nor rule one out.
 
 # A sampler's kind is the name of its table of functions, whose address is the key. The name of a
 # program's own sampler could be anything, and asking for it would run the program's code.
@@ -85,7 +85,7 @@ def candidates_problem(api: Api, sampler: Any, pointer: Any) -> str | None:
 def token_problem(api: Api, sampler: Any, token: int) -> str | None:
     """A grammar throws if it is to accept a token that it forbids, and is broken afterwards."""
     if not (size := api.notes(sampler).get("n_vocab")):
-        return None
+        return f"token is {token}" if token < 0 else None
     if not 0 <= token < size:
         return f"token is {token}, and the vocabulary has {size} tokens"
     for kind, stage in stages(api, sampler):
@@ -102,10 +102,17 @@ def token_problem(api: Api, sampler: Any, token: int) -> str | None:
 def _apply(api: Api, sampler: Any, words: "array.array[int]") -> tuple[Any, Any]:
     """Apply a sampler to `llama_token_data` items, each of which is three of `words`."""
     data = api.array("llama_token_data", words)
-    candidates = api.array("llama_token_data_array", bytearray(32))
+    candidates = api.scratch("llama_token_data_array")
     candidates[0].data, candidates[0].size, candidates[0].selected = data, len(data), -1
     api.lib.llama_sampler_apply(sampler, candidates)
     return candidates, data
+
+
+@functools.lru_cache(2)
+def _blank_candidates(n_vocab: int) -> "array.array[int]":
+    words = array.array("i", bytes(12 * n_vocab))
+    words[0::3] = array.array("i", range(n_vocab))
+    return words
 
 
 def sample(api: Api, sampler: Any, ctx: Any, index: int) -> int:
@@ -127,14 +134,14 @@ def sample(api: Api, sampler: Any, ctx: Any, index: int) -> int:
         api.read(ctx, pointer, 4 * lib.llama_get_sampled_logits_count_ith(ctx, index))
         return int(lib.llama_sampler_sample(sampler, ctx, index))
     logits = api.read(ctx, pointer, 4 * n_vocab)
-    filters = [kind for kind in kinds if kind not in _KEEPING_ALL]
-    if kinds[-1] in _SELECTING and "grammar" not in filters[1:] and "custom" not in kinds:
+    is_plain = {"custom", "grammar"}.isdisjoint(kinds) and kinds[-1] in _SELECTING
+    if is_plain and not api.notes(sampler).get("is_on_backend"):
         return int(lib.llama_sampler_sample(sampler, ctx, index))
 
     # Only running this chain tells what it selects. So do C's steps, with checks between them.
-    words, bits = array.array("i", bytes(12 * n_vocab)), array.array("i")
+    words, bits = _blank_candidates(n_vocab)[:], array.array("i")
     bits.frombytes(logits)
-    words[0::3], words[1::3] = array.array("i", range(n_vocab)), bits
+    words[1::3] = bits
     candidates, _ = _apply(api, sampler, words)
     if not 0 <= candidates[0].selected < candidates[0].size:
         raise ValueError(f"{api.function}: {_NO_SELECTION}")
