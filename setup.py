@@ -23,7 +23,7 @@ from llama_cpp_src.object_cache import compile_cached
 from pyllama._support.system import shared_libraries
 from pyllama.bindgen.emit_checks import unchecked_types
 from pyllama.bindgen.errors import BindgenError
-from pyllama.bindgen.prefix import find_headers, find_libraries, read_prefix
+from pyllama.bindgen.prefix import Prefix, find_headers, find_libraries, read_prefix
 
 FLAGS = ["-std=c++17", "-fvisibility=hidden", "-g0", "-Wno-deprecated-declarations"]
 # With the stable ABI, one wheel serves every Python from 3.11 on. Free-threaded Pythons lack it.
@@ -65,7 +65,7 @@ class BuildNative(build_ext):
         prefix = locate.users_prefix() or locate.pinned_prefix()
         if not locate.users_prefix():
             options.check_cmake_args(find_libraries(prefix)["llama"].parent)
-        binding = read_prefix(prefix, [package.NATIVE_SOURCES / "pyllama.h"])
+        binding = read_prefix(Prefix(prefix), [package.NATIVE_SOURCES / "pyllama.h"])
         for omission in binding.api.omissions:
             print(f"not bound: {omission}")
         for omission in unchecked_types(binding.api):

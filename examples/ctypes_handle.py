@@ -1,6 +1,8 @@
 """ctypes pointers under the ownership layer: `python ctypes_handle.py MODEL.gguf`.
 
 The layer knows nothing of llama.cpp or CFFI, so it gives any binding's handles the same rules.
+This binds the llama.cpp that LLAMA_CPP_PREFIX names, or else pyllama's own, which the pure
+installation lacks.
 """
 
 import ctypes
@@ -9,12 +11,16 @@ import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 
-from pyllama import bindgen, raw
+from pyllama import bindgen
 from pyllama.errors import WrongThreadError
 from pyllama.ownership import Handle, SharedHandle, borrows, reads
 
+if not (prefix := os.environ.get("LLAMA_CPP_PREFIX")):
+    from pyllama.raw import build
+
+    prefix = build.prefix
 llama = types.ModuleType("llama")
-exec(bindgen.generate(raw.build.prefix, "ctypes").text, vars(llama))
+exec(bindgen.generate(prefix, "ctypes").text, vars(llama))
 
 
 class Model(SharedHandle):
@@ -51,17 +57,9 @@ class Context(Handle):
 
     @borrows
     def likeliest_after(self, pointer, tokens):
-        start = llama.llama_memory_seq_pos_max(llama.llama_get_memory(pointer), 0) + 1
-        batch = llama.llama_batch_ext_init(pointer)
-        try:
-            for position, token in enumerate(tokens, start):
-                index = llama.llama_batch_ext_add_token(batch, 0, token)
-                llama.llama_batch_ext_set_pos(batch, index, ctypes.byref(llama.llama_pos(position)))
-            llama.llama_batch_ext_set_output_logits(batch, index, True)
-            if llama.llama_process(pointer, llama.LLAMA_PROCESS_TYPE_DECODE, batch) != 0:
-                raise RuntimeError("decoding failed")
-        finally:
-            llama.llama_batch_ext_free(batch)
+        array = (llama.llama_token * len(tokens))(*tokens)
+        if llama.llama_decode(pointer, llama.llama_batch_get_one(array, len(array))) != 0:
+            raise RuntimeError("decoding failed")
         logits = llama.llama_get_logits_ith(pointer, -1)[: self._n_vocab]
         return logits.index(max(logits))
 

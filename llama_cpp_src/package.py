@@ -19,8 +19,9 @@ from pyllama._support.system import shared_libraries
 from pyllama.bindgen.emit_checks import emit_rules
 from pyllama.bindgen.emit_pyi import emit_pyi
 from pyllama.bindgen.errors import BindgenError
+from pyllama.bindgen.exports import find_library
+from pyllama.bindgen.library import Binding
 from pyllama.bindgen.model import Api
-from pyllama.bindgen.prefix import Binding, find_library
 
 NAME = "_pyllama_native"
 NATIVE_SOURCES = Path("llama_cpp_src/native")

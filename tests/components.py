@@ -31,6 +31,11 @@ def require_program(name):
     )
 
 
+def require_header(name, package):
+    path = Path("/usr/include", name)
+    return path if path.exists() else missing(f"{path} is not there; Debian's {package} has it")
+
+
 def converted(name):
     path = Path(__file__).parents[1] / f".cache/models/{name}.gguf"
     return path if path.exists() else missing(f"{path} is not there; `make test-real` converts it")

@@ -12,10 +12,12 @@ import pytest
 from pyllama import Model, Session
 from pyllama.raw import lib
 from pyllama.testing import write_tiny_model
+from tests.bindgen.support import other_prefix_path
 from tests.components import converted
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-GENERATORS = ["ctypes_handle.py", "generate_ctypes.py", "generate_raw.py", "generate_safe.py"]
+ON_CTYPES = ["ctypes_handle.py", "generate_ctypes.py"]
+GENERATORS = [*ON_CTYPES, "generate_raw.py", "generate_safe.py"]
 
 
 def output_of(name, *paths):
@@ -30,8 +32,18 @@ def test_no_example_goes_untested():
 
 @pytest.mark.parametrize("name", GENERATORS)
 def test_a_generator_prints_the_reference(name, f16_path, reference):
-    if name != "generate_safe.py" and not hasattr(lib, "llama_process"):
+    if name == "generate_raw.py" and not hasattr(lib, "llama_process"):
         pytest.skip("these headers do not declare llama_process")
+    assert output_of(name, f16_path) == reference["continuations"][0]["greedy_text"] + "\n"
+
+
+@pytest.mark.parametrize("name", ON_CTYPES)
+def test_ctypes_needs_no_native_module_and_takes_another_llama_cpp(
+    name, f16_path, reference, monkeypatch, tmp_path
+):
+    (tmp_path / "_pyllama_native.py").write_text("raise ModuleNotFoundError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("LLAMA_CPP_PREFIX", str(other_prefix_path()))
     assert output_of(name, f16_path) == reference["continuations"][0]["greedy_text"] + "\n"
 
 

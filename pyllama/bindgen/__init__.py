@@ -1,16 +1,29 @@
-"""Reads llama.cpp's headers into one model, and writes bindings from it. Needs no compiler.
+"""Reads a C library's headers into one model, and writes bindings from it. Needs no compiler.
 
-preprocess.py    headers -> top-level statements and macros
+preprocess.py    headers -> statements and macros; system.py stands in for the C library's headers
 parse.py         those -> an `Api` (model.py), with constants computed by evaluate.py
-prefix.py        leaves out the functions that no library exports, which probe.py finds out
+library.py       leaves out the functions that no library exports, which exports.py finds out
 emit_*.py        an `Api` -> a CFFI cdef, its stubs, a ctypes module, or the checked API's rules
 compare.py       two of them -> a list of changes
+
+prefix.py knows llama.cpp's files and folders, and ggml.py its versions and back-end modules.
 """
 
 from pyllama.bindgen import model
-from pyllama.bindgen.backends import Generated, generate
+from pyllama.bindgen.backends import Generated, generate, read_headers
 from pyllama.bindgen.compare import Change, diff
 from pyllama.bindgen.errors import BindgenError
-from pyllama.bindgen.prefix import read_headers
+from pyllama.bindgen.library import Library
+from pyllama.bindgen.prefix import Prefix
 
-__all__ = ["BindgenError", "Change", "Generated", "diff", "generate", "model", "read_headers"]
+__all__ = [
+    "BindgenError",
+    "Change",
+    "Generated",
+    "Library",
+    "Prefix",
+    "diff",
+    "generate",
+    "model",
+    "read_headers",
+]

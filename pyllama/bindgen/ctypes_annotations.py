@@ -24,6 +24,7 @@ from pyllama.bindgen.scalars import CTYPES_NAMES
 
 _SCALARS = sorted(set(CTYPES_NAMES.values()))
 _ACCEPTED_SCALARS = {"int": "_Int", "float": "_Float", "bool": "_Bool", "bytes": "_Char"}
+_ACCEPTED_SCALARS["str"] = "str | c_wchar"
 
 
 def scalar_pointer_aliases() -> list[str]:
@@ -106,6 +107,8 @@ class Annotations:
             # forced to, as it would be by `| None`.
             case _, "c_char_p":
                 return "bytes | _Any"
+            case _, "c_wchar_p":
+                return "str | _Any"
             case _, "c_void_p":
                 return "int | _Any"
             case c.Pointer(), "_Pointer[c_char]":
@@ -123,6 +126,8 @@ class Annotations:
         match ctype.resolved, own:
             case _, "c_char_p":
                 return "bytes | c_char_p | None"
+            case _, "c_wchar_p":
+                return "str | c_wchar_p | None"
             case _, "c_void_p":
                 return "int | c_void_p | None"
             case _, "_Array[c_char]":
@@ -140,8 +145,12 @@ class Annotations:
         match ctype.resolved, own:
             case _, "c_char_p" | "_Pointer[c_char]":
                 return "_Text"
+            case _, "c_wchar_p":
+                return "str | c_wchar_p | _Storage[c_wchar]"
             case _, "c_void_p":
                 return "_Address"
+            case _, "_Prototype":
+                return "_CFuncPtr | None"
             case c.Signature() | c.Pointer(), _ if not own.startswith("_Pointer["):
                 return f"_Function[{own}]"
             case c.Pointer(target), _:

@@ -1,10 +1,12 @@
 """Writes the declarations that CFFI's `cdef` takes."""
 
+from dataclasses import replace
+
 from pyllama.bindgen import model as c
 
 
 def emit_cdef(api: c.Api) -> str:
-    """Every value is spelled out, so the text serves `ffi.dlopen` as well as `ffi.compile`."""
+    """Every integer is spelled out, so the text serves `ffi.dlopen` as well as `ffi.compile`."""
     lines = [_declare(each) for each in api.declarations]
     lines += [f"// Not bound: {each}" for each in api.omissions]
     return "\n".join(lines) + "\n"
@@ -21,8 +23,12 @@ def _declare(declaration: c.Declaration) -> str:
             return f"#define {name} {value}"
         case c.Constant(value=float()):
             return f"static const double {name};"
+        case c.Constant(value=c.Address(ctype)):
+            return f"static {c.spell(replace(ctype, const=True), name)};"
         case c.Constant():
             return f"static const char *const {name};"
+        case c.Record(fields=None, tagged=False):
+            return f"typedef ... {name};"
         case c.Record(kind=kind, fields=None):
             return f"{kind} {name};"
         case c.Record(kind=kind, fields=tuple(fields), tagged=tagged):

@@ -1,16 +1,16 @@
-"""Writes a Python module that binds a prefix with the standard library alone.
+"""Writes a Python module that binds a library with the standard library alone.
 
 The module starts with `templates/ctypes.txt`, and has each declaration after that, in the headers'
 order. For example, `uint32_t llama_n_ctx(const struct llama_context * ctx);` becomes:
 
-    @_function(_llama, "llama_n_ctx", c_uint32, ctx=llama_context_p)
+    @_function(_lib_llama, "llama_n_ctx", c_uint32, ctx=llama_context_p)
     def llama_n_ctx(ctx: _Pointer[llama_context] | None) -> int:
 
 The `def` has only a docstring, and is there for editors and type checkers. At run time `_function`
 replaces it by the C function.
 """
 
-import os
+import re
 from collections.abc import Iterator
 from importlib.resources import files
 from string import Template
@@ -19,7 +19,8 @@ from textwrap import fill, indent
 from pyllama._support.system import shared_libraries
 from pyllama.bindgen import model as c
 from pyllama.bindgen.ctypes_annotations import Annotations, scalar_pointer_aliases
-from pyllama.bindgen.prefix import VERSION_FUNCTIONS, Binding
+from pyllama.bindgen.exports import run_time_name
+from pyllama.bindgen.library import Binding
 from pyllama.bindgen.python_text import (
     TypeNames,
     commented,
@@ -32,10 +33,9 @@ from pyllama.bindgen.python_text import (
 )
 from pyllama.bindgen.scalars import CTYPES_NAMES, FLOATING
 
-FOLDER_VARIABLE = "LLAMA_CPP_LIB_DIR"
 _INDENT = "    "
 _BASES = {"struct": "_Structure", "union": "_Union"}
-_IMPORTS = {"CFUNCTYPE", "POINTER", "Structure", "Union", "c_char_p", "c_void_p"}
+_IMPORTS = {"CFUNCTYPE", "POINTER", "Structure", "Union", "c_char_p", "c_void_p", "c_wchar_p"}
 # A larger record travels in memory on every ABI, so that what it holds does not matter.
 _LARGEST_IN_REGISTERS = 32
 
@@ -82,11 +82,10 @@ def emit_ctypes(binding: Binding) -> str:
     imports = ", ".join(sorted(_IMPORTS | set(CTYPES_NAMES.values()))) + ","
     head = Template(files("pyllama.bindgen").joinpath("templates/ctypes.txt").read_text("utf-8"))
     preamble = head.substitute(
-        version=binding.version,
-        versions=binding.versions,
-        version_functions=VERSION_FUNCTIONS,
-        variable=FOLDER_VARIABLE,
-        folder=repr(str(binding.libraries["llama"].parent)),
+        title=f"{binding.name} {binding.version}".strip(),
+        name=binding.name,
+        header=binding.api.headers[0],
+        variable=_word(binding.name).upper() + "_LIB_DIR",
         imports=fill(imports, 100, initial_indent=_INDENT, subsequent_indent=_INDENT),
         scalar_pointers=indent("\n".join(scalar_pointer_aliases()), _INDENT),
         loads="\n".join(_load_statements(binding)),
@@ -96,22 +95,27 @@ def emit_ctypes(binding: Binding) -> str:
 
 
 def _load_statements(binding: Binding) -> Iterator[str]:
-    for name in binding.libraries:
-        yield f"{_library_variable(name)} = _load{shared_libraries.library_patterns(name)}"
-    if binding.backend_folder:
-        folder = os.path.relpath(binding.backend_folder, binding.libraries["llama"].parent)
-        cpu, ggml = _library_variable("ggml-cpu"), _library_variable("ggml")
-        yield f"{cpu} = _load_backends({ggml}, {folder!r})"
+    for name, path in binding.libraries.items():
+        # Where the version is checked afterwards, a file of any version may be tried.
+        others = shared_libraries.library_patterns(name) if binding.versions else ()
+        folder = str(path.parent) if path.is_absolute() else ""
+        arguments = folder, *dict.fromkeys([run_time_name(path), *others])
+        yield f"{_library_variable(name)} = _load{arguments!r}"
+    if plugin := binding.plugin:
+        yield f"\n\n{plugin.code}\n"
+        arguments_text = f"{_library_variable(plugin.host)}, {plugin.subfolder!r}"
+        yield f"{_library_variable(plugin.name)} = _load_plugin({arguments_text})"
+    if binding.versions:
+        homes = (f"{f}={_library_variable(binding.exports[f])}" for f in binding.versions)
+        yield _wrapped("_check_version(", [repr(binding.versions), *homes], ")")
+
+
+def _word(name: str) -> str:
+    return re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
 def _library_variable(library: str) -> str:
-    return "_" + library.replace("-", "_")
-
-
-def _constant(constant: c.Constant) -> list[str]:
-    value = constant.value
-    text = f"{value:#x}" if isinstance(value, int) and value > 0xFFFF else repr(value)
-    return commented(f"{identifier(constant.name)} = {text}", describe(constant))
+    return f"_lib_{_word(library)}"
 
 
 def _wrapped(opening: str, items: list[str], closing: str) -> str:
@@ -140,6 +144,7 @@ class _Module:
         self._annotations = Annotations(binding.api)
         self._records = {each.name: each for each in binding.api.all(c.Record)}
         self._c_names = {each.name for each in binding.api.declarations}
+        self._c_names |= {each.name for enum in binding.api.all(c.Enum) for each in enum.members}
         self._classes: set[str] = set()
         self._pointers: set[str] = set()
 
@@ -149,13 +154,14 @@ class _Module:
         name = declaration.name
         match declaration:
             case c.Constant():
-                lines = _constant(declaration)
+                lines = self._constant(declaration)
             case c.Enum(members=members):
+                kind = "c_uint" if declaration.is_unsigned else "c_int"
                 lines = [
                     "",
-                    *commented(f"{self._name(declaration)} = c_int", describe(declaration)),
+                    *commented(f"{self._name(declaration)} = {kind}", describe(declaration)),
                 ]
-                lines += [line for member in members for line in _constant(member)] + [""]
+                lines += [line for member in members for line in self._constant(member)] + [""]
             case c.Record():
                 lines = self._record(declaration, self._name(declaration))
             case c.Function():
@@ -163,25 +169,52 @@ class _Module:
             case c.Typedef(
                 type=c.Pointer(c.Signature() as signature) | (c.Signature() as signature)
             ):
-                lines = self._callback(declaration, signature)
+                lines = self._callback(name, signature, declaration)
             case c.Typedef(type=ctype) if not repeats_tag(declaration):
                 value = self._type(ctype)
                 lines = commented(f"{identifier(name)} = {value}", describe(declaration))
-                if not value.isidentifier():
+                if not value.isidentifier() or value == "None":
                     alias = f"{identifier(name)} = {self._annotations.ctypes_class(ctype)}"
                     lines = _typed_as([alias], lines)
             case _:
                 lines = []
         self.lines += lines[1:] if lines[:1] == self.lines[-1:] == [""] else lines
 
-    def _prototype(self, signature: c.Signature, *flags: str) -> list[str]:
+    def _constant(self, constant: c.Constant) -> list[str]:
+        match constant.value:
+            case c.Address(ctype, number):
+                text = f"_ctypes.cast({number}, {self._type(ctype)})"
+            case int(number) if number > 0xFFFF:
+                text = f"{number:#x}"
+            case value:
+                text = repr(value)
+        return commented(f"{identifier(constant.name)} = {text}", describe(constant))
+
+    def _prototype(self, signature: c.Signature, function: str = "") -> list[str]:
         named = zip(parameter_names(signature), signature.parameters, strict=True)
+        flags = ["True"] if function and signature.variadic else []
         result = self._type(signature.result)
-        return [result, *flags, *(f"{name}={self._type(each.type)}" for name, each in named)]
+        listed = [f"{name}={self._parameter(each.type, function, name)}" for name, each in named]
+        return [result, *flags, *listed]
+
+    def _parameter(self, ctype: c.CType, function: str, parameter: str) -> str:
+        """A callback that has no typedef gets a class all the same, as `sqlite3_exec_callback`.
+
+        A caller needs a class to wrap a function in, and a plain `CFUNCTYPE` would refuse `None`.
+        """
+        match ctype:
+            case c.Pointer(c.Signature() as signature) if function:
+                name = f"{function}_{parameter}"
+                while name in self._c_names:
+                    name += "_"
+                lines = self._callback(name, signature)
+                self.lines += lines
+                return name
+        return self._type(ctype)
 
     def _function(self, function: c.Function) -> list[str]:
         name, signature, hint = function.name, function.signature, function.deprecated
-        prototype = self._prototype(signature, *["True"] * signature.variadic)
+        prototype = self._prototype(signature, name)
         parameters = self._annotations.parameters(signature)
         result = self._annotations.result_type(signature.result)
         return [
@@ -197,10 +230,13 @@ class _Module:
             "",
         ]
 
-    def _callback(self, typedef: c.Declaration, signature: c.Signature) -> list[str]:
-        name, doc = identifier(typedef.name), describe(typedef, c.spell(signature, typedef.name))
+    def _callback(
+        self, c_name: str, signature: c.Signature, typedef: c.Declaration | None = None
+    ) -> list[str]:
+        name, doc = identifier(c_name), c.spell(signature, c_name)
+        doc = describe(typedef, doc) if typedef else doc
         base = self._annotations.callback_base(signature)
-        arguments = [f'"{typedef.name}"', docstring(doc)[0], *self._prototype(signature)]
+        arguments = [f'"{c_name}"', docstring(doc)[0], *self._prototype(signature)]
         made = _wrapped(f"{name} = _callback(", arguments, ")")
         return ["", *_typed_as([f"class {name}({base}):", *docstring(doc, _INDENT)], [made]), ""]
 
@@ -223,7 +259,10 @@ class _Module:
             kind = self._type(field.type, inline_name=f"_{name}_{label}")
             rows.append((f'("{label}", {kind}),', field.comment))
         # If the struct was mentioned before its definition, or points to itself, then its class is
-        # written already. The fields are then assigned to the class from outside.
+        # written already. The fields are then assigned to the class from outside. So they are if a
+        # type's name starts with two underscores, which Python would change inside a class.
+        if name not in self._classes and any(re.search(r"\b__", row) for row, _ in rows):
+            self.lines += self._class(record, name)
         if name in self._classes:
             lines, owner, margin = [""], f"{name}.", ""
         else:

@@ -35,8 +35,12 @@ def emit_pyi(api: c.Api) -> str:
 
 
 def _constant(constant: c.Constant) -> list[str]:
-    kind = "Pointer[bytes]" if isinstance(constant.value, bytes) else type(constant.value).__name__
-    return [f"{_INDENT}{constant.name}: Final[{kind}]", *docstring(describe(constant), _INDENT)]
+    pointers: dict[type, str] = {bytes: "Pointer[bytes]", c.Address: "Pointer[Any]"}
+    kind = pointers.get(type(constant.value), type(constant.value).__name__)
+    return [
+        f"{_INDENT}{identifier(constant.name)}: Final[{kind}]",
+        *docstring(describe(constant), _INDENT),
+    ]
 
 
 class _Stubs:
@@ -69,7 +73,7 @@ class _Stubs:
         hint = function.deprecated
         return [
             *([] if hint is None else [f"{_INDENT}@deprecated({hint!r})"]),
-            f"{_INDENT}def {function.name}({', '.join(listed)}) -> {result}:",
+            f"{_INDENT}def {identifier(function.name)}({', '.join(listed)}) -> {result}:",
             *docstring(describe(function, c.spell(signature, function.name)), _INDENT * 2),
         ]
 
@@ -111,6 +115,8 @@ class _Stubs:
                 return "CData | bytes"
             case c.Builtin("char" | "unsigned char" | "uint8_t"):
                 return f"{pointer} | bytes"
+            case c.Builtin("wchar_t"):
+                return f"{pointer} | str"
             case c.Tag(name=name) if name in self._opaque:
                 return pointer
             case c.Builtin() | c.Tag("enum"):

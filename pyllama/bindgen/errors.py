@@ -4,7 +4,7 @@ from pyllama.errors import Error
 
 
 class BindgenError(Error):
-    """A prefix is incomplete, its libraries do not match its headers, or a header is not C."""
+    """A file is missing, the libraries do not match the headers, or a header is not C."""
 
 
 class InexpressibleError(Exception):

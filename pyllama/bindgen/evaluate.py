@@ -1,8 +1,8 @@
 """C's constant expressions, with its rules for width and sign."""
 
-import ast
 import ctypes
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,7 +11,7 @@ from pycparser import c_ast
 
 from pyllama.bindgen import scalars
 from pyllama.bindgen.errors import InexpressibleError
-from pyllama.bindgen.model import Builtin, CType, Tag, spell
+from pyllama.bindgen.model import Address, Builtin, CType, Pointer, Tag, spell
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Integer:
         return Integer((value - lowest) % (1 << self.bits) + lowest, self.bits, self.unsigned)
 
 
-Value = Integer | float | bytes
+Value = Integer | float | bytes | Address
 
 
 class Scope(Protocol):
@@ -62,6 +62,9 @@ _TESTS: dict[str, Callable[[int, int], object]] = {
     "&&": lambda a, b: a and b,
     "||": lambda a, b: a or b,
 }
+_ESCAPE = re.compile(rb"\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|(.))")
+_LETTERS = {bytes([a]): bytes([b]) for a, b in zip(b"abefnrtv", b"\a\b\x1b\f\n\r\t\v", strict=True)}
+_CHARACTERS = (Builtin("char"), Builtin("char", const=True))
 
 
 def evaluate(node: Any, scope: Scope) -> Value:
@@ -73,6 +76,10 @@ def evaluate(node: Any, scope: Scope) -> Value:
         case c_ast.UnaryOp(op="sizeof", expr=c_ast.Typename()):
             size, _ = scope.size_and_alignment(scope.type_of(node.expr))
             return Integer(size, 8 * scalars.POINTER_SIZE, unsigned=True)
+        case c_ast.UnaryOp(op="sizeof", expr=c_ast.Constant(type="string")):
+            content = _literal("string", node.expr.value)
+            assert isinstance(content, bytes)
+            return Integer(len(content) + 1, 8 * scalars.POINTER_SIZE, unsigned=True)
         case c_ast.UnaryOp():
             return _unary(node.op, evaluate(node.expr, scope))
         case c_ast.BinaryOp():
@@ -96,6 +103,10 @@ def integer(node: Any, scope: Scope) -> Integer:
 
 def convert(value: Value, ctype: CType) -> Value:
     match value, ctype.resolved:
+        case Integer(number) | Address(_, number), Pointer():
+            return Address(ctype, number)
+        case bytes(), Pointer(target) if target.resolved in _CHARACTERS:
+            return value
         case Integer(number), Tag("enum"):
             return Integer(0).with_value(number)
         case Integer(number) | float(number), Builtin("bool"):
@@ -110,13 +121,22 @@ def convert(value: Value, ctype: CType) -> Value:
     raise InexpressibleError(f"it is a constant of type {spell(ctype)}")
 
 
+def _unescape(escape: re.Match[bytes]) -> bytes:
+    octal, hexadecimal, letter = escape.groups()
+    if letter in (b"u", b"U"):
+        raise InexpressibleError("a universal character name is not supported")
+    if letter:
+        return _LETTERS.get(letter, letter)
+    return bytes([(int(octal, 8) if octal else int(hexadecimal, 16)) & 0xFF])
+
+
 def _literal(kind: str, text: str) -> Value:
     if text[0] in "\"'":
-        content: bytes = ast.literal_eval("b" + text.encode().decode("ascii", "backslashreplace"))
+        content = _ESCAPE.sub(_unescape, text[1:-1].encode())
         return content if kind == "string" else Integer(int.from_bytes(content, signed=True))
     if kind in ("float", "double"):
-        digits = text.rstrip("fF")
-        return convert(float.fromhex(digits) if "x" in text else float(digits), Builtin(kind))
+        digits = text.lower().rstrip("f")
+        return convert(float.fromhex(digits) if "x" in digits else float(digits), Builtin(kind))
     if not text[0].isdigit() or kind == "long double":
         raise InexpressibleError(f"the literal {text} is not supported")
     digits = text.lower().rstrip("ul")

@@ -108,17 +108,33 @@ class Typedef(Declaration):
     type: CType
 
 
+@dataclass(frozen=True)
+class Address:
+    """An integer that is cast to a pointer, such as `((sqlite3_destructor_type) -1)`."""
+
+    type: CType
+    number: int
+
+    def __repr__(self) -> str:
+        return f"({spell(self.type)}) {self.number}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Constant(Declaration):
     """A macro or a `static const`."""
 
-    value: int | float | bytes
+    value: int | float | bytes | Address
 
 
 @dataclass(frozen=True, kw_only=True)
 class Enum(Declaration):
     members: tuple[Constant, ...]
     tagged: bool = True
+
+    @property
+    def is_unsigned(self) -> bool:
+        """Whether a member is too large for an `int`, as the last of 32 flags is."""
+        return any(isinstance(each.value, int) and each.value >= 2**31 for each in self.members)
 
 
 @dataclass(frozen=True)
@@ -174,7 +190,7 @@ class Api:
     declarations: tuple[Declaration, ...]
     omissions: tuple[Omission, ...]
     headers: tuple[str, ...]
-    """The names of the files that were read."""
+    """The names of the files that were read. Folders are added to tell two of one name apart."""
 
     def all(self, kind: type[_D]) -> list[_D]:
         return [each for each in self.declarations if isinstance(each, kind)]

@@ -1,27 +1,25 @@
-"""A prefix: a folder with llama.cpp's `include/` and `lib/`."""
+"""llama.cpp's own headers and libraries, and where they lie in a prefix.
 
-import json
-import os
-import signal
-import subprocess
-import sys
+A prefix is an installation (`include/` and `lib/`), a CMake build folder (libraries in `bin/`, and
+the source's path in `CMakeCache.txt`), or a release, whose headers come from `include_dirs`.
+"""
+
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pyllama._support.system import shared_libraries
 from pyllama.bindgen.errors import BindgenError
-from pyllama.bindgen.model import Api, Function
-from pyllama.bindgen.parse import parse_headers
-
-StrPath = str | os.PathLike[str]
+from pyllama.bindgen.exports import find_library
+from pyllama.bindgen.library import NOT_EXPORTED, Binding, Library, StrPath, read_library
 
 _HEADERS = ("llama.h", "gguf.h", "mtmd.h", "mtmd-helper.h")
+_HEADERS_IN_SOURCE = ("include", "ggml/include", "tools/mtmd")
 # Each comes after those that it depends on.
 _LIBRARIES = ("ggml-base", "ggml-cpu", "ggml", "llama", "mtmd")
 _OPTIONAL_LIBRARIES = ("ggml-cpu", "mtmd")
-VERSION_FUNCTIONS = ("llama_version", "ggml_version", "ggml_commit")
-_CPU_FLAG = "ggml_cpu_has_"
+_LIBRARY_FOLDERS = (*shared_libraries.LIBRARY_FOLDERS, "bin", ".", "build/bin")
 _HOW_TO_MAKE_ONE = (
     "A prefix is a folder with llama.cpp's include/ and lib/. Make one with `cmake -B build "
     "-DBUILD_SHARED_LIBS=ON && cmake --build build && cmake --install build --prefix DIR`, "
@@ -30,119 +28,109 @@ _HOW_TO_MAKE_ONE = (
 
 
 @dataclass(frozen=True)
-class Binding:
-    """What a prefix both declares and exports."""
+class Prefix:
+    """A llama.cpp whose folder is not enough to say, as in `Prefix(release, [source])`."""
 
-    api: Api
-    libraries: dict[str, Path]
-    exports: dict[str, str]
-    """For each function, the name of the library that exports it."""
-    versions: dict[str, str]
-    """What the libraries' version functions answer."""
-    cpu_features: tuple[str, ...]
-    """The CPU features that ggml was compiled to use. Empty if it chooses its code at run time."""
-    backend_folder: Path | None = None
-    """Where the back ends are, if they are modules that ggml loads and not among `libraries`."""
+    folder: StrPath
+    include_dirs: Sequence[StrPath] = ()
+    """Folders of headers, or the root of llama.cpp's source. They come before the prefix's own."""
+    defines: Sequence[str] = ()
+    """Each is `NAME` or `NAME=VALUE`."""
 
-    @property
-    def version(self) -> str:
-        known = self.versions
-        ggml = f"ggml {known['ggml_version']}, commit {known['ggml_commit']}"
-        return f"{known['llama_version']} ({ggml})" if "llama_version" in known else ggml
+
+def headers_of(prefix: Prefix) -> Library:
+    """The headers that are bound, which include the rest, and the folders that those are in."""
+    folder = Path(prefix.folder).absolute()
+    given = [Path(each).absolute() for each in prefix.include_dirs]
+    source = _cmake_cache(folder).get("llama.cpp_SOURCE_DIR")
+    roots = [*given, Path(source) if source else folder]
+    inner = (root / name for root in roots for name in _HEADERS_IN_SOURCE)
+    folders = [*given, *filter(Path.is_dir, inner)]
+
+    def find(name: str) -> Path | None:
+        return next((each / name for each in folders if (each / name).is_file()), None)
+
+    if not find("llama.h"):
+        advice = _HOW_TO_MAKE_ONE
+        if source:
+            advice = f"{folder} was built from that source. If it has moved, name it with -I."
+        elif _library_folder(folder):
+            advice = "For a release that has only libraries, name its source with -I SOURCE."
+        raise BindgenError(f"Found no {roots[-1] / 'include/llama.h'}. {advice}")
+    return Library(list(filter(None, map(find, _HEADERS))), (), folders, prefix.defines)
 
 
 def find_headers(prefix: StrPath) -> list[Path]:
-    """The headers that are bound; they include the rest."""
-    include = Path(prefix).absolute() / "include"
-    if not (include / "llama.h").is_file():
-        raise BindgenError(f"Found no {include / 'llama.h'}. {_HOW_TO_MAKE_ONE}")
-    return [include / name for name in _HEADERS if (include / name).is_file()]
-
-
-def find_library(folder: Path, name: str) -> Path | None:
-    found = (
-        path
-        for glob in shared_libraries.library_patterns(name)
-        for path in sorted(folder.glob(glob))
-    )
-    return next((path for path in found if path.is_file()), None)
+    """The headers of an installation, which has them all in its `include/`."""
+    headers = [Path(each) for each in headers_of(Prefix(prefix)).headers]
+    if elsewhere := [
+        each for each in headers if each.parent != Path(prefix).absolute() / "include"
+    ]:
+        raise BindgenError(f"{elsewhere[0]} is not installed in {prefix}. {_HOW_TO_MAKE_ONE}")
+    return headers
 
 
 def find_libraries(prefix: StrPath) -> dict[str, Path]:
-    folders = [Path(prefix).absolute() / name for name in shared_libraries.LIBRARY_FOLDERS]
-    folder = next((each for each in folders if find_library(each, "llama")), folders[0])
+    root = Path(prefix).absolute()
+    cache = _cmake_cache(root)
+    folder = _library_folder(root) or root / ("bin" if cache else "lib")
     found = {name: path for name in _LIBRARIES if (path := find_library(folder, name))}
     missing = [name for name in _LIBRARIES if name not in (*found, *_OPTIONAL_LIBRARIES)]
+    is_static = cache.get("BUILD_SHARED_LIBS", "ON").upper() in ("OFF", "0", "FALSE", "NO", "N")
+    if is_static or (missing and any(root.glob("*/libllama.a"))):
+        raise BindgenError(
+            f"The llama.cpp in {root} is a static build, which Python cannot load. "
+            "Configure it with -DBUILD_SHARED_LIBS=ON, and build it again."
+        )
     if missing:
         names = ", ".join(shared_libraries.library_patterns(name)[0] for name in missing)
-        raise BindgenError(f"Found no {names} in {folder}. {_HOW_TO_MAKE_ONE}")
+        advice = f"Build them with `cmake --build {root}`." if cache else _HOW_TO_MAKE_ONE
+        raise BindgenError(f"Found no {names} in {folder}. {advice}")
     return found
 
 
-def _find_backend_folder(library_folder: Path) -> Path | None:
-    """Find ggml's back-end modules. CMake installs them in bin/, and packagers in other places."""
-    places = (".", "ggml", "ggml/*", "../bin", "../libexec")
-    found = (path for place in places for path in library_folder.glob(f"{place}/libggml-cpu*.so"))
-    return next((Path(os.path.normpath(path.parent)) for path in found), None)
-
-
-def read_headers(prefix: StrPath) -> Api:
-    """The model of a prefix's headers. Its libraries are not needed."""
-    return parse_headers(find_headers(prefix))
-
-
-def read_prefix(prefix: StrPath, own_headers: Sequence[Path] = ()) -> Binding:
+def read_prefix(prefix: Prefix, own_headers: Sequence[Path] = ()) -> Binding:
     """The model of a prefix, less the functions that its libraries lack.
 
     The functions of `own_headers` are the caller's to supply, and are all kept.
     """
-    headers, libraries = find_headers(prefix), find_libraries(prefix)
-    api = parse_headers([*headers, *own_headers])
-    of_prefix = [f for f in api.all(Function) if (headers[0].parent / f.location.file).is_file()]
-    backend_folder = _find_backend_folder(libraries["llama"].parent)
-    answer = json.loads(_probe(libraries, backend_folder, of_prefix))
-    absent = [each for each in of_prefix if each.name not in answer["exports"]]
-    _check_match(prefix, [each for each in absent if each.location.file == "llama.h"])
-    if not {"ggml_version", "ggml_commit"} <= answer["versions"].keys():
-        raise BindgenError(f"The llama.cpp in {prefix} is too old to tell its version; update it.")
-    api = api.without(absent, "no library exports it")
-    features = tuple(flag.removeprefix(_CPU_FLAG) for flag in answer["flags"])
-    if not (backend_folder and answer["modules"]):
-        return Binding(api, libraries, answer["exports"], answer["versions"], features)
-    libraries.pop("ggml-cpu", None)
-    # With a module for each kind of CPU, ggml picks one that fits, so no feature is required.
-    if any(backend_folder.glob("libggml-cpu-*.so")):
-        features = ()
-    return Binding(api, libraries, answer["exports"], answer["versions"], features, backend_folder)
+    library = headers_of(prefix)
+    library = replace(
+        library,
+        headers=[*library.headers, *own_headers],
+        libraries=list(find_libraries(prefix.folder).values()),
+    )
+    binding = read_library(library, [header.name for header in own_headers])
+    _check_match(prefix.folder, binding)
+    if not {"ggml_version", "ggml_commit"} <= binding.versions.keys():
+        raise BindgenError(
+            f"The llama.cpp in {prefix.folder} is too old to tell its version; update it."
+        )
+    return replace(binding, name="llama.cpp")
 
 
-def _check_match(prefix: StrPath, absent: list[Function]) -> None:
+def _library_folder(root: Path) -> Path | None:
+    folders = (root / name for name in _LIBRARY_FOLDERS)
+    return next((each for each in folders if find_library(each, "llama")), None)
+
+
+def _cmake_cache(folder: Path) -> dict[str, str]:
+    """The settings of a CMake build folder. Empty for any other folder."""
+    try:
+        text = (folder / "CMakeCache.txt").read_text("utf-8", "surrogateescape")
+    except OSError:
+        return {}
+    return dict(re.findall(r"^([\w.-]+):\w+=(.*)$", text, re.MULTILINE))
+
+
+def _check_match(folder: StrPath, binding: Binding) -> None:
     # llama.cpp sometimes declares a function or two that it does not define. If more are missing,
     # the libraries are of another version than the headers.
+    omissions = (each for each in binding.api.omissions if each.reason == NOT_EXPORTED)
+    absent = [each.name for each in omissions if each.location.file == "llama.h"]
     if len(absent) > 2:
-        names = ", ".join(each.name for each in absent[:3])
         raise BindgenError(
-            f"The libraries in {prefix} do not match its headers: they lack {len(absent)} "
-            f"functions of llama.h, such as {names}. Install one llama.cpp there, whole."
+            f"The libraries in {folder} do not match its headers: they lack {len(absent)} "
+            f"functions of llama.h, such as {', '.join(absent[:3])}. Use the headers and the "
+            "libraries of one version."
         )
-
-
-def _probe(
-    libraries: dict[str, Path], backend_folder: Path | None, functions: list[Function]
-) -> str:
-    getters = [each.name for each in functions if not each.signature.parameters]
-    question = {
-        "libraries": {name: str(path) for name, path in libraries.items()},
-        "backend_folder": backend_folder and str(backend_folder),
-        "functions": [each.name for each in functions],
-        "versions": VERSION_FUNCTIONS,
-        "flags": [name for name in getters if name.startswith(_CPU_FLAG)],
-    }
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("probe.py"))]
-    done = subprocess.run(command, input=json.dumps(question), capture_output=True, text=True)
-    if done.returncode == 0:
-        return done.stdout
-    why = done.stderr.strip() or f"loading them ended the process with status {done.returncode}"
-    if done.returncode == -signal.SIGILL:
-        why = "they were compiled for a CPU with instructions that this one lacks"
-    raise BindgenError(f"Cannot load the libraries in {libraries['llama'].parent}: {why}")

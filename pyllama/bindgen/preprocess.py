@@ -1,44 +1,24 @@
 """Headers in, top-level statements and macros out. pcpp does it, so no compiler is needed."""
 
-import platform
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import takewhile
+import copy
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from pcpp import Action, OutputDirective, Preprocessor
+from pcpp import Preprocessor
 
-from pyllama._support.system.machine import OS_MACRO
+from pyllama.bindgen import system
 from pyllama.bindgen.errors import BindgenError
+from pyllama.bindgen.includes import IncludePath
 from pyllama.bindgen.model import Location
-from pyllama.bindgen.scalars import POINTER_SIZE
+from pyllama.bindgen.statements import Statement, locate, split
 
-_PREDEFINED = (
-    "__GNUC__ 4",  # makes the headers spell out their deprecations
-    "__STDC_VERSION__ 201112",
-    f"UINTPTR_MAX {256**POINTER_SIZE - 1:#x}u",
-    f"SIZE_MAX {256**POINTER_SIZE - 1:#x}u",
-    *(f"INT{bits}_MAX {2 ** (bits - 1) - 1}" for bits in (8, 16, 32, 64)),
-    *(f"INT{bits}_MIN (-INT{bits}_MAX - 1)" for bits in (8, 16, 32, 64)),
-    *(f"UINT{bits}_MAX {2**bits - 1}{'u' * (bits > 16)}" for bits in (8, 16, 32, 64)),
-    "true 1",
-    "false 0",
-    "__restrict restrict",
-    "__restrict__ restrict",
-    f"{OS_MACRO} 1",
-    f"__{platform.machine().replace('arm64', 'aarch64')}__ 1",
-)
-
-
-@dataclass
-class Statement:
-    """A top-level declaration, with its `__attribute__`s taken out for the C parser's sake."""
-
-    location: Location
-    last_line: int = 0
-    tokens: list[tuple[int, str]] = field(default_factory=list)
-    attributes: list[str] = field(default_factory=list)
+_DEEPEST_INCLUDE = 60
+# In `#if`, an undefined macro counts as 0. But the C library or a compiler would probably have
+# defined a name of these kinds, and then 0 could choose the wrong branch.
+_PROBABLY_THE_SYSTEMS = re.compile(r"\w+_(MAX|MIN)(__)?|__SIZEOF_\w+")
 
 
 @dataclass(frozen=True)
@@ -54,108 +34,176 @@ class Source:
     statements: list[Statement]
     macros: list[Macro]
     lines: dict[str, list[str]]
-    """The text of every header that was read, by file name."""
+    """The text of every header that was read, by its name in a `Location`."""
 
 
-def preprocess(headers: Sequence[Path]) -> Source:
-    reader = _Reader(headers)
-    statements = list(_split(iter(reader.token, None)))
+def preprocess(
+    headers: Sequence[Path], include_dirs: Sequence[Path] = (), defines: Sequence[str] = ()
+) -> Source:
+    reader = _Reader(IncludePath(headers, include_dirs), defines)
+    statements = list(split(reader.read_all(headers)))
     return Source(statements, list(reader.header_macros()), reader.lines)
 
 
-def _locate(token: Any) -> Location:
-    return Location(Path(token.source).name, token.lineno)
+def _text(tokens: Sequence[Any]) -> str:
+    return "".join(token.value for token in tokens).strip()
+
+
+def _join_suffixes(tokens: list[Any]) -> list[Any]:
+    """pcpp's lexer reads `1ULL` as `1UL` and `L`, which it then cannot evaluate."""
+    joined: list[Any] = []
+    for token in tokens:
+        if joined and joined[-1].type == "CPP_INTEGER" and re.fullmatch("[uUlL]+", token.value):
+            joined[-1].value += token.value
+        else:
+            joined.append(token)
+    return joined
 
 
 class _Reader(Preprocessor):  # type: ignore[misc]
     """A preprocessor that raises wherever pcpp would print, or guess."""
 
-    def __init__(self, headers: Sequence[Path]) -> None:
+    def __init__(self, include_path: IncludePath, defines: Sequence[str]) -> None:
         super().__init__()
         self.lines: dict[str, list[str]] = {}
-        self._directive = Location(headers[0].name, 1)
-        for definition in _PREDEFINED:
+        self._include_path = include_path
+        self._open: list[Path] = []
+        self._directive = Location("-D", 1)
+        self._guess, self._guessed = 0, ""
+        # Without these, the output would depend on when and where it was generated.
+        self.macros.clear()
+        self.expand_filemacro = self.expand_linemacro = False
+        self.rewrite_paths: list[object] = []
+        for definition in (*system.predefined_macros(), "__has_include __has_include"):
             self.define(definition)
-        for header in headers:
-            self.add_path(str(header.parent))
-        self.parse("".join(f"#include <{header.name}>\n" for header in headers), "<pyllama>")
+        for definition in defines:
+            found = re.fullmatch(r"([A-Za-z_]\w*(?:\([\w\s,.]*\))?)(?:=(.*))?", definition)
+            if not found:
+                raise BindgenError(f"Cannot define {definition!r}. Write -D NAME or -D NAME=VALUE.")
+            self.define(f"{found[1]} {'1' if found[2] is None else found[2]}")
+
+    def tokenize(self, text: str) -> list[Any]:
+        return _join_suffixes(super().tokenize(text))
+
+    def group_lines(self, text: str, source: str) -> Iterator[list[Any]]:
+        return map(_join_suffixes, super().group_lines(text, source))
+
+    def expand_macros(self, tokens: Any, expanding_from: Sequence[str] = ()) -> Any:
+        # pcpp forgets which macros it is inside of when it expands an argument, and so would never
+        # finish `#define a f(a)`. It does heed the names that a token itself carries.
+        for token in tokens if expanding_from else ():
+            token.expanded_from = [*{*getattr(token, "expanded_from", ()), *expanding_from}]
+        return super().expand_macros(tokens, list(expanding_from))
+
+    def read_all(self, headers: Sequence[Path]) -> Iterator[Any]:
+        # The headers that were named get the shortest names, before any that they include.
+        names = [self._include_path.short_name(header) for header in headers]
+        for header, name in zip(headers, names, strict=True):
+            if name not in self.lines:
+                yield from self._read(header)
 
     def header_macros(self) -> Iterator[Macro]:
         for name, macro in self.macros.items():
-            if macro.source and _locate(macro).file in self.lines:
-                expansion = None
-                if macro.arglist is None:
-                    expanded = self.expand_macros(self.tokenize(name))
-                    expansion = "".join(token.value for token in expanded).strip()
-                yield Macro(name, _locate(macro), expansion)
+            if macro.source in self.lines:
+                yield Macro(name, locate(macro), self._expansion(name, macro))
 
-    def on_file_open(self, is_system_include: bool, includepath: str) -> TextIO:
-        path = Path(includepath)
-        self.lines[path.name] = path.read_text("utf-8", "replace").split("\n")
-        return path.open(encoding="utf-8-sig", errors="replace")
+    def _expansion(self, name: str, macro: Any) -> str | None:
+        if macro.arglist is not None:
+            return None
+        try:
+            return _text(self.expand_macros(self.tokenize(name)))
+        except BindgenError:
+            # It calls another macro wrongly, which is no error in C until someone uses it.
+            return _text(macro.value)
 
-    def on_directive_handle(self, directive: Any, toks: Any, *rest: Any) -> Any:
-        self._directive = _locate(directive)
-        return super().on_directive_handle(directive, toks, *rest)
+    def _read(self, path: Path) -> Iterator[Any]:
+        name = self._include_path.short_name(path)
+        if name in self.include_once:
+            return
+        if len(self._open) > _DEEPEST_INCLUDE:
+            raise BindgenError(f"{self._directive}: {name} includes itself. Give it a guard.")
+        try:
+            text = path.read_text("utf-8-sig", "replace")
+        except OSError as error:
+            raise BindgenError(f"Cannot read the header {path}: {error.strerror}.") from None
+        if "\0" in text:
+            raise BindgenError(f"{path} is not text. Name a C header, such as zlib.h.")
+        self.lines[name] = text.split("\n")
+        self._open.append(path)
+        try:
+            yield from self.parsegen(text + "\n", name, name)
+        except (IndexError, AttributeError):
+            # pcpp takes a directive's arguments for granted.
+            self.on_error(self._directive.file, self._directive.line, "this directive is malformed")
+        self._open.pop()
 
-    def on_include_not_found(self, malformed: bool, system: bool, folder: str, name: str) -> None:
-        if system:
-            raise OutputDirective(Action.IgnoreAndRemove)
-        raise BindgenError(f"{self._directive}: the included header {name} is missing")
+    def _find(self, spelled: str) -> tuple[str, Path | None]:
+        """The name in `<name>` or `"name"`, and the file, if there is one to read."""
+        if not (found := re.match(r'<([^>]+)>|"([^"]+)"', spelled)):
+            raise BindgenError(
+                f"{self._directive}: cannot include {spelled}, which is no file's name. "
+                "If it is a macro, define it with -D."
+            )
+        name = found[1] or found[2]
+        return name, self._include_path.find(name, self._open[-1].parent if found[2] else None)
 
-    def on_directive_unknown(self, directive: Any, toks: Any, *rest: Any) -> bool:
-        text = "".join(token.value for token in toks).strip()
-        about_warnings = directive.value == "warning" or text.startswith(("GCC ", "clang "))
-        if not about_warnings:
-            raise BindgenError(f"{_locate(directive)}: cannot honour #{directive.value} {text}")
-        return True
+    def include(self, tokens: Any, original_line: Any) -> Iterator[Any]:
+        name, path = self._find(_text(tokens))
+        if path:
+            yield from self._read(path)
+        elif system.is_system_header(name):
+            for definition in system.macros_of(name):
+                self.define(definition)
+        else:
+            raise BindgenError(
+                f"{self._directive}: the included header {name} is missing. "
+                "Name the folder that has it with -I."
+            )
+
+    def evalexpr(self, tokens: Any) -> Any:
+        """Evaluate an `#if`. If it has a macro that is not known, its value must not matter."""
+        tokens = self._answer_has_include(tokens)
+        results, self._guessed = [], ""
+        for self._guess in (0, 2**31 - 1):
+            results.append(super().evalexpr([copy.copy(token) for token in tokens]))
+            if not self._guessed:
+                break
+        if bool(results[0][0]) != bool(results[-1][0]):
+            raise BindgenError(
+                f"{self._directive}: {self._guessed} is not known, and decides this #if. "
+                f"Give its value with -D {self._guessed}=VALUE, or 0 if C would not define it."
+            )
+        return results[0]
+
+    def _answer_has_include(self, tokens: Any) -> Any:
+        def answer(call: re.Match[str]) -> str:
+            name, path = self._find(call[1])
+            return str(int(bool(path) or system.is_system_header(name)))
+
+        text, count = re.subn(r'__has_include\s*\(\s*(<.*?>|".*?")\s*\)', answer, _text(tokens))
+        return self.tokenize(text) if count else tokens
 
     def on_unknown_macro_in_expr(self, ident: str) -> int:
-        # In `#if`, an undefined macro counts as 0. But a compiler or a system header would probably
-        # have defined a name of these kinds, and then 0 could choose the wrong branch.
-        if ident.startswith("_") or ident.endswith(("_MAX", "_MIN")):
-            self.on_error(self._directive.file, self._directive.line, f"{ident} is not known")
-        return 0
+        if not _PROBABLY_THE_SYSTEMS.fullmatch(ident):
+            return 0
+        self._guessed = ident
+        return self._guess
+
+    def on_directive_handle(self, directive: Any, toks: Any, *rest: Any) -> Any:
+        self._directive = locate(directive)
+        return super().on_directive_handle(directive, toks, *rest)
+
+    def on_directive_unknown(self, directive: Any, toks: Any, *rest: Any) -> bool | None:
+        if directive.value == "pragma":
+            return None  # This passes it on, so that `split` meets it between the right statements.
+        if directive.value in ("warning", "line", "ident"):
+            return True
+        what = "the header says" if directive.value == "error" else "cannot honour"
+        raise BindgenError(
+            f"{locate(directive)}: {what} #{directive.value} {_text(toks)}. It may want a macro "
+            "(-D), or another header to be named before it or in its place."
+        )
 
     def on_error(self, file: str, line: int, msg: str) -> None:
-        raise BindgenError(f"{Path(file).name}:{line}: {msg}")
-
-
-def _split(tokens: Iterable[Any]) -> Iterator[Statement]:
-    """Group tokens into top-level statements, which end at a `;` or with a function's body."""
-    stream = iter(tokens)
-    statement, depth, is_body, previous = None, 0, False, ""
-    for token in stream:
-        text = token.value
-        if not text.strip():
-            if statement:
-                statement.tokens.append((token.lineno, " "))
-            continue
-        statement = statement or Statement(_locate(token))
-        if text == "__attribute__":
-            statement.attributes.append(_take_attribute(stream))
-            continue
-        statement.tokens.append((token.lineno, text))
-        if text == "{" and depth == 0:
-            is_body = previous == ")"
-        depth += (text == "{") - (text == "}")
-        previous = text
-        if depth == 0 and (text == ";" or (text == "}" and is_body)):
-            statement.last_line = token.lineno
-            yield statement
-            statement, is_body = None, False
-    if statement:
-        raise BindgenError(f"{statement.location}: this declaration never ends")
-
-
-def _take_attribute(stream: Iterator[Any]) -> str:
-    """Consume the `((...))` after `__attribute__`, and return the text inside the parentheses."""
-    depth = 0
-
-    def is_inside(token: Any) -> bool:
-        nonlocal depth
-        depth += (token.value == "(") - (token.value == ")")
-        return depth > 0 or str(token.value) != ")"
-
-    text = "".join(token.value for token in takewhile(is_inside, stream))
-    return text.strip()[1:].strip()[1:-1].strip()
+        where = Location(file, line) if file in self.lines else self._directive
+        raise BindgenError(f"{where}: {msg}. Correct the header, or the macros given with -D.")

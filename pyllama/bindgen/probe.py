@@ -1,60 +1,64 @@
-"""A script that loads llama.cpp's libraries and says what they hold, in JSON.
+"""A script that loads libraries and says what they hold, in JSON. `exports.py` runs it.
 
-It has a process of its own because another llama.cpp may be loaded in the caller's, and because a
-library for a better CPU crashes as it loads.
+It has a process of its own because another version of a library may be loaded in the caller's, and
+because a library for a better CPU crashes as it loads.
 """
 
 import ctypes
 import json
 import os
 import sys
+from typing import Any
 
 
-def load_cpu_module(ggml: ctypes.CDLL, folder: str | None) -> ctypes.CDLL:
-    """Have ggml load its back ends, and return the module that it chose for this CPU."""
-    if folder is None:
-        sys.exit("ggml loads its back ends at run time, and the prefix has no libggml-cpu*.so")
-    ggml.ggml_backend_load_all_from_path(os.fsencode(folder))
+def load_all(paths: dict[str, str]) -> dict[str, ctypes.CDLL]:
+    """Load the libraries in an order that works: one may need another to be loaded first."""
+    loaded: dict[str, ctypes.CDLL] = {}
+    while waiting := [name for name in paths if name not in loaded]:
+        errors = []
+        for name in waiting:
+            try:
+                loaded[name] = ctypes.CDLL(paths[name])
+            except OSError as error:
+                errors.append(str(error))
+        if len(errors) == len(waiting):
+            sys.exit(errors[0])
+    return loaded
+
+
+def file_of(function: Any) -> str:
     # `dladdr` names the file that an address lies in, as the first of four words in `info`.
-    ggml.ggml_backend_reg_by_name.restype = ctypes.c_void_p
-    registration, info = ggml.ggml_backend_reg_by_name(b"CPU"), (ctypes.c_char_p * 4)()
-    if not registration or not ctypes.CDLL(None).dladdr(ctypes.c_void_p(registration), info):
-        sys.exit(f"no back end in {folder} loads on this CPU")
-    return ctypes.CDLL(os.fsdecode(info[0] or b""))
+    info = (ctypes.c_char_p * 4)()
+    ctypes.CDLL(None).dladdr(function, info)
+    return os.fsdecode(info[0] or b"")
 
 
 def main() -> None:
     question = json.load(sys.stdin)
-    # A back end may print as it loads. So the answer gets the real standard output to itself, and
+    # A library may print as it loads. So the answer gets the real standard output to itself, and
     # all else goes to standard error.
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    try:
-        libraries = {name: ctypes.CDLL(path) for name, path in question["libraries"].items()}
-    except OSError as error:
-        sys.exit(str(error))
-    ggml = libraries["ggml"]
-    has_modules = hasattr(ggml, "ggml_backend_load") and not hasattr(ggml, "ggml_backend_cpu_reg")
-    if has_modules:
-        libraries["ggml-cpu"] = load_cpu_module(ggml, question["backend_folder"])
-    exports = {}
-    for function in question["functions"]:
-        for name, library in libraries.items():
-            if hasattr(library, function):
-                exports[function] = name
-                break
-
-    def call(function: str, result: type) -> object:
-        pointer = libraries[exports[function]][function]
-        pointer.restype = result
-        value = pointer()
-        return value.decode() if isinstance(value, bytes) else value
-
-    versions = {f: call(f, ctypes.c_char_p) for f in question["versions"] if f in exports}
-    flags = [f for f in question["flags"] if f in exports and call(f, ctypes.c_int)]
+    libraries = load_all(question["libraries"])
+    if plugin := question["plugin"]:
+        scope = {"_ctypes": ctypes, "_os": os, "_ADVICE": ""}
+        exec(plugin["code"], scope)
+        load: Any = scope["_load_plugin"]
+        try:
+            libraries[plugin["name"]] = load(libraries[plugin["host"]], plugin["subfolder"])
+        except ImportError as error:
+            sys.exit(str(error))
+    files = {
+        name: {f: file_of(library[f]) for f in question["functions"] if hasattr(library, f)}
+        for name, library in libraries.items()
+    }
+    results = {}
+    for function, result_type in question["calls"].items():
+        if home := next((each for each in libraries.values() if hasattr(each, function)), None):
+            value = ctypes.CFUNCTYPE(getattr(ctypes, result_type))((function, home))()
+            results[function] = value.decode() if isinstance(value, bytes) else value
     with answer:
-        found = {"exports": exports, "versions": versions, "flags": flags, "modules": has_modules}
-        json.dump(found, answer)
+        json.dump({"files": files, "results": results}, answer)
 
 
 if __name__ == "__main__":

@@ -14,15 +14,28 @@ from pyllama.bindgen.model import (
     Tag,
     Typedef,
 )
-from pyllama.bindgen.scalars import FLOATING
+from pyllama.bindgen.scalars import CTYPES_NAMES, FLOATING
+
+# The ctypes module needs these for itself, after it has begun to define C's names.
+_RESERVED = {"CFUNCTYPE", "POINTER", "TYPE_CHECKING", "c_char_p", "c_void_p", "c_wchar_p"}
+_RESERVED |= {*CTYPES_NAMES.values(), "_function", "_callback", "_ctypes", "_Structure", "_Opaque"}
 
 
 def identifier(name: str) -> str:
-    return f"{name}_" if keyword.iskeyword(name) else name
+    return f"{name}_" if keyword.iskeyword(name) or name in _RESERVED else name
 
 
 def parameter_names(signature: Signature) -> list[str]:
-    return [identifier(each.name or f"arg{i}") for i, each in enumerate(signature.parameters)]
+    names = [identifier(each.name or "") for each in signature.parameters]
+    # A parameter may have no name, or one that is made up here for another.
+    taken = {*names, "self", *["args"] * signature.variadic}
+    for position, name in enumerate(names):
+        if not name or name == "self" or (name == "args" and signature.variadic):
+            name = name or f"arg{position}"
+            while name in taken:
+                name += "_"
+            names[position] = name
+    return names
 
 
 def simple_pointer(target: CType) -> str | None:
@@ -32,6 +45,8 @@ def simple_pointer(target: CType) -> str | None:
             return "c_void_p"
         case Builtin("char", const=True):
             return "c_char_p"
+        case Builtin("wchar_t", const=True):
+            return "c_wchar_p"
     return None
 
 
@@ -43,7 +58,7 @@ def python_type(ctype: CType) -> str | None:
         case Builtin(name) if name in FLOATING:
             return "float"
         case Builtin(name):
-            return {"bool": "bool", "char": "bytes"}.get(name, "int")
+            return {"bool": "bool", "char": "bytes", "wchar_t": "str"}.get(name, "int")
         case Tag("enum"):
             return "int"
     return None

@@ -7,6 +7,7 @@ CTYPES_NAMES = {
     "char": "c_char",
     "signed char": "c_byte",
     "unsigned char": "c_ubyte",
+    "wchar_t": "c_wchar",
     "short": "c_short",
     "unsigned short": "c_ushort",
     "int": "c_int",
@@ -27,7 +28,7 @@ CTYPES_NAMES = {
 }
 FLOATING = frozenset({"float", "double", "long double"})
 
-# The system's headers are not read, so the parser is told of their typedefs.
+# ctypes and CFFI know these by name. `system.py` has the system's other typedefs.
 STANDARD_TYPEDEFS = ("bool", "FILE", *(name for name in CTYPES_NAMES if name.endswith("_t")))
 
 POINTER_SIZE = ctypes.sizeof(ctypes.c_void_p)

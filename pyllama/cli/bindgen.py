@@ -1,6 +1,7 @@
 """`pyllama bindgen`. The generator is imported late, so that other commands start sooner."""
 
 import json
+import os
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -26,11 +27,64 @@ def _report(omissions: Iterable[object], title: str = "not bound") -> None:
         click.echo(f"{title}: {omission}", err=True)
 
 
-@click.group(cls=Group, invoke_without_command=True)
+class _Bindgen(Group):
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        """Read `--header a b` as `--header a --header b`, since click's options take one value."""
+        spelled: list[str] = []
+        option = ""
+        for word in args:
+            if word.startswith("-"):
+                option = word.partition("=")[0]
+            elif option in ("--header", "--library") and spelled[-1] != option:
+                spelled.append(option)
+            spelled.append(word)
+        return super().parse_args(context, spelled)
+
+
+def _default_prefix() -> Path:
+    if named := os.environ.get("LLAMA_CPP_PREFIX"):
+        return Path(named).expanduser()
+    try:
+        from pyllama.raw import build
+    except ImportError as error:
+        raise click.ClickException(
+            f"Name what to bind, with --header and --library, --prefix or LLAMA_CPP_PREFIX. {error}"
+        ) from None
+    return build.prefix
+
+
+@click.group(cls=_Bindgen, invoke_without_command=True)
 @click.option(
     "--prefix",
     type=_PREFIX,
-    help="A folder with llama.cpp's include/ and lib/.  [default: the one that pyllama uses]",
+    help="A llama.cpp: installed, a CMake build folder, or a release with -I SOURCE.  "
+    "[default: LLAMA_CPP_PREFIX, or the one that pyllama uses]",
+)
+@click.option(
+    "--header",
+    "headers",
+    multiple=True,
+    metavar="FILE...",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="The headers of any C library, in place of --prefix.",
+)
+@click.option(
+    "--library",
+    "libraries",
+    multiple=True,
+    metavar="FILE...",
+    help="Its shared libraries: paths, or names such as z and libz.so.1.",
+)
+@click.option(
+    "-I",
+    "include_dirs",
+    multiple=True,
+    metavar="DIR",
+    type=_PREFIX,
+    help="A folder of included headers. May be repeated.",
+)
+@click.option(
+    "-D", "defines", multiple=True, metavar="NAME[=VALUE]", help="A macro. May be repeated."
 )
 @click.option(
     "--backend",
@@ -49,45 +103,61 @@ def _report(omissions: Iterable[object], title: str = "not bound") -> None:
 def bindgen(
     context: click.Context,
     prefix: Path | None,
+    headers: tuple[Path, ...],
+    libraries: tuple[str, ...],
+    include_dirs: tuple[Path, ...],
+    defines: tuple[str, ...],
     backend: Literal["ctypes", "cffi", "pyi"],
     checked: bool,
     output: TextIO,
 ) -> None:
-    """Generate a binding from llama.cpp's headers.
+    """Generate a binding from the headers of llama.cpp, or of any C library.
 
     Whatever cannot be bound is listed on standard error, with its file and line.
     """
     if context.invoked_subcommand:
-        for name in context.params:
-            if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
-                raise click.UsageError(f"--{name} would be ignored before diff; see diff --help")
+        for option in context.command.params:
+            if context.get_parameter_source(option.name or "") is not ParameterSource.DEFAULT:
+                name = max(option.opts, key=len)
+                raise click.UsageError(f"{name} would be ignored before diff; see diff --help")
         return
     if checked and backend != "ctypes":
         raise click.UsageError("--checked needs --backend ctypes; for CFFI, import pyllama.checked")
-    from pyllama.bindgen import generate
+    if prefix and (headers or libraries):
+        raise click.UsageError("give either --prefix, or --header and --library")
+    if bool(headers) != bool(libraries):
+        raise click.UsageError("--header and --library go together; give both")
+    from pyllama.bindgen import Library, Prefix, generate
 
-    if prefix is None:
-        from pyllama.raw import build
-
-        prefix = build.prefix
-    generated = generate(prefix, backend, checked=checked)
+    source = (
+        Library(headers, libraries, include_dirs, defines)
+        if headers
+        else Prefix(prefix or _default_prefix(), include_dirs, defines)
+    )
+    generated = generate(source, backend, checked=checked)
     output.write(generated.text)
     _report(generated.omissions)
     _report(generated.unchecked, "not checked")
 
 
 @bindgen.command()
-@click.argument("old", type=_PREFIX)
-@click.argument("new", type=_PREFIX)
+@click.argument("old", type=click.Path(exists=True, path_type=Path))
+@click.argument("new", type=click.Path(exists=True, path_type=Path))
 @click.option("--json", "as_json", is_flag=True, help="Write JSON.")
 @click.option("--check", is_flag=True, help="Exit with status 1 if a change breaks the ABI.")
 @_output
 def diff(old: Path, new: Path, as_json: bool, check: bool, output: TextIO) -> None:
-    """List what changed between the headers of two prefixes."""
+    """List what changed between two versions of llama.cpp, or of any header.
+
+    Each is a prefix, a build folder, a source folder, or a header's file.
+    """
     from pyllama import bindgen as generator
     from pyllama.bindgen.emit_checks import unchecked_types
 
-    before, after = generator.read_headers(old), generator.read_headers(new)
+    before, after = (
+        generator.read_headers(generator.Library([path]) if path.is_file() else path)
+        for path in (old, new)
+    )
     changes = generator.diff(before, after)
     omissions = {each.name: each for each in before.omissions + after.omissions}.values()
     breaking = sum(change.breaks_abi for change in changes)

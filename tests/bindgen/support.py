@@ -9,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 from pyllama._support.system import shared_libraries
+from pyllama.bindgen import Library
 from pyllama.bindgen.model import Constant, Enum, Record
 from pyllama.bindgen.prefix import find_headers
 from tests.components import missing, require_program
@@ -48,17 +49,20 @@ def make_prefix(folder, header, source=None, version="0.1"):
     return folder
 
 
-def compile_c(prefix, code, output, *flags):
-    system = ["stdbool.h", "stddef.h", "stdint.h", "stdio.h"]
-    headers = system + [path.name for path in find_headers(prefix)]
+def compile_c(source, code, output, *flags):
+    """Compile `code` after the headers of `source`, which is a prefix or a `Library`."""
+    if not isinstance(source, Library):
+        source = Library(find_headers(source), include_dirs=[source / "include"])
+    headers = ["limits.h", "stdbool.h", "stddef.h", "stdint.h", "stdio.h", *source.headers]
     code = "".join(f"#include <{name}>\n" for name in headers) + code
-    command = [require_program("cc"), "-w", f"-I{prefix}/include", *flags, "-o", output, "-xc", "-"]
+    flags += (*(f"-I{each}" for each in source.include_dirs), *(f"-D{d}" for d in source.defines))
+    command = [require_program("cc"), "-w", *flags, "-o", output, "-xc", "-"]
     return subprocess.run(command, input=code, text=True, check=True)
 
 
 def run_bare(module, script, *arguments, **environment):
-    """Run `script` after `import llama`, in a Python that has the standard library alone."""
-    head = f"import sys; sys.path.insert(0, {str(module.parent)!r}); import llama\n"
+    """Run `script` after importing `module`, in a Python that has the standard library alone."""
+    head = f"import sys; sys.path.insert(0, {str(module.parent)!r}); import {module.stem}\n"
     command = [sys.executable, "-I", "-S", "-c", head + textwrap.dedent(script), *arguments]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
@@ -84,7 +88,7 @@ def questions(api):
     return asked + [["value", each.name, None] for each in constants if type(each.value) is int]
 
 
-def compilers_answers(prefix, asked, folder):
+def compilers_answers(source, asked, folder):
     expressions = {
         "sizeof": "sizeof({0})",
         "offsetof": "offsetof({0}, {1})",
@@ -97,23 +101,26 @@ def compilers_answers(prefix, asked, folder):
                               : printf("%llu\\n", (unsigned long long) x)
         int main(void) {{ {shown} }}
     """
-    compile_c(prefix, program, folder / "answers")
+    compile_c(source, program, folder / "answers")
     return _by_question(asked, map(int, subprocess.check_output([folder / "answers"]).split()))
 
 
 def ctypes_answers(module, asked):
     script = """
         import ctypes, json
-        for what, name, field in json.loads(sys.argv[1]):
-            thing = getattr(llama, name.replace(" ", "_"), None)
-            if thing is None:
-                thing = getattr(llama, name.split()[-1])
+        names = vars(sys.modules[sys.argv[1]])
+        with open(sys.argv[2]) as file:
+            asked = json.load(file)
+        for what, name, field in asked:
+            spellings = name.replace(" ", "_"), name.split()[-1], name + "_"
+            thing = next(names[each] for each in spellings if each in names)
             if field:
                 print(getattr(getattr(thing, field), "offset" if what == "offsetof" else "size"))
             else:
                 print(ctypes.sizeof(thing) if what == "sizeof" else thing)
     """
-    printed = output_of(run_bare(module, script, json.dumps(asked)))
+    module.with_suffix(".json").write_text(json.dumps(asked))
+    printed = output_of(run_bare(module, script, module.stem, module.with_suffix(".json")))
     return _by_question(asked, map(int, printed.split()))
 
 

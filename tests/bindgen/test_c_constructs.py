@@ -1,4 +1,4 @@
-"""C that llama.cpp's headers may come to use: it is bound rightly, or reported with its place."""
+"""The C that headers use: it is bound rightly, or reported with its place."""
 
 import cffi
 import pytest
@@ -8,6 +8,9 @@ from pyllama.bindgen.model import Constant, Function, Record
 from tests.bindgen import support
 
 HEADER = r"""
+    #include <stdarg.h>
+    #include <sys/time.h>
+    #include <wchar.h>
     #define SHIFTED (1u << 31)
     #define WRAPPED (~0u)
     #define HUGE_ONE ((size_t) -1)
@@ -22,6 +25,27 @@ HEADER = r"""
     #define LEAST INT32_MIN
     #define RATIO 0.1f
     #define TEXT "a\"b" "c"
+    #define ESCAPES "\e\1\x41"
+    #define TEXT_SIZE sizeof(TEXT)
+    #define SAME(x) x
+    #define echo SAME(echo)
+    #if ULLONG_MAX > 0xFFFFFFFFULL && !(defined(OUR_MAX) && OUR_MAX > 1)
+    #define WIDE UINT64_C(1) << 40
+    #endif
+    #if _MSC_VER >= 1400 || __has_include(<absent.h>) || !__has_include(<stdio.h>)
+    #error the wrong branch
+    #endif
+    enum flags { FIRST = 1, LAST = 1u << 31 };
+    #define FIRST FIRST
+    typedef struct { int value; } cell, * cell_pointer;
+    typedef struct { char c; } __reserved;
+    struct holder { __reserved inner; struct timeval when; wchar_t letter; };
+    #define NO_CELL ((cell_pointer) -1)
+    enum flags echo(enum flags value) __attribute__((__nothrow__, warning("(odd)")));
+    int type();
+    int value_of(cell_pointer self, int, int arg1);
+    size_t width(const wchar_t * text);
+    int format_list(char * out, const char * pattern, va_list rest);
     enum { LOOSE = 3, LOOSER };
     typedef enum { RED = -1, GREEN, BLUE = GREEN + LOOSER } colour;
     typedef struct { short x; long unsigned int y; } pair;
@@ -46,6 +70,11 @@ HEADER = r"""
 """
 SOURCE = """
     #include <stdarg.h>
+    enum flags echo(enum flags value) { return value; }
+    int type() { return 7; }
+    int value_of(cell_pointer c, int a, int b) { return c == NO_CELL ? -1 : c->value + a + b; }
+    size_t width(const wchar_t * text) { return wcslen(text); }
+    int format_list(char * out, const char * p, va_list rest) { return vsprintf(out, p, rest); }
     pair swap(pair p) { return (pair) {p.y, p.x}; }
     union word next_word(union word w) { w.whole++; return w; }
     int64_t bits_of(union number n) { return n.whole; }
@@ -65,8 +94,9 @@ def varied(tmp_path_factory):
 
 def test_sizes_offsets_and_values_are_the_compilers(varied):
     api = bindgen.read_headers(varied)
-    assert api.omissions == ()
+    assert [each.name for each in api.omissions] == ["SAME"]
     asked = support.questions(api)
+    assert ["value", "WIDE", None] in asked
     truth = support.compilers_answers(varied, asked, varied)
     assert support.ctypes_answers(varied / "llama.py", asked) == truth
     ffi = cffi.FFI()
@@ -84,14 +114,20 @@ def test_calls_work(varied):
         out = ctypes.create_string_buffer(20)
         llama.format(out, b"%d %s", 7, b"up")
         assert out.value == b"7 up"
+        assert llama.echo(llama.LAST) == llama.LAST
+        assert llama.type() == 7
+        assert llama.value_of(llama.cell(3), 2, 1) == 6
+        assert llama.value_of(llama.NO_CELL, 0, 0) == -1
+        assert llama.width("ça") == 2
+        assert list(llama.ESCAPES) == [27, 1, 65]
         assert (llama.RATIO, llama.TEXT) == (ctypes.c_float(0.1).value, b'a"bc')
     """
     support.output_of(support.run_bare(varied / "llama.py", script))
 
 
 def test_what_ctypes_would_call_wrongly_is_reported(varied):
-    assert [each.name for each in bindgen.generate(varied, "ctypes").omissions] == ["bits_of"]
-    assert bindgen.generate(varied, "cffi").omissions == ()
+    by_ctypes, by_cffi = (set(bindgen.generate(varied, b).omissions) for b in ("ctypes", "cffi"))
+    assert [each.name for each in by_ctypes - by_cffi] == ["bits_of"]
 
 
 def test_the_stubs_are_python(varied):
@@ -111,7 +147,13 @@ def test_the_stubs_are_python(varied):
         "static inline int odd(void) { return 1; }",
         "float _Complex odd(void);",
         "__int128 odd(void);",
-        "int odd();",
+        '_Pragma("pack(push, 1)") struct odd { char a; int b; }; _Pragma("pack(pop)")',
+        'int odd(void) __asm__("other");',
+        "static inline int odd(void) { return ({ __typeof__(1) x = 1; x; }); }",
+        "struct odd { va_list rest; };",
+        "void odd(pthread_mutex_t by_value);",
+        "#define odd before",
+        "#define odd __LINE__",
         "extern int odd;",
         "#define odd(x) x",
         "#define odd some_call(1)",
@@ -133,9 +175,27 @@ def test_what_needs_an_unbound_type_is_reported_too(read):
         void by_value(struct odd v);
         typedef struct { int flag : 1; } nameless;
         void through_typedef(nameless * p);
+        typedef struct __attribute__((aligned(64))) state { char bytes[64]; } state;
+        void aligned(state * p);
     """)
-    assert [each.name for each in api.all(Function)] == ["by_pointer"]
-    assert [each.location.line for each in api.omissions] == [1, 3, 4, 5]
+    assert [each.name for each in api.all(Function)] == ["by_pointer", "through_typedef", "aligned"]
+    assert [each.location.line for each in api.omissions] == [1, 3, 4, 6]
+
+
+def test_pragma_pack_costs_only_the_structs_under_it(read):
+    api = read("""
+        struct before { char a; int b; };
+        #pragma pack(push, 2)
+        struct pushed { char a; int b; };
+        #pragma pack(push)
+        #pragma pack()
+        struct reset { char a; int b; };
+        #pragma pack(pop)
+        struct restored { char a; int b; };
+        #pragma pack(pop)
+        struct after { char a; int b; };
+    """)
+    assert [each.name for each in api.all(Record) if each.fields is None] == ["pushed", "restored"]
 
 
 @pytest.mark.parametrize(
@@ -144,10 +204,17 @@ def test_what_needs_an_unbound_type_is_reported_too(read):
         "int broken(int a, );",
         "void unknown(mystery_t * value);",
         "mystery_t unknown(void);",
-        "#pragma pack(1)",
+        "#pragma scalar_storage_order big-endian",
+        "#include <absent.h>",
+        "#include UNDEFINED",
+        '#include "llama.h"',
+        "#ifdef",
+        "#if 1 +\n#endif",
+        "#if 1",
+        "namespace cpp { class thing; }",
         '#include "absent.h"',
         "#error not for this platform",
-        "#if LONG_MAX > 5\n#endif",
+        "#if IOV_MAX > 5\n#endif",
         "struct open {",
     ],
 )

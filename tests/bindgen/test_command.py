@@ -31,8 +31,17 @@ def test_writes_the_file_and_reports_the_rest(tmp_path, backend):
     assert (tmp_path / "out").read_text() == generator.generate(prefix, backend).text
 
 
-def test_the_default_prefix_is_pyllamas_own(ctypes_module):
+def test_the_default_prefix_is_pyllamas_own(ctypes_module, monkeypatch):
+    monkeypatch.delenv("LLAMA_CPP_PREFIX", raising=False)
     assert invoke().stdout == ctypes_module.read_text("utf-8")
+
+
+def test_the_environment_names_the_prefix_unless_the_option_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_CPP_PREFIX", str(make_prefix(tmp_path / "a", HEADER, SOURCE)))
+    assert "def present(" in invoke().stdout
+    other = invoke("--prefix", make_prefix(tmp_path / "b", "", "")).stdout
+    assert "def ggml_version(" in other
+    assert "def present(" not in other
 
 
 def test_needs_neither_the_native_module_nor_a_compiler(tmp_path):
@@ -82,6 +91,13 @@ def test_a_bad_prefix_is_one_message_and_spares_the_old_file(tmp_path, prepare, 
 def test_an_unknown_backend_is_a_value_error(tmp_path):
     with pytest.raises(ValueError, match="ctypes, cffi, pyi"):
         generator.generate(tmp_path, "swig")
+
+
+def test_diff_takes_two_headers(tmp_path):
+    (tmp_path / "old.h").write_text("int f(int a);")
+    (tmp_path / "new.h").write_text("int f(long a);")
+    result = invoke("diff", tmp_path / "old.h", tmp_path / "new.h", "--check")
+    assert (result.exit_code, result.stdout.split(" (")[0]) == (1, "changed function f")
 
 
 def test_diff_as_text_and_json(tmp_path):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from pyllama import bindgen
-from tests.bindgen import test_c_constructs
+from tests.bindgen import test_c_constructs, test_other_libraries
 from tests.bindgen.support import make_prefix, output_of, run_bare
 from tests.components import require_module
 
@@ -121,6 +121,21 @@ def test_unusual_c_gets_valid_types(errors_in, tmp_path):
     prefix = make_prefix(tmp_path, test_c_constructs.HEADER, test_c_constructs.SOURCE)
     (prefix / "llama.py").write_text(bindgen.generate(prefix, "ctypes").text)
     assert errors_in(prefix) == []
+
+
+def test_sqlite3_and_zlib_get_valid_types(errors_in, tmp_path):
+    for name in test_other_libraries.LIBRARIES:
+        library = test_other_libraries.library_of(name)
+        (tmp_path / f"{name}.py").write_text(bindgen.generate(library, "ctypes").text, "utf-8")
+    program = """if True:
+        import sqlite
+        db, statement = sqlite.sqlite3_p(), sqlite.sqlite3_stmt_p()
+        sqlite.sqlite3_bind_text(statement, 1, b"a", 1, sqlite.SQLITE_TRANSIENT)
+        sqlite.sqlite3_exec(db, b"", sqlite.sqlite3_exec_callback(lambda *_: 0), None, None)
+        sqlite.sqlite3_step(db)
+    """
+    (tmp_path / "program.py").write_text(program)
+    assert errors_in(tmp_path) == [("program", "6", "arg-type")]
 
 
 def test_the_types_import_nothing(ctypes_module):

@@ -3,7 +3,7 @@
 import pytest
 
 from pyllama.raw import build
-from tests.install.support import Installation, commit_working_tree, refusal, run
+from tests.install.support import CHECKOUT, Installation, commit_working_tree, refusal, run
 
 pytestmark = pytest.mark.install
 
@@ -37,6 +37,13 @@ def test_it_generates_and_checks_a_binding_for_the_users_llama_cpp(pure):
     options = ("--prefix", build.prefix, "--backend", "ctypes", "--checked", "-o", "llama.py")
     run(pure.python, "-m", "pyllama", "bindgen", *options, cwd=pure.folder)
     assert run(pure.python, "-c", NOT_POSIX + USE, cwd=pure.folder) == "WrongThreadError\n"
+
+
+@pytest.mark.parametrize("name", ["ctypes_handle.py", "generate_ctypes.py"])
+def test_the_ctypes_examples_run(pure, name, f16_path, reference):
+    command = pure.python, CHECKOUT / "examples" / name, f16_path
+    printed = run(*command, cwd=pure.folder, LLAMA_CPP_PREFIX=build.prefix)
+    assert printed == reference["continuations"][0]["greedy_text"] + "\n"
 
 
 @pytest.mark.parametrize(
