@@ -20,7 +20,7 @@ def emit_pyi(api: c.Api) -> str:
     lines = [files("pyllama.bindgen").joinpath("templates/stubs.txt").read_text("utf-8")]
     for record in api.all(c.Record):
         lines += stubs.record(record)
-    lines.append("class Lib:")
+    lines += ["class Lib:", *docstring("The library's functions and constants.", _INDENT)]
     for declaration in api.declarations:
         match declaration:
             case c.Function():

@@ -26,6 +26,7 @@ from pyllama.bindgen.errors import BindgenError, InexpressibleError
 from pyllama.bindgen.evaluate import Integer, Value, convert, evaluate, integer
 from pyllama.bindgen.preprocess import Macro, Source, preprocess
 from pyllama.bindgen.statements import Statement
+from pyllama.bindgen.syntax_errors import explain
 
 # These change neither a layout nor a calling convention.
 _HARMLESS = """
@@ -69,21 +70,7 @@ def _parse_statements(statements: list[Statement]) -> list[Any]:
     try:
         return _parse("".join(text), system.TYPEDEFS)
     except ParseError as error:
-        raise BindgenError(_explain(str(error), statements)) from None
-
-
-def _explain(error: str, statements: list[Statement]) -> str:
-    found = re.match(r"(\d+)(?::(\d+))?[:\d]* ?(.*)", error)
-    statement = statements[int(found[1]) if found else -1]
-    where = replace(statement.location, line=int((found and found[2]) or statement.location.line))
-    text = " ".join(
-        "".join(token for line, token in statement.tokens if line == where.line).split()
-    )
-    return (
-        f"{where}: not C that the generator can parse ({found[3] if found else error}) in "
-        f"`{text[:120]}`. If a type there is unknown, name the header that declares it before this "
-        "one. If a word is a compiler's extension, remove it with -D WORD=. C++ cannot be bound."
-    )
+        raise BindgenError(explain(str(error), statements)) from None
 
 
 def _plain(value: Value) -> int | float | bytes | c.Address:

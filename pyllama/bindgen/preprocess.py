@@ -128,6 +128,8 @@ class _Reader(Preprocessor):  # type: ignore[misc]
             raise BindgenError(f"Cannot read the header {path}: {error.strerror}.") from None
         if "\0" in text:
             raise BindgenError(f"{path} is not text. Name a C header, such as zlib.h.")
+        # pcpp would end a line at a form feed, with which GNU's headers divide their sections.
+        text = re.sub("[\f\v\x1c-\x1e\x85\u2028\u2029]", " ", text)
         self.lines[name] = text.split("\n")
         self._open.append(path)
         try:

@@ -67,7 +67,14 @@ _ON_LINUX_64 = {
     "unsigned long": "dev_t ino_t ino64_t rlim_t nfds_t pthread_t",
     "int": "clockid_t key_t pthread_once_t",
     "unsigned int": "mode_t wint_t pthread_key_t",
-    "unsigned short": "sa_family_t",
+    "unsigned short": "sa_family_t __le16 __be16",
+    "uint32_t": "__le32 __be32",
+    "uint64_t": "__le64 __be64",
+}
+_OF_THE_KERNEL = {
+    f"__{sign}{bits}": f"{'u' * (sign == 'u')}int{bits}_t"
+    for sign in "su"
+    for bits in (8, 16, 32, 64)
 }
 _IN_GLIBC_64 = {
     "long": "int_fast16_t int_fast32_t",
@@ -77,7 +84,7 @@ _ON_MACOS = {"int64_t": "off_t", "long": "time_t", "uint16_t": "mode_t"}
 
 SCALAR_TYPEDEFS = _typedefs(_EVERYWHERE)
 """The integer type that each of the system's typedefs stands for on this platform."""
-SCALAR_TYPEDEFS |= _typedefs(_ON_LINUX_64) if _IS_LINUX_64 else {}
+SCALAR_TYPEDEFS |= _typedefs(_ON_LINUX_64) | _OF_THE_KERNEL if _IS_LINUX_64 else {}
 SCALAR_TYPEDEFS |= _typedefs(_IN_GLIBC_64) if _IS_LINUX_64 and _LIBC == "glibc" else {}
 SCALAR_TYPEDEFS |= _typedefs(_ON_MACOS) if OS_MACRO == "__APPLE__" else {}
 

@@ -32,7 +32,7 @@ class _Bindgen(Group):
         """Read `--header a b` as `--header a --header b`, since click's options take one value."""
         spelled: list[str] = []
         option = ""
-        for word in args:
+        for word in map(str, args):
             if word.startswith("-"):
                 option = word.partition("=")[0]
             elif option in ("--header", "--library") and spelled[-1] != option:

@@ -8,7 +8,8 @@ import pytest
 
 from pyllama import bindgen
 from pyllama.bindgen.model import Constant
-from tests.bindgen.support import output_of, run_bare
+from pyllama.bindgen.prefix import read_prefix
+from tests.bindgen.support import make_prefix, output_of, run_bare
 from tests.bindgen.test_command import invoke
 from tests.components import require_program
 
@@ -146,6 +147,7 @@ def test_bad_input_is_one_message(line, status, words):
     [
         ("#include <other/absent.h>", "other/absent.h is missing. Name the folder .* -I"),
         ("EXPORT int f(void);", r"`EXPORT int f\(void\);`.* -D WORD="),
+        ("\fvoid f(struct a b, mystery_t * c);", "mystery_t is not a known type"),
         ("#if IOV_MAX > 16\n#endif", "-D IOV_MAX=VALUE"),
         ("#error include all.h", "the header says #error include all.h"),
     ],
@@ -156,25 +158,52 @@ def test_a_bad_header_is_named_with_its_line_and_a_way_out(text, words):
         bindgen.read_headers(bindgen.Library(["outer.h"]))
 
 
+def test_an_unknown_type_in_a_struct_is_named_with_its_own_line():
+    write({"a.h": "struct a {\n    int b;\n    mystery_t c;\n};"})
+    with pytest.raises(bindgen.BindgenError, match=r"^a\.h:3: mystery_t is not a known type"):
+        bindgen.read_headers(bindgen.Library(["a.h"]))
+
+
+def test_the_stubs_of_a_header_that_declares_nothing_are_python():
+    write({"a.h": ""})
+    compile(bindgen.generate(bindgen.Library(["a.h"], ["m"]), "pyi").text, "stubs.pyi", "exec")
+
+
 def test_one_path_in_place_of_a_list_is_refused():
     with pytest.raises(TypeError, match=r"headers must be a list, as in \['a.h'\]"):
         bindgen.Library("a.h", ["m"])
 
 
+GGML_WITH_MODULES = """
+    #include <dlfcn.h>
+    #include <stdio.h>
+    static void * module;
+    void ggml_backend_load_all_from_path(const char * folder) {
+        char path[4096];
+        snprintf(path, sizeof path, "%s/" MODULE, folder);
+        module = dlopen(path, RTLD_NOW);
+    }
+    void * ggml_backend_reg_by_name() { return module ? dlsym(module, "reg") : 0; }
+"""
+CPU_MODULE = "int reg; int ggml_cpu_has_avx(void) { return 5; }"
+
+
+@pytest.mark.parametrize(
+    ("module", "features"), [("lib/libggml-cpu.so", ("avx",)), ("bin/libggml-cpu-x64.so", ())]
+)
+def test_a_prefixs_back_end_modules_are_not_among_its_libraries(tmp_path, module, features):
+    prefix = make_prefix(tmp_path / "prefix", "int ggml_cpu_has_avx(void);", "")
+    link(prefix / "lib/libggml.so", GGML_WITH_MODULES, "-ldl", f'-DMODULE="{Path(module).name}"')
+    link(prefix / module, CPU_MODULE)
+    binding = read_prefix(bindgen.Prefix(prefix))
+    assert list(binding.libraries) == ["ggml-base", "ggml", "llama"]
+    assert binding.exports["ggml_cpu_has_avx"] == "ggml-cpu"
+    assert (binding.backend_folder, binding.cpu_features) == ((prefix / module).parent, features)
+
+
 def test_ggmls_back_end_modules_are_loaded_for_any_library():
     write({"speech.h": "int speak(void); int ggml_cpu_has_avx(void);"})
-    ggml = """
-        #include <dlfcn.h>
-        #include <stdio.h>
-        static void * module;
-        void ggml_backend_load_all_from_path(const char * folder) {
-            char path[4096];
-            snprintf(path, sizeof path, "%s/libggml-cpu-x64.so", folder);
-            module = dlopen(path, RTLD_NOW);
-        }
-        void * ggml_backend_reg_by_name() { return module ? dlsym(module, "reg") : 0; }
-    """
-    link("lib/libggml.so", ggml, "-ldl")
+    link("lib/libggml.so", GGML_WITH_MODULES, "-ldl", '-DMODULE="libggml-cpu-x64.so"')
     code = (
         'void * ggml_backend_reg_by_name(); int speak() { return !!ggml_backend_reg_by_name(""); }'
     )
@@ -183,6 +212,6 @@ def test_ggmls_back_end_modules_are_loaded_for_any_library():
     with pytest.raises(bindgen.BindgenError, match="has no libggml-cpu"):
         bindgen.generate(library, "ctypes")
 
-    link("bin/libggml-cpu-x64.so", "int reg; int ggml_cpu_has_avx(void) { return 5; }")
+    link("bin/libggml-cpu-x64.so", CPU_MODULE)
     Path("out.py").write_text(bindgen.generate(library, "ctypes").text)
     assert printed("out.speak(), out.ggml_cpu_has_avx()") == "1 5"

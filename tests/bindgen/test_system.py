@@ -9,7 +9,7 @@ from tests.bindgen import support
 
 INCLUDED = """
     endian errno fcntl limits netinet/in poll pthread signal stdint sys/resource sys/socket sys/stat
-    sys/time sys/types sys/uio time uchar unistd wchar
+    sys/time sys/types sys/uio time uchar unistd wchar linux/types
 """
 
 
