@@ -20,8 +20,9 @@ from pyllama.bindgen.checks.emit import emit_checks
 from pyllama.bindgen.checks.syntax import LLAMA_RULES, read_rules
 from pyllama.bindgen.emit_pyi import emit_pyi
 from pyllama.bindgen.errors import BindgenError
+from pyllama.bindgen.exports import find_library
+from pyllama.bindgen.library import Binding
 from pyllama.bindgen.model import Api, Function
-from pyllama.bindgen.prefix import Binding, find_library
 
 NAME = "_pyllama_native"
 NATIVE_SOURCES = Path("llama_cpp_src/native")

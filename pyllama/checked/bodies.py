@@ -14,7 +14,7 @@ from types import CodeType
 from typing import Any
 
 from pyllama.checked.api import Api
-from pyllama.checked.buffers import Buffer
+from pyllama.checked.buffers import IF_NULL_IS_RIGHT, Buffer
 from pyllama.checked.copies import copy_of, end_copies
 from pyllama.checked.facts import Facts
 from pyllama.checked.pointee import is_bare
@@ -78,7 +78,7 @@ class _Helpers:
         return f"this must hold: {condition}" + (f"; {', '.join(numbers)}" if numbers else "")
 
     def null(self, pointer: object, name: str) -> None:
-        self.refuse(f"{name} is null, and C would use it", pointer)
+        self.refuse(f"{name} is null, and C would use it; {IF_NULL_IS_RIGHT}", pointer)
 
     def integer(self, value: Any, low: int, high: int, name: str) -> int:
         """An int from any integer, such as NumPy's or a `c_int`, which ctypes would wrap around."""

@@ -17,6 +17,7 @@ _FORMATS: Mapping[str, str] = {
     "pointer": "P",
     "struct": "T",
 }
+IF_NULL_IS_RIGHT = "if this function does take null there, pass it through bare()"
 _NATIVE_ORDER = "@=" + ("<" if sys.byteorder == "little" else ">")
 
 
@@ -48,7 +49,7 @@ class Buffer:
         if self._backend.address(value) == 0:
             if count != 0 and not self._nullable:
                 use = "write to" if self._writes else "read from"
-                raise ValueError(f"{self._label} is null, and C would {use} it")
+                raise ValueError(f"{self._label} is null, and C would {use} it; {IF_NULL_IS_RIGHT}")
         elif count and size is not None and count * self._item_size > size:
             verb, why = "write" if self._writes else "read", self._length or "one"
             raise ValueError(
@@ -64,7 +65,7 @@ class Buffer:
         value, size = self._convert(value)
         address = self._backend.address(value)
         if address == 0 and not self._nullable:
-            raise ValueError(f"{self._label} is null, and C would read from it")
+            raise ValueError(f"{self._label} is null, and C would read it; {IF_NULL_IS_RIGHT}")
         if address and size is not None and b"\0" not in memory_at(address, size).tobytes():
             raise ValueError(f"{self._label} has no zero byte to end it; pass bytes")
         return value

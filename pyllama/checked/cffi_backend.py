@@ -100,7 +100,9 @@ class CffiBackend:
 
     def bare(self, value: Any) -> Any:
         if not isinstance(value, self._cdata):
-            raise TypeError(f"bare() takes a C pointer, array or struct, not {type(value).__name__}")
+            raise TypeError(
+                f"bare() takes a C pointer, array or struct, not {type(value).__name__}"
+            )
         copy = self.copy(value)
         return self.holding(copy, value) if self.type_of(value).kind == "array" else copy
 

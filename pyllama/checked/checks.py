@@ -47,7 +47,9 @@ class Checks:
         function, facts = getattr(self._lib, name), Facts(name, **self._table.functions[name])
         positions, n_needed = [position for position, _, _ in facts.handles], len(facts.names)
         # A result of a type that no function frees is a part of the first handle.
-        part_type = facts.result if facts.result and not self._types[facts.result].freed_by else None
+        part_type = (
+            facts.result if facts.result and not self._types[facts.result].freed_by else None
+        )
         is_plain = facts.action not in ("frees", "adopts")
         only = positions[0] if len(positions) == 1 else None
 

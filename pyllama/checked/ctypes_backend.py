@@ -10,6 +10,7 @@ import gc
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from pyllama.checked.backend import owned_arrays
@@ -29,7 +30,7 @@ _word_in = ctypes.c_size_t.from_buffer
 def install(module: dict[str, Any], text: str) -> Callable[[Any], Any]:
     """Replace the functions of a generated module by checked ones, and return its `bare`."""
     table = read_table(text, "Generate this module again.")
-    unchecked = type("unchecked", (), {"__slots__": (), **module})
+    unchecked = SimpleNamespace(**module)
     backend = CtypesBackend(module, table.on_error)
     checks = Checks(backend, table, functools.partial(getattr, unchecked))
     module.update({name: checks.wrap(name) for name in table.functions if name in module})
@@ -91,7 +92,9 @@ class CtypesBackend:
         if isinstance(value, ctypes.Array):
             return ctypes.cast(value, ctypes.POINTER(value._type_))
         if not isinstance(value, (*_RECORDS, *_POINTERS)):
-            raise TypeError(f"bare() takes a C pointer, array or struct, not {type(value).__name__}")
+            raise TypeError(
+                f"bare() takes a C pointer, array or struct, not {type(value).__name__}"
+            )
         # A generated struct has no room for the weak reference by which a bare one is known.
         copy = (_subclass(type(value)) if isinstance(value, _RECORDS) else type(value))()
         ctypes.memmove(ctypes.addressof(copy), ctypes.addressof(value), ctypes.sizeof(value))
@@ -123,7 +126,9 @@ class CtypesBackend:
         return function.argtypes[position]
 
     def type_named(self, name: str) -> Any:
-        return ctypes.POINTER(self._module.get(name) or self._module[f"c_{name.removesuffix('_t')}"])
+        return ctypes.POINTER(
+            self._module.get(name) or self._module[f"c_{name.removesuffix('_t')}"]
+        )
 
     def type_of(self, pointer: Any) -> Any:
         return type(pointer)
@@ -217,7 +222,9 @@ class CtypesBackend:
         """Do what `callback` does for each function pointer in a struct."""
         kept = struct._objects or {}
         for index, (name, ctype, *_) in enumerate(struct._fields_):
-            if issubclass(ctype, _Function) and (function := _python_function(kept.get(f"{index:x}"))):
+            if issubclass(ctype, _Function) and (
+                function := _python_function(kept.get(f"{index:x}"))
+            ):
                 # C may still have the old pointer, from an unchecked call with this struct.
                 setattr(struct, name, self._guarded(function, ctype, kept[f"{index:x}"]))
 

@@ -87,7 +87,9 @@ class Handles:
         return found if found and not found.closed else None
 
     def _at_address(self, kind: str, address: int | None) -> Pointee | None:
-        return (loan_at(kind, address) or self._by_address.get((kind, address))) if address else None
+        return (
+            (loan_at(kind, address) or self._by_address.get((kind, address))) if address else None
+        )
 
     def own(self, struct: Any, kind: str, lengths: Mapping[str, int]) -> Any:
         """Take charge of a new struct that C returned by value."""
@@ -149,10 +151,14 @@ class Handles:
             _kept_for_ever.update(objects)
             return
         kept = holder.notes.setdefault("kept", {})
-        kept[facts.name] = objects if facts.replaces else kept.get(facts.name, {}) | objects
+        key = " ".join([facts.name, *(str(int(args[position])) for position in facts.per)])
+        if facts.replaces:
+            kept[key] = objects
+        else:
+            kept.setdefault(key, {}).update(objects)
         if isinstance(holder, Whole):
             others = [it for at, it in found if it and at in facts.keeps and it is not holder]
-            holder.dependencies.add(others, facts.name, replace=facts.replaces)
+            holder.dependencies.add(others, key, replace=facts.replaces)
 
     def _pointee_of_result(
         self,

@@ -46,6 +46,8 @@ class Facts(NamedTuple):
     """The positions of the arguments that C goes on using after the call."""
     replaces: bool = False
     """Whether C stops using those of this function's previous call on the same handle."""
+    per: Sequence[int] = ()
+    """With `replaces`, the positions of the numbers that must also be the same, such as an index."""
     clears: Sequence[int] = ()
     """The positions of the handles whose parts the call frees."""
     code: str | None = None

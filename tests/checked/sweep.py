@@ -32,7 +32,9 @@ def write_files(folder):
     for kind in KINDS:
         write_model(folder / f"{kind}.gguf", kind)
     write_lora(folder / "lora.gguf", folder / "plain.gguf")
-    for path, name in zip(write_vision_pair(folder, "gemma3"), ("vision", "projector"), strict=True):
+    for path, name in zip(
+        write_vision_pair(folder, "gemma3"), ("vision", "projector"), strict=True
+    ):
         shutil.copyfile(path, folder / f"{name}.gguf")
     bindings.write_ctypes_module(folder)
     return folder
@@ -42,7 +44,10 @@ def start(backend, folder):
     """The binding and its functions. The log is dropped, which also runs a callback all the time."""
     os.environ["GGML_NO_BACKTRACE"] = "1"  # or ggml starts a debugger on each abort
     logging.disable()
-    binding, headers = bindings.load(backend, Path(folder, "checked_llama.py")), read_headers(build.prefix)
+    binding, headers = (
+        bindings.load(backend, Path(folder, "checked_llama.py")),
+        read_headers(build.prefix),
+    )
     functions = [each for each in headers.all(c.Function) if hasattr(binding.lib, each.name)]
     return binding, headers, functions
 
@@ -134,7 +139,10 @@ def main(backend, folder, *patterns):
     wanted = [each for each in patterns if not each.startswith("!")] or ["*"]
     for function in functions:
         names = function.name, function.location.file
-        if any(fnmatch.filter(names, each) for each in wanted) and f"!{function.name}" not in patterns:
+        if (
+            any(fnmatch.filter(names, each) for each in wanted)
+            and f"!{function.name}" not in patterns
+        ):
             sweep(binding, headers, folder, function, report)
     print(json.dumps(report, indent=1))
 

@@ -97,7 +97,10 @@ class Walk:
         for field in ("embeddings", "kv_unified", "swa_full"):
             setattr(params, field, self.random.random() < 0.3)
         params.n_seq_max, params.n_ubatch = choose([1, 2, 4]), choose([1, 4, 32])
-        params.pooling_type, params.attention_type = choose([-1, -1, 0, 1, 2, 3]), choose([-1, -1, 1])
+        params.pooling_type, params.attention_type = (
+            choose([-1, -1, 0, 1, 2, 3]),
+            choose([-1, -1, 1]),
+        )
         return params
 
     def batch(self):

@@ -317,7 +317,11 @@ class World:
 def _without_const(ctype):
     if isinstance(ctype, c.Pointer):
         return c.Pointer(_without_const(ctype.target.resolved))
-    return c.Tag(ctype.kind, ctype.name, ctype.tagged) if isinstance(ctype, c.Tag) else c.Builtin(ctype.name)
+    return (
+        c.Tag(ctype.kind, ctype.name, ctype.tagged)
+        if isinstance(ctype, c.Tag)
+        else c.Builtin(ctype.name)
+    )
 
 
 def in_child(work, seconds):

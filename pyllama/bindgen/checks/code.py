@@ -38,7 +38,9 @@ def integer_range(ctype: c.CType) -> tuple[int, int] | None:
     """The least and the greatest value of an integer type, or None for any other type."""
     if python_type(ctype) != "int":
         return None
-    name = resolved.name if isinstance(resolved := ctype.resolved, c.Builtin) else "int"
+    if not isinstance(resolved := ctype.resolved, c.Builtin):
+        return -(2**31), 2**32 - 1  # An enum is signed or not, as its values require.
+    name = resolved.name
     count = 256 ** scalars.size_and_alignment(name)[0]
     return (0, count - 1) if scalars.is_unsigned(name) else (-count // 2, count // 2 - 1)
 
@@ -48,7 +50,8 @@ def _enum_check(matches: Matches, ctype: c.CType, with_count: bool) -> tuple[str
     if not (isinstance(tag := ctype.resolved, c.Tag) and tag.kind == "enum"):
         return None
     members = matches.enums[tag.name].members
-    values = {int(m.value) for m in members if with_count or not m.name.endswith("_COUNT")}
+    numbers = (m.value for m in members if with_count or not m.name.endswith("_COUNT"))
+    values = {value for value in numbers if isinstance(value, int)}
     is_flags = len(values - {0}) > 2 and all(value.bit_count() <= 1 for value in values)
     return None if is_flags or not values else (f"{{{str(sorted(values))[1:-1]}}}", tag.name)
 
@@ -58,14 +61,14 @@ def _item(matches: Matches, target: c.CType) -> tuple[str, int]:
     match target:
         case c.Builtin("void" | "FILE"):
             return "void", 1
-        case c.Builtin(name):
+        case c.Builtin(name) if name in scalars.CTYPES_NAMES:
             size = scalars.size_and_alignment(name)[0]
             if name in scalars.FLOATING or size == 1:
                 return "float" if size > 1 else "byte", size
             return "unsigned" if scalars.is_unsigned(name) else "signed", size
         case c.Tag("enum"):
             return "signed", scalars.size_and_alignment("int")[0]
-        case c.Tag(name=name):
+        case c.Tag(name=name) if name in matches.records:
             return "struct", matches.records[name].size or 1
         case c.Array(item, length):
             return "struct", _item(matches, item.resolved)[1] * length
@@ -260,8 +263,9 @@ class Body:
         elif not target:
             yield f"{name} = _struct({name}, {at})"
             checker = self._structs.checker(struct_name(ctype))
-        elif count is None and self._is_user_data(name):
-            pass
+        elif count is None and target == c.Builtin("void"):  # As often as not it is no buffer.
+            if not self._is_user_data(name) and name not in named_by(self._rules, "allow"):
+                self.unchecked.append(f"no rule gives the length of {name}")
         elif count is None and (struct_name(target) or target == c.Builtin("FILE")):
             checker = self._structs.checker_of_items(ctype)
             if checker or callback_fields(matches, ctype):

@@ -67,14 +67,19 @@ def ownership_facts(matches: Matches, function: c.Function) -> dict[str, Any]:
         "outputs": list(_outputs(matches, function)),
         "keeps": sorted(map(position.__getitem__, kept | named_by(rules, "keeps"))),
         "replaces": bool(replaced),
+        "per": sorted(map(position.__getitem__, named_by(rules, "per"))),
         "clears": sorted(map(position.__getitem__, named_by(rules, "clears"))),
     }
 
 
 def _kept_by_default(matches: Matches, function: c.Function) -> set[str]:
-    """Callbacks, structs with callbacks in them, and the `void *` that C passes to a callback."""
+    """Callbacks, the `void *` that C passes to them, and what C copies from a struct with some.
+
+    A struct that is passed by pointer stays the program's, and keeps its own contents alive.
+    """
     parameters = parameters_of(function)
-    kept = {name for name, ctype in parameters.items() if callback_fields(matches, ctype)}
+    by_value = {name: ctype for name, ctype in parameters.items() if struct_name(ctype)}
+    kept = {name for name, ctype in by_value.items() if callback_fields(matches, ctype)}
     if any(map(is_callback, parameters.values())):
         kept |= {name for name, ctype in parameters.items() if is_callback(ctype)}
         kept |= {name for name, t in parameters.items() if target_of(t) == c.Builtin("void")}

@@ -29,7 +29,7 @@ _VERBS: dict[str, dict[str, _Form]] = {
     },
     "function": {
         **dict.fromkeys(("nullable", "reads", "allow", "keeps", "replaces", "borrows"), "names"),
-        **dict.fromkeys(("adopts", "clears", "overwrites"), "names"),
+        **dict.fromkeys(("per", "adopts", "clears", "overwrites"), "names"),
         **dict.fromkeys(("require", "check", "call", "after"), "expression"),
         "releases": "nothing",
         "length": "assignment",

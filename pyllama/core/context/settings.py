@@ -114,6 +114,12 @@ def _resolve_embedding_sizes(
     values["kv_unified"] = True
     if values["n_seq_max"] == 1 and not model.is_recurrent:
         values["n_seq_max"] = _EMBEDDING_SEQUENCES
+    if values.get("pooling") == lib.LLAMA_POOLING_TYPE_MEAN:
+        # llama.cpp cannot lay mean pooling out unless the sequences divide a micro-batch evenly.
+        size, wanted = min(values["n_ubatch"], values["n_ctx"]), values["n_seq_max"]
+        divisors = [n for n in range(1, parameters.MAX_SEQUENCES + 1) if size % n == 0]
+        if size > wanted:  # Otherwise the micro-batch is raised to the number of sequences.
+            values["n_seq_max"] = next((n for n in divisors if n >= wanted), divisors[-1])
 
 
 def _resolve_encoder_decoder(values: dict[str, Any]) -> None:
@@ -139,7 +145,14 @@ def _overridden(asked: dict[str, Any], used: dict[str, Any]) -> Iterator[tuple[s
     if asked.get("n_ubatch", 0) > used["n_batch"]:
         yield "n_ubatch", f"it is lowered to n_batch, which is {used['n_batch']}"
     if asked["n_seq_max"] > used["n_seq_max"]:
-        yield "n_seq_max", "an encoder-decoder model has one sequence"
+        yield (
+            "n_seq_max",
+            (
+                "for mean pooling it must divide n_ubatch"
+                if used.get("embeddings")
+                else "an encoder-decoder model has one sequence"
+            ),
+        )
     if asked.get("kv_unified") is False and used["kv_unified"]:
         yield "kv_unified", "a context for embeddings always shares its cells"
 
