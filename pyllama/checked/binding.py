@@ -86,7 +86,8 @@ class _FFI:
         return _ffi.string(plain(cdata), maxlen)
 
     def buffer(self, cdata: Any, size: int = -1) -> Any:
-        return _ffi.buffer(_within(cdata, size, "buffer"), *[size] * (size >= 0))
+        cdata = _within(cdata, size, "buffer")
+        return _ffi.buffer(cdata, size) if size >= 0 else _ffi.buffer(cdata)
 
     def unpack(self, cdata: Any, length: int) -> Any:
         size = length * _backend.item_size(_ffi.typeof(plain(cdata)))

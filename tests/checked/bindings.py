@@ -43,6 +43,9 @@ class Cffi(Binding):
     def struct(self, name):
         return self.ffi.new(f"struct {name} *")[0]
 
+    def field_callback(self, struct, field, function):
+        return self.callback(dict(self.ffi.typeof(f"struct {struct}").fields)[field].type, function)
+
     def text(self, data):
         """A string for a struct's field."""
         return self.ffi.new("char[]", data)
@@ -84,6 +87,9 @@ class Ctypes(Binding):
 
     def callback(self, name, function):
         return getattr(self.lib, name)(function)
+
+    def field_callback(self, struct, field, function):
+        return dict(self._type(struct)._fields_)[field](function)
 
     def text(self, data):
         return data

@@ -1,7 +1,10 @@
+import contextlib
+
 import pytest
 
 from pyllama.testing import assert_no_leaks
 from tests.checked import bindings
+from tests.checked.support import new_context
 
 
 @pytest.fixture(scope="session")
@@ -18,3 +21,48 @@ def api(request, ctypes_module):
 def _no_leaks():
     with assert_no_leaks():
         yield
+
+
+@pytest.fixture
+def lib(api):
+    return api.lib
+
+
+@pytest.fixture
+def load(lib, tiny_paths):
+    def load(kind="plain", **settings):
+        params = lib.llama_model_default_params()
+        for name, value in settings.items():
+            setattr(params, name, value)
+        return lib.llama_model_load_from_file(bytes(tiny_paths[kind]), params)
+
+    return load
+
+
+@pytest.fixture
+def model(lib, load):
+    yield (loaded := load())
+    lib.llama_model_free(loaded)
+
+
+@pytest.fixture
+def vocab(lib, model):
+    return lib.llama_model_get_vocab(model)
+
+
+@pytest.fixture
+def ctx(lib, model):
+    yield (made := new_context(lib, model))
+    lib.llama_free(made)
+
+
+@pytest.fixture
+def own(lib):
+    """`own(handle, "llama_free")` returns the handle, and frees it after the test."""
+    with contextlib.ExitStack() as stack:
+
+        def own(handle, free):
+            stack.callback(getattr(lib, free), handle)
+            return handle
+
+        yield own

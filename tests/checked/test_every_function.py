@@ -6,18 +6,16 @@ the call with another error.
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 
 from pyllama import ClosedError, WrongThreadError
 from pyllama.bindgen import model as c
 from pyllama.bindgen import read_headers
-from pyllama.bindgen.emit_checks import emit_rules, unchecked_types
-from pyllama.bindgen.handles import CLEARS, HANDLE_TYPES, MOVES
+from pyllama.bindgen.checks.matching import Matches
+from pyllama.bindgen.checks.syntax import LLAMA_RULES, read_rules
 from pyllama.checked.pointee import Owned, register
 from pyllama.raw import build
-from tests.core.sampling.llama_chain import IS_PINNED
 
 SHARED = {"llama_model", "llama_vocab", "llama_adapter_lora"}
 
@@ -27,10 +25,15 @@ def headers():
     return read_headers(build.prefix)
 
 
+@functools.cache
+def handle_types():
+    return set(Matches(headers(), read_rules(LLAMA_RULES)).handles)
+
+
 def handle_type(parameter):
     match parameter.type.resolved:
         case c.Pointer(target) if isinstance(tag := target.resolved, c.Tag):
-            return tag.name if tag.name in HANDLE_TYPES else None
+            return tag.name if tag.name in handle_types() else None
 
 
 def handle_arguments(lib):
@@ -43,7 +46,7 @@ def handle_arguments(lib):
 
 def stand_ins(api, made):
     pointers = {}
-    for kind in HANDLE_TYPES:
+    for kind in handle_types():
         made.append(Owned(kind, kind in SHARED, object))
         register(pointers.setdefault(kind, api.pointer(8)), made[-1])
     return pointers
@@ -66,7 +69,7 @@ def test_a_freed_handle_is_refused(api):
     bad, good = stand_ins(api, freed), stand_ins(api, live)
     for each in freed:
         each.free()
-    assert refusals(api, bad, good, ClosedError, HANDLE_TYPES) > 700
+    assert refusals(api, bad, good, ClosedError, handle_types()) > 700
     for each in live:
         each.free()
 
@@ -75,31 +78,7 @@ def test_another_threads_handle_is_refused(api):
     theirs, ours = [], []
     with ThreadPoolExecutor(1) as other:
         bad, good = other.submit(stand_ins, api, theirs).result(), stand_ins(api, ours)
-        assert refusals(api, bad, good, WrongThreadError, HANDLE_TYPES.keys() - SHARED) > 600
+        assert refusals(api, bad, good, WrongThreadError, handle_types() - SHARED) > 600
         other.submit(lambda: [each.free() for each in theirs]).result()
     for each in ours:
         each.free()
-
-
-@pytest.mark.skipif(not IS_PINNED, reason="another llama.cpp has other types")
-def test_the_table_knows_the_pinned_headers():
-    unchecked = {each.name for each in unchecked_types(headers())}
-    never_freed = {"ggml_backend_buffer_type", "ggml_backend_device", "ggml_backend_reg"}
-    assert unchecked == {"ggml_object", *never_freed}
-    assert {*HANDLE_TYPES, *MOVES, *CLEARS} <= {each.name for each in headers().declarations}
-
-
-def test_a_type_that_the_table_lacks_is_reported_and_passed_through():
-    location = c.Location("llama.h", 1)
-    taken = c.Parameter("it", c.Pointer(c.Tag("struct", "llama_novel")))
-    added = (
-        c.Record(name="llama_novel", location=location, kind="struct"),
-        c.Function(
-            name="llama_novel_free",
-            location=location,
-            signature=c.Signature(c.Builtin("void"), (taken,)),
-        ),
-    )
-    newer = replace(headers(), declarations=headers().declarations + added)
-    assert "llama_novel" in [each.name for each in unchecked_types(newer)]
-    assert emit_rules(newer) == emit_rules(headers())

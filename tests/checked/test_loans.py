@@ -12,7 +12,7 @@ import pytest
 import pyllama
 from pyllama import ClosedError, MovedError, WrongThreadError, checked, raw
 from pyllama.ownership import live_resources
-from tests.checked.test_rules import decode, elsewhere, new_chain, new_context
+from tests.checked.support import decode, elsewhere, new_chain, new_context
 from tests.core.support import N_VOCAB, assert_continues, context, run_python
 from tests.models import write_lora
 
@@ -140,7 +140,7 @@ DEPENDENTS = {
 @pytest.fixture(params=DEPENDENTS)
 def dependent(request, api, safe, tiny_paths):
     make, name = request.param, DEPENDENTS[request.param]
-    with_path = SimpleNamespace(**vars(api), path=bytes(tiny_paths["plain"]))
+    with_path = with_more(api, path=bytes(tiny_paths["plain"]))
     return SimpleNamespace(lender=lambda: getattr(safe, name), make=lambda it: make(with_path, it))
 
 

@@ -8,7 +8,7 @@ import pytest
 from pyllama import ClosedError, MovedError, WrongThreadError
 from pyllama.checked import ffi, lib, send
 from pyllama.ownership import live_resources
-from tests.checked.test_rules import elsewhere
+from tests.checked.support import elsewhere
 from tests.pictures import marker_text, picture
 
 CELLS, WIDTH = 9, 64

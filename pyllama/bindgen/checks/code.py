@@ -237,7 +237,7 @@ class Body:
                 ctype = ctype.target
             is_ranged = isinstance(ctype, c.Alias) and ctype.name in self._matches.ranged
             if is_ranged and name not in bounded:
-                self.unchecked.append(f"no rule bounds {name}, a {c.spell(ctype)}")
+                self.unchecked.append(f"no rule bounds {name}, of the type {c.spell(ctype)}")
 
     def _is_handle_pointer(self, name: str) -> bool:
         ctype = self._parameters[name]

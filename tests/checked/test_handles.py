@@ -1,7 +1,6 @@
 """The rules on real models, contexts and samplers."""
 
 import gc
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,53 +8,8 @@ import pyllama
 from pyllama import BusyError, ClosedError, MovedError, WrongThreadError, checked, raw
 from pyllama.ownership import live_resources
 from pyllama.testing import assert_no_leaks
+from tests.checked.support import decode, elsewhere, new_chain, new_context
 from tests.models import write_lora
-
-
-def elsewhere(function, *args):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
-
-
-@pytest.fixture
-def lib(api):
-    return api.lib
-
-
-@pytest.fixture
-def load(lib, tiny_paths):
-    path = bytes(tiny_paths["plain"])
-    return lambda: lib.llama_model_load_from_file(path, lib.llama_model_default_params())
-
-
-@pytest.fixture
-def model(lib, load):
-    yield (loaded := load())
-    lib.llama_model_free(loaded)
-
-
-def new_context(lib, model):
-    params = lib.llama_context_default_params()
-    params.n_ctx, params.n_threads, params.n_threads_batch = 256, 1, 1
-    return lib.llama_init_from_model(model, params)
-
-
-@pytest.fixture
-def ctx(lib, model):
-    yield (made := new_context(lib, model))
-    lib.llama_free(made)
-
-
-def decode(api, ctx, *ids):
-    tokens = api.tokens(*ids)
-    return api.lib.llama_decode(ctx, api.lib.llama_batch_get_one(tokens, len(ids)))
-
-
-def new_chain(lib, *samplers):
-    chain = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
-    for sampler in samplers:
-        lib.llama_sampler_chain_add(chain, sampler)
-    return chain
 
 
 def test_it_has_the_raw_names_and_answers(api, lib, ctx, tiny_of):
