@@ -17,6 +17,15 @@ void pyllama_release_team(void);  // ends the calling thread's OpenMP workers
 // function must never be freed.
 void pyllama_set_breakpoint(uintptr_t function);
 
+// A flag that one thread sets while others read it. Python owns it, but leaves its field to these
+// two functions: CFFI's reads and writes are not atomic, and the GIL does not hold back C++.
+struct pyllama_flag {
+    bool atomic_value;
+};
+
+bool pyllama_query_flag(const struct pyllama_flag * flag);
+void pyllama_query_set_flag(struct pyllama_flag * flag, bool value);
+
 // pyllama_model, pyllama_context and pyllama_sampler are each the base of a C++ class, and hold the
 // fields that Python may read.
 
@@ -90,14 +99,14 @@ struct pyllama_media {
     // Its position on each axis is offset + factor * the position at which the chunk starts.
     const int32_t * positions;
     float * embeddings;  // a row for each token
-    bool encoded;        // whether `embeddings` have been written
+    struct pyllama_flag encoded;  // whether `embeddings` have been written
 };
 
 void pyllama_projector_load(struct pyllama_model * model, const char * path, int32_t n_threads,
                             bool use_gpu, int32_t max_image_tokens);
 void pyllama_media_positions(const struct mtmd_input_chunk * chunk, int32_t * positions);
 void pyllama_projector_encode(struct pyllama_model * model, const struct mtmd_input_chunk * chunk,
-                              struct pyllama_media * media, const int32_t * abort);
+                              struct pyllama_media * media, const struct pyllama_flag * abort);
 // The context keeps the pointer `media`, until pyllama_query_drop_unused_media returns true for its
 // id. That function returns false, and does nothing, while any sequence has the id.
 void pyllama_query_add_media(struct pyllama_context * context, const struct pyllama_media * media);
@@ -157,14 +166,14 @@ void pyllama_context_set_adapters(struct pyllama_context * context,
 void pyllama_context_resync(struct pyllama_context * context, bool loan_begins);
 
 void pyllama_step(struct pyllama_context * context, struct pyllama_run * runs, size_t n_runs,
-                  const llama_token * tokens, const int32_t * abort);
+                  const llama_token * tokens, const struct pyllama_flag * abort);
 void pyllama_logits(struct pyllama_context * context, int64_t index, float * logits);
 void pyllama_encode(struct pyllama_context * context, const llama_token * tokens, int32_t count,
-                    const int32_t * abort);
+                    const struct pyllama_flag * abort);
 // Writes a row for each text, or without pooling a row for each token.
 void pyllama_embed(struct pyllama_context * context, const llama_token * tokens,
                    const int32_t * lengths, size_t n_texts, float * rows, size_t width,
-                   const int32_t * abort);
+                   const struct pyllama_flag * abort);
 
 // A function whose name starts with pyllama_query_ is quick, and keeps the GIL.
 int32_t pyllama_query_length(struct pyllama_context * context, int32_t seq);

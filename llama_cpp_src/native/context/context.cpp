@@ -5,6 +5,8 @@
 
 #include <atomic>
 
+#include "platform/flag.h"
+
 namespace pyllama {
 namespace {
 
@@ -80,7 +82,7 @@ bool Context::between_operations(void * data) {
 
 bool Context::should_abort() const {
     if (!may_abort) return false;
-    const bool flagged = abort_flag && __atomic_load_n(abort_flag, __ATOMIC_RELAXED);
+    const bool flagged = is_set(abort_flag);
     Call * call = Call::current();
     return call ? call->aborting = flagged || call->interrupted() : flagged;
 }

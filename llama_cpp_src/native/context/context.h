@@ -39,10 +39,10 @@ public:
 
     // decode.cpp
     void decode(const pyllama_run * runs, size_t n_runs, const llama_token * tokens,
-                const int32_t * abort);
-    void encode(const llama_token * tokens, int32_t count, const int32_t * abort);
+                const pyllama_flag * abort);
+    void encode(const llama_token * tokens, int32_t count, const pyllama_flag * abort);
     void embed(const llama_token * tokens, const int32_t * lengths, size_t n_texts, float * rows,
-               size_t width, const int32_t * abort);
+               size_t width, const pyllama_flag * abort);
 
     // edits.cpp
     void remove(int32_t seq, int32_t start, int32_t stop, bool approximate);
@@ -109,8 +109,8 @@ private:
     std::unique_lock<std::mutex> planning{adapter_list_lock(), std::defer_lock};
     std::thread::id planning_thread;
 
-    const int32_t * abort_flag = nullptr;  // the flag of the caller's `Abort`, if it gave one
-    bool may_abort = false;                // true only during an interruptible `compute`
+    const pyllama_flag * abort_flag = nullptr;  // the flag of the caller's `Abort`, if it gave one
+    bool may_abort = false;                     // true only during an interruptible `compute`
 };
 
 inline Context & context_of(pyllama_context * visible) { return *static_cast<Context *>(visible); }

@@ -99,7 +99,7 @@ Context::Plan Context::plan(const pyllama_run * runs, size_t n_runs, const llama
 }
 
 void Context::decode(const pyllama_run * runs, size_t n_runs, const llama_token * tokens,
-                     const int32_t * abort) {
+                     const pyllama_flag * abort) {
     require_generation();
     if (has_encoder && !encoded) {
         throw PythonError("ValueError",
@@ -144,7 +144,7 @@ void Context::decode(const pyllama_run * runs, size_t n_runs, const llama_token 
     logits.keep({std::move(entries), replayed, start, std::move(saved_logits)});
 }
 
-void Context::encode(const llama_token * tokens, int32_t count, const int32_t * abort) {
+void Context::encode(const llama_token * tokens, int32_t count, const pyllama_flag * abort) {
     require_generation();
     if (!has_encoder) throw PythonError("ValueError", "this model has no encoder: call decode()");
     if (count == 0) throw PythonError("ValueError", "there is nothing to encode");
@@ -167,7 +167,7 @@ void Context::encode(const llama_token * tokens, int32_t count, const int32_t * 
 }
 
 void Context::embed(const llama_token * tokens, const int32_t * lengths, size_t n_texts,
-                    float * rows, size_t width, const int32_t * abort) {
+                    float * rows, size_t width, const pyllama_flag * abort) {
     for (size_t text = 0, at = 0; text < n_texts; text++) {
         for (int32_t pos = 0; pos < lengths[text]; pos++) model.vocabulary.check(tokens[at++]);
     }
@@ -218,11 +218,11 @@ void pyllama_logits(pyllama_context * visible, int64_t index, float * logits) {
 }
 
 void pyllama_encode(pyllama_context * context, const llama_token * tokens, int32_t count,
-                    const int32_t * abort) {
+                    const pyllama_flag * abort) {
     context_of(context).encode(tokens, count, abort);
 }
 
 void pyllama_embed(pyllama_context * context, const llama_token * tokens, const int32_t * lengths,
-                   size_t n_texts, float * rows, size_t width, const int32_t * abort) {
+                   size_t n_texts, float * rows, size_t width, const pyllama_flag * abort) {
     context_of(context).embed(tokens, lengths, n_texts, rows, width, abort);
 }

@@ -84,7 +84,8 @@ bool has_draft(const Stream & stream) {
 }
 
 // One round: feeds every stream its last token and draws again. Returns whether all may go on.
-bool continue_streams(Context & context, std::vector<Stream> & streams, const int32_t * abort) {
+bool continue_streams(Context & context, std::vector<Stream> & streams,
+                      const pyllama_flag * abort) {
     std::vector<pyllama_run> runs;
     std::vector<llama_token> tokens;
     for (const Stream & stream : streams) {
@@ -108,7 +109,7 @@ bool continue_streams(Context & context, std::vector<Stream> & streams, const in
 using namespace pyllama;
 
 void pyllama_step(pyllama_context * visible, pyllama_run * runs, size_t n_runs,
-                  const llama_token * tokens, const int32_t * abort) {
+                  const llama_token * tokens, const pyllama_flag * abort) {
     Context & context = context_of(visible);
     const auto started = steady_clock::now();
     const auto worthwhile =

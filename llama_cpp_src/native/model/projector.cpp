@@ -10,6 +10,7 @@
 #include "declared.h"
 #include "guard/python_error.h"
 #include "model/model.h"
+#include "platform/flag.h"
 #include "platform/locks.h"
 #include "platform/openmp.h"
 
@@ -21,9 +22,9 @@ namespace {
 
 constexpr std::chrono::milliseconds POLL(20);
 
-bool should_stop(const int32_t * abort) {
+bool should_stop(const pyllama_flag * abort) {
     Call * call = Call::current();
-    return (abort && __atomic_load_n(abort, __ATOMIC_RELAXED)) || (call && call->interrupted());
+    return is_set(abort) || (call && call->interrupted());
 }
 
 void stop_if(bool stopped) {
@@ -60,7 +61,7 @@ bool Projector::between_operations(ggml_tensor * node, bool asking, void * data)
 }
 
 void Projector::encode(const mtmd_input_chunk * chunk, pyllama_media & media,
-                       const int32_t * abort) {
+                       const pyllama_flag * abort) {
     if (const pid_t holder = holding_process; holder && holder != getpid()) {
         throw PythonError("OwnershipError", "the process was forked while this model was encoding "
                           "a picture, so it can encode no more here; load it again");
@@ -81,7 +82,7 @@ void Projector::encode(const mtmd_input_chunk * chunk, pyllama_media & media,
     } holder{*this};
     holding_process = getpid(), holding_thread = std::this_thread::get_id();
     // Another thread may have encoded this chunk while we waited for the lock.
-    if (__atomic_load_n(&media.encoded, __ATOMIC_ACQUIRE)) return;
+    if (is_set(&media.encoded)) return;
 
     openmp::require_team(n_threads);
     abort_flag = abort;
@@ -98,7 +99,7 @@ void Projector::encode(const mtmd_input_chunk * chunk, pyllama_media & media,
                           "projector's file is damaged");
     }
     std::copy(first, last, media.embeddings);
-    __atomic_store_n(&media.encoded, true, __ATOMIC_RELEASE);
+    set_flag(&media.encoded, true);
 }
 
 }  // namespace pyllama
@@ -129,13 +130,13 @@ Projector::Projector(const llama_model *, const char *, int32_t, bool, int32_t)
 
 Projector::~Projector() = default;
 
-void Projector::encode(const mtmd_input_chunk *, pyllama_media &, const int32_t *) {}
+void Projector::encode(const mtmd_input_chunk *, pyllama_media &, const pyllama_flag *) {}
 
 }  // namespace pyllama
 
 #endif
 
 void pyllama_projector_encode(pyllama_model * model, const mtmd_input_chunk * chunk,
-                              pyllama_media * media, const int32_t * abort) {
+                              pyllama_media * media, const pyllama_flag * abort) {
     pyllama::model_of(model).own_projector->encode(chunk, *media, abort);
 }

@@ -19,7 +19,7 @@ public:
     Projector(const Projector &) = delete;
     ~Projector();
 
-    void encode(const mtmd_input_chunk * chunk, pyllama_media & media, const int32_t * abort);
+    void encode(const mtmd_input_chunk * chunk, pyllama_media & media, const pyllama_flag * abort);
 
     mtmd_context * raw = nullptr;
 
@@ -33,7 +33,7 @@ private:
     // Who holds `lock`. A forked child or a signal handler that waited for it would wait for ever.
     std::atomic<pid_t> holding_process{0};
     std::atomic<std::thread::id> holding_thread;
-    const int32_t * abort_flag = nullptr;
+    const pyllama_flag * abort_flag = nullptr;
     bool stopped = false;  // the graph in progress has been ended early
 };
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from pyllama._support.checks import instance
 from pyllama.ownership import Unique
-from pyllama.raw import ffi
+from pyllama.raw import ffi, lib
 
 
 class Abort(Unique):
@@ -16,17 +16,17 @@ class Abort(Unique):
     __slots__ = ("__native__",)
 
     def __init__(self) -> None:
-        self.__native__ = ffi.new("int32_t *")
+        self.__native__ = ffi.new("struct pyllama_flag *")
 
     def set(self) -> None:
         """Make every call that is given this flag raise `AbortedError`, until `clear`."""
-        self.__native__[0] = 1
+        lib.pyllama_query_set_flag(self.__native__, True)
 
     def clear(self) -> None:
-        self.__native__[0] = 0
+        lib.pyllama_query_set_flag(self.__native__, False)
 
     def is_set(self) -> bool:
-        return bool(self.__native__[0])
+        return lib.pyllama_query_flag(self.__native__)
 
 
 def flag_of(abort: Abort | None) -> Any:

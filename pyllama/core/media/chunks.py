@@ -21,7 +21,7 @@ import numpy as np
 
 from pyllama.core.media.image import Image
 from pyllama.errors import StateError
-from pyllama.raw import ffi
+from pyllama.raw import ffi, lib
 
 # No id is used twice. The start is random so that another process's ids mean nothing here.
 _ids = itertools.count(-(2**29) - secrets.randbelow(2**29), -1)
@@ -62,6 +62,7 @@ class MediaChunk:
         self._embeddings = np.empty(shape.size * shape.width, np.float32)
         self._positions = np.frombuffer(shape.positions, np.int32)
         self.pointer: Any = ffi.new("struct pyllama_media *")
+        self._encoded = ffi.addressof(self.pointer, "encoded")
         native = self.pointer
         native.id, native.count, native.n_positions = self.id, shape.size, shape.n_positions
         native.non_causal, native.last_position = shape.non_causal, shape.size - 1
@@ -79,7 +80,7 @@ class MediaChunk:
 
     @property
     def encoded(self) -> bool:
-        return bool(self.pointer.encoded)
+        return lib.pyllama_query_flag(self._encoded)
 
     def tokens(self) -> list[int]:
         return [MediaToken(self)] * self.shape.size
@@ -107,7 +108,8 @@ class MediaChunk:
             raise damaged
         if not chunk.encoded:
             ffi.memmove(chunk.pointer.embeddings, data[start:], len(data) - start)
-            chunk.pointer.encoded, chunk.image = True, None
+            lib.pyllama_query_set_flag(chunk._encoded, True)
+            chunk.image = None
         return chunk
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
