@@ -2,6 +2,7 @@
 
 - `ThreadBound` belongs to one thread at a time, and moves by `send()` or through a `Mutex`.
 - `Handle` is a `ThreadBound` that owns a pointer; its `@borrows` methods are given the pointer.
+  It may depend on other handles, as a statement does on its connection.
 - `SharedHandle` owns a pointer that all threads may use at once, in its `@reads` methods.
 
 The code has to stay correct wherever a Ctrl-C lands. Python runs a signal handler at the start of

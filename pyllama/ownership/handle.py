@@ -20,9 +20,17 @@ from typing import Any, Concatenate, Generic, TypeVar
 
 from pyllama._support.block import block
 from pyllama.ownership.bound import OwnerChecked, ThreadBound
+from pyllama.ownership.family import Relative, borrow_with_parents, inside, relative_of
 from pyllama.ownership.owner import this_thread
-from pyllama.ownership.resource import Pointer
-from pyllama.ownership.shared import Arguments, Returned, SharedHandle, new_resource
+from pyllama.ownership.resource import Pointer, Reference
+from pyllama.ownership.shared import (
+    Arguments,
+    Returned,
+    SharedHandle,
+    new_resource,
+    record_of_handle,
+    shared_parent,
+)
 from pyllama.ownership.wrappers import check_wrapper
 
 Borrower = TypeVar("Borrower", bound=OwnerChecked)
@@ -44,14 +52,21 @@ def borrows(
             pointer = cell["pointer"]
             del cell["pointer"]
         except KeyError:
-            raise ownership.busy_error() from None
-        try:
-            if kwargs or len(args) > 1:
-                return run(self, pointer, *args, **kwargs)
-            # Most calls have one argument or none, and a call without * and ** is faster.
-            return run(self, pointer, args[0]) if args else run(self, pointer)
-        finally:
-            cell["pointer"] = pointer
+            pass
+        else:
+            try:
+                if kwargs or len(args) > 1:
+                    return run(self, pointer, *args, **kwargs)
+                # Most calls have one argument or none, and a call without * and ** is faster.
+                return run(self, pointer, args[0]) if args else run(self, pointer)
+            finally:
+                cell["pointer"] = pointer
+        return call_with_parents(self, args, kwargs)  # It is busy, or has thread-bound parents.
+
+    # This stands apart because a lambda in `call` would slow down all uses of its variables.
+    def call_with_parents(self: Borrower, args: Any, kwargs: Any) -> Returned:
+        records = [self.__ownership__]
+        return borrow_with_parents(records, lambda taken: run(self, *taken, *args, **kwargs))
 
     return check_wrapper(method, call, hide_pointer=True)
 
@@ -72,15 +87,18 @@ def borrow_all(
                 taken[count] = ownership.cell["pointer"]
                 del ownership.cell["pointer"]
             except KeyError:
-                raise ownership.busy_error() from None
+                break
             count += 1
-        return function(taken)
+        else:
+            return function(taken)
     finally:
         try:
             _put_back(handles, taken, count)
         except BaseException:  # A signal handler raised halfway, so put back the rest.
             _put_back(handles, taken, count)
             raise
+    # One of them is busy, or has thread-bound parents.
+    return borrow_with_parents([handle.__ownership__ for handle in handles], function)
 
 
 def _put_back(handles: Sequence["Handle[Any]"], pointers: list[Any], count: int) -> None:
@@ -92,12 +110,17 @@ class _Borrowable(OwnerChecked):
     @block
     def pointer(self) -> Generator[Any, None, None]:
         """Borrow the raw pointer. Until the block ends the object cannot be closed or moved."""
-        borrow = object()
+        ownership, borrow = self.__ownership__, object()
         try:
-            self.__ownership__.borrows.add(borrow)
-            yield self._pointer()
+            ownership.borrows.add(borrow)
+            pointer = self._pointer()
+            if ownership.relative:
+                with inside(ownership.relative.ancestors, ownership.name):
+                    yield pointer
+            else:
+                yield pointer
         finally:
-            self.__ownership__.borrows.discard(borrow)
+            ownership.borrows.discard(borrow)
 
     @borrows
     def _pointer(self, pointer: Any) -> object:
@@ -109,19 +132,35 @@ class Handle(ThreadBound, _Borrowable, Generic[Pointer]):
 
     The handles in `depends_on` keep their memory until then, even if they are closed. `free` may
     run on any thread, so it must not wait for one.
+
+    A thread-bound parent must belong to the caller, both now and for each call while it is open.
+    `free` is put off while another thread owns such a parent, or a call is inside it.
     """
 
     def __init__(
         self,
         pointer: Pointer,
         free: Callable[[Pointer], object],
-        depends_on: Iterable[SharedHandle[Any]] = (),
+        depends_on: Iterable["SharedHandle[Any] | Handle[Any] | Part"] = (),
     ) -> None:
-        resource = self.__ownership__.resource = new_resource(self, pointer, free, depends_on)
+        ownership = self.__ownership__
+        bound: list[Relative] = []
+
+        def refer_to(parent: object) -> Reference[Any]:
+            if not (record := record_of_handle(parent)):
+                return shared_parent(parent)
+            record.check()
+            bound.append(relative_of(record))
+            return Reference(bound[-1].resource)
+
+        resource = new_resource(self, pointer, free, depends_on, refer_to)
+        if bound:
+            ownership.relative = Relative(ownership, resource, bound)
+        ownership.resource = resource
         # None stands for the handle's own reference, which `Ownership.end` releases. Without it,
         # the first dependent to let go would empty the set, and free the pointer of an open handle.
         resource.references.add(None)
-        self.__ownership__.cell["pointer"] = pointer
+        ownership.cell = {"dependent's pointer" if bound else "pointer": pointer}
 
 
 class Part(_Borrowable):

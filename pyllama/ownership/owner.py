@@ -103,7 +103,17 @@ reclaim_lock = PerProcess(threading.RLock)
 class Ownership:
     """Who owns one thread-bound object, what it has adopted, and whether it is in use."""
 
-    __slots__ = ("__weakref__", "borrows", "cell", "holder", "name", "owner", "parts", "resource")
+    __slots__ = (
+        "__weakref__",
+        "borrows",
+        "cell",
+        "holder",
+        "name",
+        "owner",
+        "parts",
+        "relative",
+        "resource",
+    )
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -114,11 +124,20 @@ class Ownership:
         # If a callback calls the object again meanwhile, it finds the dict empty and is refused.
         self.cell: dict[str, Any] = {"pointer": None}
         self.borrows: set[object] = set()  # open `with pointer()` blocks
+        # A `family.Relative`, if the handle depends on a thread-bound one or has such dependents.
+        self.relative: Any = None
         self.resource: Resource[Any] | None = None
 
     def end(self) -> None:
         """Mark the object as closed, and let go of its pointer. A second call does nothing."""
         self.owner = None
+        if self.relative:
+            try:
+                self.relative.end()
+            except BaseException:  # A signal handler raised halfway, so finish the release.
+                self.relative.end()
+                raise
+            return
         # The pointer is never put back, so even a finalizer that revives the object cannot use it.
         try:
             del self.cell["pointer"]

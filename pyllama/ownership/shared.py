@@ -5,7 +5,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from pyllama._support.block import block
 from pyllama.errors import ClosedError
-from pyllama.ownership.owner import Unique
+from pyllama.ownership.owner import Ownership, Unique
 from pyllama.ownership.resource import Pointer, Reference, Resource
 from pyllama.ownership.wrappers import check_wrapper
 
@@ -28,7 +28,7 @@ class SharedHandle(Unique, Generic[Pointer]):
         free: Callable[[Pointer], object],
         depends_on: Iterable["SharedHandle[Any]"] = (),
     ) -> None:
-        self.__reference__ = Reference(new_resource(self, pointer, free, depends_on))
+        self.__reference__ = Reference(new_resource(self, pointer, free, depends_on, shared_parent))
 
     def _check_open(self) -> None:
         """Raise if this handle is closed. A method that reads only Python data needs no more."""
@@ -85,15 +85,35 @@ def _new_reference(handle: SharedHandle[Pointer]) -> Reference[Pointer]:
     raise _closed_error(handle)
 
 
+def shared_parent(parent: object) -> Reference[Any]:
+    """A reference to an item of `depends_on`, which must be an open `SharedHandle`."""
+    if isinstance(parent, SharedHandle):
+        return _new_reference(parent)
+    name = type(parent).__name__
+    if record_of_handle(parent):
+        raise TypeError(
+            f"a SharedHandle cannot depend on a {name}, since all threads would reach that "
+            "thread-bound handle through it; derive the dependent from Handle"
+        )
+    raise TypeError(f"depends_on takes a Handle or a SharedHandle, not a {name}")
+
+
+def record_of_handle(candidate: object) -> Ownership | None:
+    """The record of a `Handle` or of a `Part` of one. It is None for anything else."""
+    record = getattr(candidate, "__ownership__", None)
+    return record if isinstance(record, Ownership) and record.resource else None
+
+
 def new_resource(
     handle: object,
     pointer: Pointer,
     free: Callable[[Pointer], object],
-    depends_on: Iterable[SharedHandle[Any]],
+    depends_on: Iterable[object],
+    refer_to: Callable[[object], Reference[Any]],
 ) -> Resource[Pointer]:
-    """Take charge of `pointer`. If a parent is closed already, free the pointer and raise."""
+    """Take charge of `pointer`. If `refer_to` refuses a parent, free the pointer and raise."""
     try:
-        parents = [_new_reference(parent) for parent in depends_on]
+        parents = [refer_to(parent) for parent in depends_on]
     except BaseException:
         free(pointer)
         raise
