@@ -107,7 +107,7 @@ void Context::compute(const Entry * first, size_t count, bool encode, bool inter
     std::unique_lock gpu(*gpu_lock, std::defer_lock);
     do {
         if (should_abort()) throw aborted();
-    } while (takes_gpu_lock && !gpu.try_lock_for(std::chrono::milliseconds(20)));
+    } while (takes_gpu_lock && !try_lock_briefly(gpu));
     may_abort = interruptible && !(cache.recurrent && count <= SHORT_BATCH);
 
     threads.before_compute();

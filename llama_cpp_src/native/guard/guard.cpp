@@ -29,7 +29,7 @@ thread_local Call * innermost = nullptr;
 thread_local int in_flight_on_this_thread = 0;
 std::atomic<int> in_flight{0};  // how many calls are running native code, on all threads
 std::atomic<bool> exiting{false};
-pthread_t main_thread;
+std::atomic<pthread_t> main_thread;  // exit sets it again while other threads are in calls
 steady_clock::time_point next_signal_check;  // used only by the main thread
 PyObject * find_error_type = nullptr;
 

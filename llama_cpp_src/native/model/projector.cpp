@@ -20,8 +20,6 @@
 namespace pyllama {
 namespace {
 
-constexpr std::chrono::milliseconds POLL(20);
-
 bool should_stop(const pyllama_flag * abort) {
     Call * call = Call::current();
     return is_set(abort) || (call && call->interrupted());
@@ -73,9 +71,9 @@ void Projector::encode(const mtmd_input_chunk * chunk, pyllama_media & media,
     // The GPU's lock is taken first. A signal handler in the middle of a decode already holds that
     // one, so the other order could deadlock.
     std::unique_lock gpu(*gpu_lock, std::defer_lock);
-    while (on_gpu && !gpu.try_lock_for(POLL)) stop_if(should_stop(abort));
+    while (on_gpu && !try_lock_briefly(gpu)) stop_if(should_stop(abort));
     std::unique_lock turn(lock, std::defer_lock);
-    while (!turn.try_lock_for(POLL)) stop_if(should_stop(abort));
+    while (!try_lock_briefly(turn)) stop_if(should_stop(abort));
     struct Holder {
         Projector & self;
         ~Holder() { self.holding_thread = std::thread::id(), self.holding_process = 0; }

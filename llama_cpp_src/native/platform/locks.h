@@ -2,6 +2,7 @@
 // must never inherit one of them from another thread, which would never release it.
 #pragma once
 
+#include <chrono>
 #include <mutex>
 
 namespace pyllama {
@@ -14,5 +15,16 @@ extern std::recursive_timed_mutex * gpu_lock;
 // they plan their graphs. Both happen under this lock. Python never runs while it is held, so a
 // finalizer may take it.
 std::mutex & adapter_list_lock();
+
+// Waits a moment for a timed lock, so that the caller can look for an abort between tries.
+template <class Lock> bool try_lock_briefly(Lock & lock) {
+#ifdef __SANITIZE_THREAD__
+    // GCC's ThreadSanitizer does not see a lock that is taken with a deadline on the steady clock.
+    using Clock = std::chrono::system_clock;
+#else
+    using Clock = std::chrono::steady_clock;
+#endif
+    return lock.try_lock_until(Clock::now() + std::chrono::milliseconds(20));
+}
 
 }  // namespace pyllama

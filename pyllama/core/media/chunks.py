@@ -62,7 +62,7 @@ class MediaChunk:
         self._embeddings = np.empty(shape.size * shape.width, np.float32)
         self._positions = np.frombuffer(shape.positions, np.int32)
         self.pointer: Any = ffi.new("struct pyllama_media *")
-        self._encoded = ffi.addressof(self.pointer, "encoded")
+        self.encoded_flag = ffi.addressof(self.pointer, "encoded")
         native = self.pointer
         native.id, native.count, native.n_positions = self.id, shape.size, shape.n_positions
         native.non_causal, native.last_position = shape.non_causal, shape.size - 1
@@ -80,7 +80,7 @@ class MediaChunk:
 
     @property
     def encoded(self) -> bool:
-        return lib.pyllama_query_flag(self._encoded)
+        return lib.pyllama_query_flag(self.encoded_flag)
 
     def tokens(self) -> list[int]:
         return [MediaToken(self)] * self.shape.size
@@ -108,7 +108,7 @@ class MediaChunk:
             raise damaged
         if not chunk.encoded:
             ffi.memmove(chunk.pointer.embeddings, data[start:], len(data) - start)
-            lib.pyllama_query_set_flag(chunk._encoded, True)
+            lib.pyllama_query_set_flag(chunk.encoded_flag, True)
             chunk.image = None
         return chunk
 
