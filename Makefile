@@ -33,6 +33,7 @@ AS_PREFIX = -DBUILD_SHARED_LIBS=ON -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RP
 .PHONY: run test lint docs redis install-other llama-source real-models llama-server
 .PHONY: portable-llama wheel
 .PHONY: test-slow test-install test-ray test-wheel test-real test-tools test-vulkan gpu-check
+.PHONY: test-asan test-tsan
 
 run: $(VENV)/.hub
 	@$(VENV)/bin/pyllama run --max-tokens 64 -- "$$PROMPT_TEXT"
@@ -48,6 +49,18 @@ test-install: $(VENV)/.test
 
 test-ray: $(VENV)/.test redis
 	$(VENV)/bin/python -m pytest -m ray tests/server/test_ray.py $(PYTEST_ARGS)
+
+# The binding again, with a sanitizer. It uses this environment's packages and its llama.cpp.
+$(VENV)/sanitized/%/.built: $(VENV)/.test
+	rm -rf $(@D)
+	LLAMA_CPP_PREFIX="$$($(VENV)/bin/python -c 'from pyllama.raw import build; print(build.prefix)')" \
+		PYLLAMA_SANITIZE=$* $(VENV)/bin/python setup.py --quiet build_ext --build-lib $(@D)
+	@touch $@
+
+test-asan: $(VENV)/sanitized/address/.built
+test-tsan: $(VENV)/sanitized/thread/.built
+test-asan test-tsan:
+	$(VENV)/bin/python scripts/sanitize.py $(dir $(filter %/.built,$^)) $(PYTEST_ARGS)
 
 redis:
 	scripts/fetch-redis .cache/redis

@@ -20,6 +20,7 @@ sys.path.insert(0, str(CHECKOUT))
 import build_ffi
 from llama_cpp_src import locate, options, package
 from llama_cpp_src.object_cache import compile_cached
+from llama_cpp_src.sanitizers import sanitizer_flags
 from pyllama._support.system import shared_libraries
 from pyllama.bindgen.emit_checks import unchecked_types
 from pyllama.bindgen.errors import BindgenError
@@ -86,9 +87,14 @@ class BuildNative(build_ext):
         # CFFI's thousand thin wrappers are not optimised. That would save 3 ns a call, and triple
         # the time that they take to compile.
         jobs = {source: ["-O0", "-w"]}
-        jobs |= {own: ["-O3"] for own in sorted(package.NATIVE_SOURCES.rglob("*.cpp"))}
+        level = "-O1" if sanitizer_flags() else "-O3"  # with a sanitizer, -O3 compiles slowly
+        jobs |= {own: [level] for own in sorted(package.NATIVE_SOURCES.rglob("*.cpp"))}
         module.extra_objects = self._compile(jobs, includes)
-        module.extra_link_args = [*map(str, libraries), f"-Wl,-rpath,{run_path}"]
+        module.extra_link_args = [
+            *map(str, libraries),
+            f"-Wl,-rpath,{run_path}",
+            *sanitizer_flags(),
+        ]
         self.build_extension(module)
         package.write_stubs(api, target)
         package.write_rules(api, target)
@@ -99,7 +105,7 @@ class BuildNative(build_ext):
         includes = [*includes, *map(Path, self.compiler.include_dirs)]  # Python's headers
 
         def compile_one(number: int, source: Path) -> str:
-            command = [*self.compiler.compiler_so_cxx, *FLAGS, *jobs[source]]
+            command = [*self.compiler.compiler_so_cxx, *FLAGS, *jobs[source], *sanitizer_flags()]
             output = Path(self.build_temp, f"{number}-{source.stem}.o")
             output.write_bytes(compile_cached(command, includes, source))
             return str(output)

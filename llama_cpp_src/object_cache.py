@@ -6,7 +6,8 @@ header that it includes, whether ours, llama.cpp's, Python's or a generated one.
 files are left out, because pip builds in new temporary folders each time.
 
 So after an edit to `context/cache.h`, the files that include it are compiled again, and the others
-come from the cache. After an edit to a comment alone, nothing is compiled.
+come from the cache. After an edit to a comment alone, nothing is compiled, unless the objects have
+debug information and their line numbers have moved.
 
 Builds share the cache without a lock. Entries are compressed with zlib, whose checksum exposes one
 that is half written or damaged. Such an entry counts as missing, and is written again.
@@ -14,6 +15,7 @@ that is half written or damaged. Such an entry counts as missing, and is written
 
 import hashlib
 import os
+import re
 import shlex
 import subprocess
 import sysconfig
@@ -58,10 +60,18 @@ def _key(command: Sequence[str], includes: Sequence[Path], source: Path) -> str:
     version = _run(*command, "--version")
     # Apple's compiler builds for several architectures at once, but preprocesses for only one.
     one_arch = [word for before, word in pairwise(["", *command]) if "-arch" not in (before, word)]
-    # -P leaves the paths out. -dD keeps the macros, which show what `-march=native` means here.
-    text = _run(*one_arch, *(f"-I{folder}" for folder in includes), "-E", "-P", "-dD", source)
+    # -P leaves the line markers out. -dD keeps the macros, which show what `-march=native` means.
+    how = ["-E", "-dD"] if _records_lines(command) else ["-E", "-dD", "-P"]
+    text = _run(*one_arch, *(f"-I{folder}" for folder in includes), *how, source)
+    text = re.sub(rb'(?m)^(# \d+) ".*', rb"\1", text)  # a marker without its path
     settings = repr((list(command), version, sysconfig.get_config_var("SOABI")))
     return hashlib.sha256(settings.encode() + text).hexdigest()
+
+
+def _records_lines(command: Sequence[str]) -> bool:
+    """Whether the object has debug information. The last -g flag decides."""
+    levels = [word for word in command if re.fullmatch(r"-g\d?", word)]
+    return levels[-1:] not in ([], ["-g0"])
 
 
 def _store(entry: Path, compiled: bytes) -> None:

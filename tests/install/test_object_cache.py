@@ -94,6 +94,18 @@ def test_a_new_comment_compiles_nothing(project):
     assert project.compilations == 1
 
 
+@pytest.mark.parametrize(("flags", "compilations"), [(["-g0", "-g1"], 2), (["-g", "-g0"], 1)])
+def test_moved_lines_are_compiled_again_only_for_debug_information(project, flags, compilations):
+    project.compile(*flags)
+    project.folder = shutil.move(project.folder, project.root / "moved")
+    project.compile(*flags)
+    assert project.compilations == 1
+    source = project.folder / "main.cpp"
+    source.write_text("// A comment.\n" + source.read_text())
+    project.compile(*flags)
+    assert project.compilations == compilations
+
+
 @pytest.mark.parametrize(
     "damage",
     [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + bytes(9) + data[108:]],
