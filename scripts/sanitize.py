@@ -18,6 +18,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+# The stress test hardly ever sets an abort flag in the middle of a graph, so a test does that.
+TESTS = ["tests/test_differential.py", "tests/core/context/test_abort_race.py"]
+
 # Mistakes that only instrumented code can notice, since neither calls into the C library.
 USE_AFTER_FREE = """
 flag = ffi.new("struct pyllama_flag[8]")
@@ -108,7 +111,7 @@ def main(folder: str, *pytest_arguments: str) -> None:
     check_instrumented(build)
     commands = {
         "pyllama stress": ["-c", "from pyllama.cli import main; main()", "stress", "--seconds=20"],
-        "pytest": ["-m", "pytest", "tests/test_differential.py", *pytest_arguments],
+        "pytest": ["-m", "pytest", *TESTS, *pytest_arguments],
     }
     failed = []
     for name, command in commands.items():
