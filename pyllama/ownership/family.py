@@ -143,20 +143,42 @@ def inside(
 
     Gives the cells to empty during a call. `dependent` is what errors call the handle in use.
     """
-    tickets: list[Ticket] = []
-    records: list[Ownership] = []
-    borrow = object()
+    visit = _Visit()
     try:
+        # The loops are in methods of their own because, from Python 3.13 on, a Ctrl-C at the end of
+        # a loop's body can skip the `finally` around it.
+        visit.pin(parents, dependent)
+        visit.enter(parents, wait)
+        yield [each.cell for each in parents] + [each.cell for each in visit.records]
+    finally:
+        try:
+            visit.leave()
+        except BaseException:  # A signal handler raised halfway, so finish leaving.
+            visit.leave()
+            raise
+
+
+class _Visit:
+    """What one `inside` block holds. Each is noted before it is taken, in case of a Ctrl-C."""
+
+    def __init__(self) -> None:
+        self.records: list[Ownership] = []
+        self._tickets: list[Ticket] = []
+        self._borrow = object()
+
+    def pin(self, parents: Sequence[Relative], dependent: str) -> None:
         for parent in parents:
             try:
                 record = parent.open_record()
             except OwnershipError as error:
                 raise type(error)(f"a {dependent} needs its {parent.name}: {error}") from None
             if record:
-                records.append(record)
-                record.borrows.add(borrow)
+                self.records.append(record)
+                record.borrows.add(self._borrow)
+
+    def enter(self, parents: Sequence[Relative], wait: bool) -> None:
         for parent in parents:
-            tickets.append(ticket := Ticket(parent.queue))
+            self._tickets.append(ticket := Ticket(parent.queue))
             if parent.is_held():  # by a `with pointer()` block, which may end before this does
                 parent.queue.insert(0, ticket)
                 continue
@@ -165,28 +187,19 @@ def inside(
                 if not wait:
                     raise _Taken
                 ticket.wait(math.inf, parent.name)
-        yield [each.cell for each in parents] + [each.cell for each in records]
-    finally:
-        try:
-            _leave(tickets, records, borrow)
-        except BaseException:  # A signal handler raised halfway, so finish leaving.
-            _leave(tickets, records, borrow)
-            raise
 
-
-def _leave(tickets: list[Ticket], records: list[Ownership], borrow: object) -> None:
-    for record in records:
-        record.borrows.discard(borrow)
-    for ticket in tickets:
-        ticket.leave()
+    def leave(self) -> None:
+        for record in self.records:
+            record.borrows.discard(self._borrow)
+        for ticket in self._tickets:
+            ticket.leave()
 
 
 def _emptying(cells: list[dict[str, Any]], function: Callable[[], Returned]) -> Returned:
     """Call `function` while `cells` are empty, so that a callback cannot use their handles."""
     contents = [cell.copy() for cell in cells]
     try:
-        for cell in cells:
-            cell.clear()
+        list(map(dict.clear, cells))
         return function()
     finally:
         try:
