@@ -156,8 +156,8 @@ def _positional(
 
 
 def _quick_task(positions: list[int], task: Task) -> Task | None:
-    """What `under_checks` would run, or None unless each handle is a valid, registered pointer."""
-    args, seen = task[1], []
+    """What `under_checks` would run, if each handle is a valid, registered pointer."""
+    args, seen, uses = task[1], [], []
     for position in positions:
         pointee = pointees.get(id(args[position]))
         if not pointee or pointee.lifetime.ended:
@@ -165,12 +165,11 @@ def _quick_task(positions: list[int], task: Task) -> Task | None:
         if pointee.resource not in seen:
             seen.append(pointee.resource)
             task = pointee.run, (pointee.handle, task)
-        for used in pointee.uses:
-            if used.lifetime.freed:
-                raise used.stale_error()
-            if used.resource not in seen and (handle := used.open_handle()):
-                seen.append(used.resource)
-                task = used.run, (handle, task)
+        uses += pointee.uses
+    for used in uses:
+        if used.resource not in seen or used.lifetime.freed:
+            seen.append(used.resource)
+            task = used.as_dependency(task)
     return task
 
 

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
-from pyllama.errors import ClosedError, MovedError
+from pyllama.errors import BusyError, ClosedError, MovedError
 from pyllama.ownership.bound import (
     Parcel,
     ThreadBound,
@@ -130,19 +130,32 @@ class Pointee:
         handle = self.handle
         return bool(handle.closed if self.is_shared else handle.__ownership__.owner is None)
 
-    def open_handle(self) -> object | None:
-        """The handle by which a dependent's call borrows this thread-bound object.
+    def as_dependency(self, task: Task) -> Task:
+        """`task` with this thread-bound object borrowed, for a call on one that depends on it.
 
-        It is None if the handle was closed or dropped. No thread can use the object directly then,
-        so there is nothing to borrow. A dependent may outlast a loan, so whether the loan has ended
-        does not matter here.
+        A dependent may outlast a loan, so whether the loan has ended does not matter here.
         """
+        if self.lifetime.freed:
+            raise self.stale_error()
         try:
             ownership = self.handle.__ownership__
         except ReferenceError:  # This is a loan, and its lender was dropped.
-            return None
+            ownership = None
+        if ownership is None or ownership.owner is None:
+            return self._run_alone, (task,)
         # `borrows` needs only the record. Unlike a weak proxy, this cannot die during the call.
-        return None if ownership.owner is None else SimpleNamespace(__ownership__=ownership)
+        return self.run, (SimpleNamespace(__ownership__=ownership), task)
+
+    def _run_alone(self, task: Task) -> Any:
+        """A closed object has no owner, but two of its dependents may be on different threads."""
+        callers, caller = self.notes.setdefault("callers", set()), object()
+        try:
+            callers.add(caller)
+            if len(callers) > 1:
+                raise BusyError(f"another dependent of this closed {self.kind} is in a call")
+            return task[0](*task[1])
+        finally:
+            callers.discard(caller)
 
     def part(self, kind: str) -> "Pointee":
         """The pointee for a part of this object, such as a context's memory.
@@ -321,18 +334,15 @@ def under_checks(
     once, since a second borrow would raise `BusyError`. The caller has done this for `already`.
     """
     direct = list(filter(None, given))
-    to_borrow = {}
+    done = {it.resource for each in already if each for it in (each, *each.uses)}
+    for each in direct:
+        if each.resource not in done:
+            done.add(each.resource)
+            task = each.run, (each.handle, task)
     for used in [other for each in direct for other in each.uses]:
-        if used.lifetime.freed:
-            raise used.stale_error()
-        if handle := used.open_handle():
-            to_borrow[used.resource] = used.run, handle
-    to_borrow |= {each.resource: (each.run, each.handle) for each in direct}
-    for each in filter(None, already):
-        for borrowed in (each, *each.uses):
-            to_borrow.pop(borrowed.resource, None)
-    for run, handle in to_borrow.values():
-        task = run, (handle, task)
+        if used.resource not in done or used.lifetime.freed:
+            done.add(used.resource)
+            task = used.as_dependency(task)
     return task[0](*task[1])
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -140,7 +141,8 @@ DEPENDENTS = {
 @pytest.fixture(params=DEPENDENTS)
 def dependent(request, api, safe, tiny_paths):
     make, name = request.param, DEPENDENTS[request.param]
-    with_path = with_more(api, path=bytes(tiny_paths["plain"]))
+    with_path = copy.copy(api)
+    with_path.path = bytes(tiny_paths["plain"])
     return SimpleNamespace(lender=lambda: getattr(safe, name), make=lambda it: make(with_path, it))
 
 

@@ -5,6 +5,8 @@
 
 #include <atomic>
 
+#include "platform/flag.h"
+
 namespace pyllama {
 namespace {
 
@@ -80,7 +82,7 @@ bool Context::between_operations(void * data) {
 
 bool Context::should_abort() const {
     if (!may_abort) return false;
-    const bool flagged = abort_flag && __atomic_load_n(abort_flag, __ATOMIC_RELAXED);
+    const bool flagged = is_set(abort_flag);
     Call * call = Call::current();
     return call ? call->aborting = flagged || call->interrupted() : flagged;
 }
@@ -105,7 +107,7 @@ void Context::compute(const Entry * first, size_t count, bool encode, bool inter
     std::unique_lock gpu(*gpu_lock, std::defer_lock);
     do {
         if (should_abort()) throw aborted();
-    } while (takes_gpu_lock && !gpu.try_lock_for(std::chrono::milliseconds(20)));
+    } while (takes_gpu_lock && !try_lock_briefly(gpu));
     may_abort = interruptible && !(cache.recurrent && count <= SHORT_BATCH);
 
     threads.before_compute();

@@ -10,6 +10,7 @@
 #include "declared.h"
 #include "guard/python_error.h"
 #include "model/model.h"
+#include "platform/flag.h"
 #include "platform/locks.h"
 #include "platform/openmp.h"
 
@@ -19,11 +20,9 @@
 namespace pyllama {
 namespace {
 
-constexpr std::chrono::milliseconds POLL(20);
-
-bool should_stop(const int32_t * abort) {
+bool should_stop(const pyllama_flag * abort) {
     Call * call = Call::current();
-    return (abort && __atomic_load_n(abort, __ATOMIC_RELAXED)) || (call && call->interrupted());
+    return is_set(abort) || (call && call->interrupted());
 }
 
 void stop_if(bool stopped) {
@@ -60,7 +59,7 @@ bool Projector::between_operations(ggml_tensor * node, bool asking, void * data)
 }
 
 void Projector::encode(const mtmd_input_chunk * chunk, pyllama_media & media,
-                       const int32_t * abort) {
+                       const pyllama_flag * abort) {
     if (const pid_t holder = holding_process; holder && holder != getpid()) {
         throw PythonError("OwnershipError", "the process was forked while this model was encoding "
                           "a picture, so it can encode no more here; load it again");
@@ -72,16 +71,16 @@ void Projector::encode(const mtmd_input_chunk * chunk, pyllama_media & media,
     // The GPU's lock is taken first. A signal handler in the middle of a decode already holds that
     // one, so the other order could deadlock.
     std::unique_lock gpu(*gpu_lock, std::defer_lock);
-    while (on_gpu && !gpu.try_lock_for(POLL)) stop_if(should_stop(abort));
+    while (on_gpu && !try_lock_briefly(gpu)) stop_if(should_stop(abort));
     std::unique_lock turn(lock, std::defer_lock);
-    while (!turn.try_lock_for(POLL)) stop_if(should_stop(abort));
+    while (!try_lock_briefly(turn)) stop_if(should_stop(abort));
     struct Holder {
         Projector & self;
         ~Holder() { self.holding_thread = std::thread::id(), self.holding_process = 0; }
     } holder{*this};
     holding_process = getpid(), holding_thread = std::this_thread::get_id();
     // Another thread may have encoded this chunk while we waited for the lock.
-    if (__atomic_load_n(&media.encoded, __ATOMIC_ACQUIRE)) return;
+    if (is_set(&media.encoded)) return;
 
     openmp::require_team(n_threads);
     abort_flag = abort;
@@ -98,7 +97,7 @@ void Projector::encode(const mtmd_input_chunk * chunk, pyllama_media & media,
                           "projector's file is damaged");
     }
     std::copy(first, last, media.embeddings);
-    __atomic_store_n(&media.encoded, true, __ATOMIC_RELEASE);
+    set_flag(&media.encoded, true);
 }
 
 }  // namespace pyllama
@@ -129,13 +128,13 @@ Projector::Projector(const llama_model *, const char *, int32_t, bool, int32_t)
 
 Projector::~Projector() = default;
 
-void Projector::encode(const mtmd_input_chunk *, pyllama_media &, const int32_t *) {}
+void Projector::encode(const mtmd_input_chunk *, pyllama_media &, const pyllama_flag *) {}
 
 }  // namespace pyllama
 
 #endif
 
 void pyllama_projector_encode(pyllama_model * model, const mtmd_input_chunk * chunk,
-                              pyllama_media * media, const int32_t * abort) {
+                              pyllama_media * media, const pyllama_flag * abort) {
     pyllama::model_of(model).own_projector->encode(chunk, *media, abort);
 }
