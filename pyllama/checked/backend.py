@@ -89,7 +89,10 @@ class Backend(Protocol):
         """What must stay alive while C uses an argument. The keys tell duplicates."""
 
     def callback(self, value: Any, pointer_type: Any) -> Any:
-        """`value` as a function pointer whose exceptions reach the caller (see callbacks.py)."""
+        """`value` as a function pointer whose exceptions reach the caller (see callbacks.py).
+
+        It may also be a Python function, or a checked one, of which C gets the function inside.
+        """
 
     def view(self, memory: memoryview | None, pointer_type: Any, source: Source) -> View:
         """A `View` of these bytes, or a null one."""

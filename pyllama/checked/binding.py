@@ -101,7 +101,7 @@ def _within(value: Any, size: int, method: str) -> Any:
     """`value` for CFFI, unless it is null or is known to have fewer than `size` bytes."""
     value = plain(value)
     if not isinstance(value, _ffi.CData):
-        known = memoryview(value).nbytes
+        known: int | None = memoryview(value).nbytes
     elif size and not value:
         raise ValueError(f"ffi.{method} was given a null pointer")
     else:

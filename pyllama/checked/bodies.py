@@ -102,8 +102,6 @@ class _Helpers:
         return self._backend.struct(plain(value), self._parameter_type(position))
 
     def callback(self, value: Any, position: int) -> Any:
-        # A checked function may be passed as a function pointer. C needs the function inside it.
-        value = getattr(value, "__c_function__", value)
         return self._backend.callback(value, self._parameter_type(position))
 
     def overwrite(self, handle: Any) -> None:

@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import BuiltinFunctionType
 from typing import Any
 
 from pyllama.checked.backend import owned_arrays
@@ -107,10 +108,10 @@ class CffiBackend:
         return self.holding(copy, value) if self.type_of(value).kind == "array" else copy
 
     def items(self, array: Any, count: int) -> Sequence[Any]:
-        return self._ffi.unpack(array, count) if array else ()  # type: ignore[no-any-return]
+        return self._ffi.unpack(array, count) if array else ()
 
     def text(self, pointer: Any) -> bytes:
-        return pointer if pointer.__class__ is bytes else self._ffi.string(pointer)  # type: ignore[no-any-return]
+        return pointer if pointer.__class__ is bytes else self._ffi.string(pointer)
 
     def scalar(self, value: Any) -> Any:
         is_number = isinstance(value, self._cdata) and self.type_of(value).kind not in _POINTERS
@@ -139,18 +140,23 @@ class CffiBackend:
             raise TypeError(f"must be a pointer, not a {ctype.cname}; take its ffi.addressof")
         given, wanted = getattr(ctype, "item", None), pointer_type.item
         # CFFI itself lets `char *` pass for any pointer, with a warning.
-        if given and given is not wanted and "void" not in (given.kind, wanted.kind):
-            if not {given.cname, wanted.cname} <= _BYTES:
-                raise TypeError(f"needs items of {wanted.cname}, not of {given.cname}")
+        is_other = (
+            given is not None and given is not wanted and "void" not in (given.kind, wanted.kind)
+        )
+        if given and is_other and not {given.cname, wanted.cname} <= _BYTES:
+            raise TypeError(f"needs items of {wanted.cname}, not of {given.cname}")
         return value
 
     def from_list(self, items: Sequence[Any], pointer_type: Any) -> Any:
         return self.new(self._array_of(pointer_type), items)
 
-    def from_memory(self, memory: Any, pointer_type: Any) -> Any:
-        if pointer_type.item.kind == "void":
-            return self._ffi.from_buffer(memory)
-        return self._ffi.from_buffer(self._array_of(pointer_type), memory)
+    def from_memory(self, memory: memoryview, pointer_type: Any) -> Any:
+        # An array that was made straight from the memoryview would have it exported. Before Python
+        # 3.12.7, the garbage collector crashes on an exported memoryview in a cycle.
+        ffi = self._ffi
+        start = self.holding(self._cast("char *", ffi.from_buffer(memory)), memory)
+        array_type = "char[]" if pointer_type.item.kind == "void" else self._array_of(pointer_type)
+        return ffi.from_buffer(array_type, ffi.buffer(start, memory.nbytes))
 
     def size(self, pointer: Any) -> int | None:
         kind = type(pointer)
@@ -209,8 +215,8 @@ class CffiBackend:
         return {(address, type(argument)): (argument, word)}
 
     def callback(self, value: Any, pointer_type: Any) -> Any:
-        is_python = callable(value) and not isinstance(value, self._cdata)
-        if is_python and type(value).__name__ != "builtin_function_or_method":
+        value = getattr(value, "__c_function__", value)
+        if callable(value) and not isinstance(value, self._cdata | BuiltinFunctionType):
             return self.new_callback(pointer_type, value, None, None)
         return value
 

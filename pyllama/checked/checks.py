@@ -53,12 +53,15 @@ class Checks:
         is_plain = facts.action not in ("frees", "adopts")
         only = positions[0] if len(positions) == 1 else None
 
+        body: Callable[..., Any] = function
+
         def link_and_run(*args: Any) -> Any:
             nonlocal body
             body = self._link(facts)
             return body(*args)
 
-        body = link_and_run if facts.code else function
+        if facts.code:  # It is compiled at the first call, which keeps an import quick.
+            body = link_and_run
 
         def checked(*args: Any, **kwargs: Any) -> Any:
             result = None

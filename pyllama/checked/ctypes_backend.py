@@ -1,61 +1,29 @@
-"""The `Backend` of ctypes, for a module that was generated with `--checked`.
-
-A ctypes object keeps alive what is stored in it, in its `_objects`. That is also where the arrays
-behind a struct's pointers are found, and so their lengths.
-"""
+"""The `Backend` of ctypes, for a module that was generated with `--checked`."""
 
 import ctypes
 import functools
-import gc
-import sys
-import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from pyllama.checked.backend import owned_arrays
-from pyllama.checked.callbacks import defer
-from pyllama.checked.checks import Checks
-from pyllama.checked.facts import read_table
-from pyllama.checked.views import Source, View, plain
+from pyllama.checked.ctypes_objects import (
+    POINTERS,
+    RECORDS,
+    Data,
+    Extents,
+    Function,
+    Guarded,
+    Pointer,
+    Reference,
+    Simple,
+    cast_to_address,
+    check_fits,
+    objects_of,
+    python_function,
+    walk,
+)
+from pyllama.checked.views import Source, View
 
-_Any: Any = ctypes
-_Pointer, _Function, _Simple = _Any._Pointer, _Any._CFuncPtr, _Any._SimpleCData
-_Data, _Reference = ctypes.Array.__base__, type(ctypes.byref(ctypes.c_int()))
-_RECORDS = ctypes.Structure, ctypes.Union
-_POINTERS = _Pointer, _Function, ctypes.c_void_p, ctypes.c_char_p
 _word_in = ctypes.c_size_t.from_buffer
-
-
-def install(module: dict[str, Any], text: str) -> Callable[[Any], Any]:
-    """Replace the functions of a generated module by checked ones, and return its `bare`."""
-    table = read_table(text, "Generate this module again.")
-    unchecked = SimpleNamespace(**module)
-    backend = CtypesBackend(module, table.on_error)
-    checks = Checks(backend, table, functools.partial(getattr, unchecked))
-    module.update({name: checks.wrap(name) for name in table.functions if name in module})
-    for each in list(module.values()):
-        if isinstance(each, type) and issubclass(each, _RECORDS) and "_fields_" in vars(each):
-            _check_assignments(each)
-    return checks.bare
-
-
-def _check_assignments(record: Any) -> None:
-    types, assign = {name: ctype for name, ctype, *_ in record._fields_}, record.__setattr__
-
-    def __setattr__(self: Any, name: str, value: Any) -> None:
-        _check_fits(types.get(name), value, name)
-        assign(self, name, getattr(value, "__c_function__", None) or plain(value))
-
-    record.__setattr__ = __setattr__
-
-
-def _check_fits(ctype: Any, value: Any, what: str) -> None:
-    """Refuse an integer that ctypes would wrap around."""
-    letter = getattr(ctype, "_type_", None)
-    if isinstance(letter, str) and letter in "bBhHiIlLqQ" and hasattr(value, "__index__"):
-        if ctype(value).value != value:
-            raise OverflowError(f"{what} is a {ctype.__name__}, which cannot hold {value}")
 
 
 class _Null:
@@ -74,12 +42,12 @@ class CtypesBackend:
     def address(self, pointer: Any) -> int | None:
         if isinstance(pointer, ctypes.Array):
             return ctypes.addressof(pointer)
-        if isinstance(pointer, _POINTERS):
+        if isinstance(pointer, POINTERS):
             return _word_in(pointer).value
         if pointer is None:
             return 0
         try:  # It may be `byref(x)`, bytes or an int, or have an `_as_parameter_`.
-            return None if isinstance(pointer, _RECORDS) else _cast_to_address(pointer)
+            return None if isinstance(pointer, RECORDS) else cast_to_address(pointer)
         except ctypes.ArgumentError:
             return None
 
@@ -91,24 +59,24 @@ class CtypesBackend:
             return _Null()
         if isinstance(value, ctypes.Array):
             return ctypes.cast(value, ctypes.POINTER(value._type_))
-        if not isinstance(value, (*_RECORDS, *_POINTERS)):
+        if not isinstance(value, (*RECORDS, *POINTERS)):
             raise TypeError(
                 f"bare() takes a C pointer, array or struct, not {type(value).__name__}"
             )
         # A generated struct has no room for the weak reference by which a bare one is known.
-        copy = (_subclass(type(value)) if isinstance(value, _RECORDS) else type(value))()
+        copy = (_subclass(type(value)) if isinstance(value, RECORDS) else type(value))()
         ctypes.memmove(ctypes.addressof(copy), ctypes.addressof(value), ctypes.sizeof(value))
         vars(copy)["original"] = value
         return copy
 
     def items(self, array: Any, count: int) -> Sequence[Any]:
-        if isinstance(array, _RECORDS):  # ctypes takes a struct where a pointer to it belongs.
+        if isinstance(array, RECORDS):  # ctypes takes a struct where a pointer to it belongs.
             return [array]
-        if isinstance(array, _Reference):
+        if isinstance(array, Reference):
             target = array._obj
-            if count == 1 and ctypes.addressof(target) == self.address(array):
-                if not isinstance(target, ctypes.Array):
-                    return [target.value if isinstance(target, _Simple) else target]
+            is_whole = count == 1 and ctypes.addressof(target) == self.address(array)
+            if is_whole and not isinstance(target, ctypes.Array):
+                return [target.value if isinstance(target, Simple) else target]
             item = target._type_ if isinstance(target, ctypes.Array) else type(target)
             array = ctypes.cast(array, ctypes.POINTER(item))
         return array[:count] if self.address(array) else ()
@@ -117,7 +85,7 @@ class CtypesBackend:
         return pointer if isinstance(pointer, bytes) else ctypes.string_at(pointer)
 
     def scalar(self, value: Any) -> Any:
-        return value.value if isinstance(value, _Simple) else value
+        return value.value if isinstance(value, Simple) else value
 
     def struct_name(self, pointer: Any) -> str:
         return str(getattr(getattr(pointer, "_type_", None), "__name__", ""))
@@ -137,15 +105,15 @@ class CtypesBackend:
         return ctypes.sizeof(_item_of(pointer_type))
 
     def is_numeric(self, pointer_type: Any) -> bool:
-        return not issubclass(_item_of(pointer_type), (*_POINTERS, *_RECORDS, ctypes.Array))
+        return not issubclass(_item_of(pointer_type), (*POINTERS, *RECORDS, ctypes.Array))
 
     def convert(self, value: Any, pointer_type: Any) -> Any:
         wanted, value = _item_of(pointer_type), getattr(value, "_as_parameter_", value)
         if isinstance(value, int) and pointer_type is ctypes.c_void_p:
             return ctypes.c_void_p(value)
-        if not isinstance(value, (_Data, _Reference)):
+        if not isinstance(value, (Data, Reference)):
             return None
-        if isinstance(value, wanted) and not issubclass(pointer_type, _Simple):
+        if isinstance(value, wanted) and not issubclass(pointer_type, Simple):
             return ctypes.byref(value)  # as ctypes does with an item where a pointer belongs
         try:
             pointer_type.from_param(value)
@@ -157,7 +125,7 @@ class CtypesBackend:
 
     def from_list(self, items: Sequence[Any], pointer_type: Any) -> Any:
         for each in items:
-            _check_fits(_item_of(pointer_type), each, "an item")
+            check_fits(_item_of(pointer_type), each, "an item")
         return (_item_of(pointer_type) * len(items))(*items)
 
     def from_memory(self, memory: memoryview, pointer_type: Any) -> Any:
@@ -165,20 +133,20 @@ class CtypesBackend:
         if not memory.readonly:
             return array_type.from_buffer(memory)
         # ctypes maps no read-only buffer. Bytes at least need no copy, however large they are.
-        is_whole = isinstance(memory.obj, bytes) and len(memory.obj) == memory.nbytes
-        data = memory.obj if is_whole else memory.tobytes()
+        whole = memory.obj if isinstance(memory.obj, bytes) else b""
+        data = whole if len(whole) == memory.nbytes else memory.tobytes()
         return ctypes.cast(ctypes.c_char_p(data), ctypes.POINTER(array_type)).contents
 
     def size(self, pointer: Any) -> int | None:
         if isinstance(pointer, ctypes.Array):
             return ctypes.sizeof(pointer)
-        holder = pointer._obj if isinstance(pointer, _Reference) else _objects_of(pointer)
-        return _Extents(holder)(self.address(pointer) or 0)
+        holder = pointer._obj if isinstance(pointer, Reference) else objects_of(pointer)
+        return Extents(holder)(self.address(pointer) or 0)
 
     def is_read_only(self, pointer: Any) -> bool:
         address = self.address(pointer)
-        kept = _walk(None if isinstance(pointer, ctypes.Array) else _objects_of(pointer))
-        return any(isinstance(each, bytes) and _cast_to_address(each) == address for each in kept)
+        kept = walk(None if isinstance(pointer, ctypes.Array) else objects_of(pointer))
+        return any(isinstance(each, bytes) and cast_to_address(each) == address for each in kept)
 
     def struct(self, value: Any, struct_type: Any) -> Any:
         value = getattr(value, "_as_parameter_", value)
@@ -190,47 +158,39 @@ class CtypesBackend:
         return _word_in(struct, getattr(type(struct), field).offset).value
 
     def sizes_in(self, struct: Any) -> Callable[[int], int | None]:
-        return _Extents(_objects_of(struct))
+        return Extents(objects_of(struct))
 
     def pointer_fields(self, struct: Any) -> list[str]:
         fields = getattr(struct, "_fields_", ())
-        return [name for name, ctype, *_ in fields if issubclass(ctype, _Pointer)]
+        return [name for name, ctype, *_ in fields if issubclass(ctype, Pointer)]
 
     def attach(self, struct: Any, array: Any) -> None:
         for name in self.pointer_fields(struct):
             if self.field_address(struct, name) == self.address(array) != 0:
                 # Storing a pointer keeps only its `_objects`, so the array has to be among them.
-                holder = ctypes.pointer(getattr(struct, name).contents)
+                holder: Any = ctypes.pointer(getattr(struct, name).contents)
                 holder._objects.clear()
-                holder._objects["array"] = array._obj if isinstance(array, _Reference) else array
+                holder._objects["array"] = array._obj if isinstance(array, Reference) else array
                 setattr(struct, name, holder)
 
     def referents(self, argument: Any) -> dict[Hashable, object]:
         # The program may change a struct that it passed by value, and C has made a copy.
-        start = _objects_of(argument) if isinstance(argument, _RECORDS) else argument
-        kept = _walk(start._obj if isinstance(start, _Reference) else start)
+        start = objects_of(argument) if isinstance(argument, RECORDS) else argument
+        kept = walk(start._obj if isinstance(start, Reference) else start)
         return {id(each): each for each in kept}
 
     def callback(self, value: Any, pointer_type: Any) -> Any:
-        if not isinstance(value, _Function):
+        if function := getattr(value, "__c_function__", None):
+            return ctypes.cast(function, pointer_type)
+        if not isinstance(value, Function):
             return self._guarded(value, pointer_type) if callable(value) else value
-        if "guarded" not in vars(value) and (function := _python_function(value._objects)):
+        if "guarded" not in vars(value) and (function := python_function(value._objects)):
             vars(value)["guarded"] = self._guarded(function, pointer_type)
         return vars(value).get("guarded", value)
 
-    def guard_fields(self, struct: Any) -> None:
-        """Do what `callback` does for each function pointer in a struct."""
-        kept = struct._objects or {}
-        for index, (name, ctype, *_) in enumerate(struct._fields_):
-            if issubclass(ctype, _Function) and (
-                function := _python_function(kept.get(f"{index:x}"))
-            ):
-                # C may still have the old pointer, from an unchecked call with this struct.
-                setattr(struct, name, self._guarded(function, ctype, kept[f"{index:x}"]))
-
-    def _guarded(self, function: Any, pointer_type: Any, old: object = None) -> Any:
+    def _guarded(self, function: Any, pointer_type: Any) -> Any:
         rule = self._on_error.get(pointer_type.__name__)
-        return pointer_type(_Guarded(function, pointer_type._restype_, rule, old))
+        return pointer_type(Guarded(function, pointer_type._restype_, rule))
 
     def view(self, memory: memoryview | None, pointer_type: Any, source: Source) -> View:
         item, size = _item_of(pointer_type), self.item_size(pointer_type)
@@ -244,88 +204,12 @@ class CtypesBackend:
         return view  # type: ignore[no-any-return]
 
     def instance(self, mixin: type, struct: Any) -> Any:
-        return _with_fields(mixin, type(struct)).from_buffer(struct)
-
-
-def _cast_to_address(value: Any) -> int:
-    return ctypes.cast(value, ctypes.c_void_p).value or 0
+        return _with_fields(mixin, self.type_of(struct)).from_buffer(struct)
 
 
 def _item_of(pointer_type: Any) -> Any:
     """What a pointer type points to. For `c_void_p` and `c_char_p` that is taken to be bytes."""
-    return ctypes.c_char if issubclass(pointer_type, _Simple) else pointer_type._type_
-
-
-def _objects_of(value: Any) -> Any:
-    """What a ctypes object keeps alive. For an item or a field, its container has that."""
-    while getattr(value, "_b_base_", None) is not None:
-        value = value._b_base_
-    return getattr(value, "_objects", None)
-
-
-def _walk(start: Any) -> Iterator[Any]:
-    """All that is reached from `start` through `_objects`."""
-    seen, stack = set(), [start]
-    while stack:
-        if (each := stack.pop()) is None or id(each) in seen:
-            continue
-        seen.add(id(each))
-        if isinstance(each, dict | tuple):
-            stack += each.values() if isinstance(each, dict) else each
-        else:
-            yield each
-            if isinstance(each, _Data):
-                stack += each._objects, each._b_base_
-
-
-class _Extents:
-    """Says how many bytes follow an address, if it lies in an object that `start` reaches."""
-
-    def __init__(self, start: Any) -> None:
-        self._sizes: dict[int, int] = {}
-        for each in _walk(start):
-            if isinstance(each, bytes):
-                address, size = _cast_to_address(each), len(each)
-            # An item that lies in other memory may be the first of many, so it bounds nothing.
-            elif isinstance(each, ctypes.Array) or getattr(each, "_b_needsfree_", False):
-                address, size = ctypes.addressof(each), ctypes.sizeof(each)
-            else:
-                continue
-            self._sizes[address] = max(size, self._sizes.get(address, 0))
-
-    def __call__(self, address: int) -> int | None:
-        if (size := owned_arrays.get(address, self._sizes.get(address))) is not None:
-            return size
-        ends = (start + n for start, n in self._sizes.items() if start <= address < start + n)
-        return end - address if (end := max(ends, default=0)) else None
-
-
-def _python_function(objects: Any) -> Any:
-    """The Python function behind a function pointer with these `_objects`, unless it is guarded."""
-    thunk = objects.get("0") if isinstance(objects, dict) else None
-    if type(thunk).__name__ != "CThunkObject":
-        return None
-    parts = (each for each in gc.get_referents(thunk) if not isinstance(each, type | _Guarded))
-    return next(filter(callable, parts), None)
-
-
-class _Guarded:
-    def __init__(self, function: Any, result_type: Any, on_error: str | None, old: object) -> None:
-        self._function, self._old, self._maker = function, old, threading.get_ident()
-        is_pointer = result_type is None or issubclass(result_type, _POINTERS)
-        self._on_error = eval(on_error) if on_error else None if is_pointer else 0
-        # ctypes takes None for false. Where the rules say what an error gives, false does harm.
-        self._needs_result = bool(on_error) or not (is_pointer or result_type is ctypes.c_bool)
-
-    def __call__(self, *args: Any) -> Any:
-        try:
-            if (result := self._function(*args)) is None and self._needs_result:
-                raise TypeError(f"the callback {self._function!r} returned None; C needs a result")
-        except BaseException as error:
-            if not defer(error, sys._getframe().f_back, self._maker):
-                raise
-            return self._on_error
-        return result
+    return ctypes.c_char if issubclass(pointer_type, Simple) else pointer_type._type_
 
 
 @functools.cache
@@ -348,7 +232,7 @@ class _CtypesView(View):
     # `numpy.ctypeslib.as_array` heeds its `shape` only for what `isinstance` takes for a pointer.
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return _Pointer
+        return Pointer
 
     @property
     def contents(self) -> Any:
@@ -360,10 +244,10 @@ class _CtypesView(View):
         return list(map(self._source.follow, items)) if self._follows else items
 
     def _store(self, index: int, value: Any) -> None:
-        _check_fits(self._type_, value, "an item")
+        check_fits(self._type_, value, "an item")
         super()._store(index, value)
 
 
 @functools.lru_cache(256)
 def _view_class(item: Any, count: int) -> Any:
-    return type(ctypes.Array)(f"{item.__name__}_View", (_CtypesView, item * count), {})
+    return type(item * count)(f"{item.__name__}_View", (_CtypesView, item * count), {})

@@ -112,7 +112,7 @@ class Handles:
         before = [address(self._output(args, None, at, field)) for at, field, _ in facts.outputs]
         result = getattr(self._lib, facts.name)(*args)
         first = found[0][1] if facts.handles else None
-        known, made = [it for _, it in found if it], []
+        known, made = [it for _, it in found if it], list[Pointee]()
         if facts.action == "releases" and facts.result and isinstance(first, Whole):
             self._release(facts.name, facts.result, first, result)
             return result
@@ -144,7 +144,7 @@ class Handles:
         found: Iterable[tuple[int, Pointee | None]],
     ) -> None:
         """Make `holder` keep alive the arguments that C goes on using."""
-        objects = {}
+        objects: dict[Hashable, object] = {}
         for position in set(facts.keeps) - {at for at, _, _ in facts.handles}:
             objects |= self._backend.referents(args[position])
         if not holder:

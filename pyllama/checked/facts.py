@@ -47,7 +47,7 @@ class Facts(NamedTuple):
     replaces: bool = False
     """Whether C stops using those of this function's previous call on the same handle."""
     per: Sequence[int] = ()
-    """With `replaces`, the positions of the numbers that must also be the same, such as an index."""
+    """With `replaces`, the positions of numbers that must also be the same, such as an index."""
     clears: Sequence[int] = ()
     """The positions of the handles whose parts the call frees."""
     code: str | None = None

@@ -116,7 +116,7 @@ def own(
         pointer = getattr(struct, field := place.removesuffix("[]"))
         for each in [pointer] if field == place else backend.items(pointer, lengths[field]):
             arrays.add(each, count)
-    # The handle outlives the struct in `by_address`, so it must let go of the arrays when it closes.
+    # The handle outlives the struct in `by_address`, so it lets go of the arrays when it closes.
     unclosed, message = [arrays], f"this {kind} was freed; make a new one"
     owned = Owned(kind, shared, lambda: unclosed.pop().close(message))
     key = kind, identity(backend, struct)

@@ -41,7 +41,7 @@ def write_files(folder):
 
 
 def start(backend, folder):
-    """The binding and its functions. The log is dropped, which also runs a callback all the time."""
+    """The binding, the model of its headers, and its functions."""
     os.environ["GGML_NO_BACKTRACE"] = "1"  # or ggml starts a debugger on each abort
     logging.disable()
     binding, headers = (

@@ -19,13 +19,20 @@ def last_logits(lib, ctx):
 
 def test_it_decodes_as_a_plain_array_does(api, lib, model, ctx, batch, own):
     other = own(new_context(lib, model), "llama_free")
-    assert lib.llama_decode(ctx, elsewhere(fill, batch, [1, 2, 3])) == decode(api, other, 1, 2, 3) == 0
+    assert (
+        lib.llama_decode(ctx, elsewhere(fill, batch, [1, 2, 3])) == decode(api, other, 1, 2, 3) == 0
+    )
     np.testing.assert_allclose(last_logits(lib, ctx), last_logits(lib, other), atol=1e-3)
     assert (len(batch.token), list(batch.pos), bool(batch.embd)) == (4, [0, 1, 2, 0], False)
 
 
 def test_its_arrays_end_at_its_capacity(lib, ctx, batch):
-    for array, index in (batch.token, 4), (batch.logits, -1), (batch.seq_id, 4), (batch.seq_id[0], 1):
+    for array, index in (
+        (batch.token, 4),
+        (batch.logits, -1),
+        (batch.seq_id, 4),
+        (batch.seq_id[0], 1),
+    ):
         with pytest.raises(IndexError):
             array[index] = array[0]
     with pytest.raises(OverflowError):
@@ -37,7 +44,9 @@ def test_its_arrays_end_at_its_capacity(lib, ctx, batch):
         lib.llama_decode(ctx, batch)
 
 
-@pytest.mark.parametrize(("count", "why"), [(0, r"n_seq_id\[1\] is 0"), (2, r"seq_id\[1\] has room")])
+@pytest.mark.parametrize(
+    ("count", "why"), [(0, r"n_seq_id\[1\] is 0"), (2, r"seq_id\[1\] has room")]
+)
 def test_each_token_needs_sequences_that_fit(lib, ctx, batch, count, why):
     fill(batch, [1, 2]).n_seq_id[1] = count
     with pytest.raises(ValueError, match=why):
@@ -62,7 +71,7 @@ def test_a_freed_batch_and_its_arrays_are_refused(api, lib, ctx):
     ):
         with pytest.raises(ClosedError):
             misuse()
-    del batch, tokens
+    batch = tokens = None
     churn(api)
     assert list(as_numpy) == [1, 2, 0, 0]
 
@@ -98,7 +107,9 @@ def test_text_is_tokenized_straight_into_it(lib, vocab, batch):
     assert list(batch.token[0:2]) == [97, 98]
 
 
-@pytest.mark.parametrize("make", [lambda api: api.tokens(5, 6), lambda _: np.int32([5, 6]), lambda _: [5, 6]])
+@pytest.mark.parametrize(
+    "make", [lambda api: api.tokens(5, 6), lambda _: np.int32([5, 6]), lambda _: [5, 6]]
+)
 def test_get_one_keeps_its_array_and_owns_nothing(api, lib, ctx, make):
     batch = lib.llama_batch_get_one(make(api), 2)
     churn(api)

@@ -12,7 +12,7 @@ from tests.checked.support import N_VOCAB, churn, decode
 TEXT = b"hello world"
 
 
-def tokenize(lib, vocab, output, size, text=TEXT, length=len(TEXT)):
+def tokenize(lib, vocab, output, size, text=TEXT, length=11):
     return lib.llama_tokenize(vocab, text, length, output, size, False, False)
 
 
@@ -90,7 +90,11 @@ def test_a_pointer_to_one_item_has_room_for_one(api, lib, vocab):
 def test_a_bare_pointer_has_no_length_and_passes(api, lib, vocab, expected):
     room = np.zeros(16, np.int32)
     address = room.ctypes.data
-    cast = checked.ffi.cast if api.name == "cffi" else lambda _, it: ctypes.cast(it, ctypes.POINTER(ctypes.c_int32))
+    cast = (
+        checked.ffi.cast
+        if api.name == "cffi"
+        else lambda _, it: ctypes.cast(it, ctypes.POINTER(ctypes.c_int32))
+    )
     assert tokenize(lib, vocab, cast("int32_t *", address), 1000) == len(expected)
     assert list(room[: len(expected)]) == expected
     assert tokenize(lib, vocab, api.bare(api.array("int32_t", 16)), 1000) == len(expected)
@@ -144,7 +148,9 @@ def test_a_list_in_a_struct_must_have_its_end(api, lib, load):
     overrides[0].key = b"general.name"
     with pytest.raises(ValueError, match="kv_overrides up to an empty item"):
         load(kv_overrides=overrides)
-    lib.llama_model_free(loaded := load(kv_overrides=api.array("struct llama_model_kv_override", 1)))
+    lib.llama_model_free(
+        loaded := load(kv_overrides=api.array("struct llama_model_kv_override", 1))
+    )
     assert loaded
 
 

@@ -111,7 +111,9 @@ def test_an_exception_on_a_worker_thread_reaches_the_caller(api, lib, own):
     params.mem_size = 2**20
     ctx = own(lib.ggml_init(params), "ggml_free")
     tensor, graph = lib.ggml_new_tensor_1d(ctx, lib.GGML_TYPE_F32, 4), lib.ggml_new_graph(ctx)
-    node = lib.ggml_map_custom1(ctx, tensor, api.callback("ggml_custom1_op_t", compute), 2, api.null)
+    node = lib.ggml_map_custom1(
+        ctx, tensor, api.callback("ggml_custom1_op_t", compute), 2, api.null
+    )
     lib.ggml_build_forward_expand(graph, node)
     gc.collect()
     with pytest.raises(KeyError):

@@ -1,10 +1,12 @@
 """What the checked `ffi` allocates lives as long as a struct points to it, and no longer."""
 
+import gc
 import weakref
 
 import numpy as np
 
 from pyllama.checked import ffi
+from pyllama.checked.binding import _backend
 
 
 class Tracked(bytearray):
@@ -17,8 +19,9 @@ def collect():
 
 def test_a_buffer_lives_while_a_struct_points_into_it():
     message, text = ffi.new("llama_chat_message *"), Tracked(b"hello\0")
-    message.content, is_alive = ffi.from_buffer(text) + 1, weakref.ref(text)
-    del text
+    array, is_alive = ffi.from_buffer(text), weakref.ref(text)
+    message.content = array + 1
+    del text, array
     collect()
     assert is_alive() and ffi.string(message.content) == b"ello"
     message.content = ffi.NULL
@@ -55,3 +58,16 @@ def test_a_bytearray_can_grow_again_after_its_array_is_dropped():
         array[0] = b"a"
     data += b"b"
     assert data == b"a\0\0\0b"
+
+
+def test_a_python_buffer_that_c_was_given_may_end_in_a_cycle():
+    for _ in range(3):
+        data = np.zeros(4, np.int32)
+        cycle, is_alive = (
+            [_backend.from_memory(memoryview(data), ffi.typeof("int *"))],
+            weakref.ref(data),
+        )
+        cycle.append(cycle)
+        del cycle, data
+        gc.collect()
+        assert is_alive() is None

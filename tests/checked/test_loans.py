@@ -1,8 +1,8 @@
 """Checked functions on the pointers that safe objects lend, through CFFI and through ctypes."""
 
 import contextlib
-import ctypes
 import copy
+import ctypes
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace

@@ -18,7 +18,7 @@ def test_a_token_is_in_the_vocabulary(api, lib, vocab):
             lambda it: lib.llama_token_to_piece(vocab, it, bytearray(8), 8, 0, True),
             lambda it: lib.llama_detokenize(vocab, [1, it], 2, bytearray(8), 8, False, False),
         ):
-            with pytest.raises(ValueError, match="vocabulary.* 288 tokens"):
+            with pytest.raises(ValueError, match=r"vocabulary.* 288 tokens"):
                 misuse(token)
     assert not lib.llama_vocab_is_eog(vocab, -1)
 
@@ -47,7 +47,10 @@ def test_no_integer_wraps_around(api, lib, own):
     with pytest.raises(OverflowError):
         lib.llama_context_default_params().n_ctx = -1
     seed = ctypes.c_uint32(5) if api.name == "ctypes" else api.ffi.cast("uint32_t", 5)
-    assert lib.llama_sampler_get_seed(own(lib.llama_sampler_init_dist(seed), "llama_sampler_free")) == 5
+    assert (
+        lib.llama_sampler_get_seed(own(lib.llama_sampler_init_dist(seed), "llama_sampler_free"))
+        == 5
+    )
 
 
 def test_an_enum_has_only_its_members(api, lib, model):
@@ -122,7 +125,9 @@ def test_sampling_needs_logits_and_a_selection(api, lib, ctx, own):
 def test_a_grammar_samples_as_in_c_and_is_not_broken_by_a_mistake(api, lib, vocab, ctx, own):
     def constrained(*first):
         grammar = lib.llama_sampler_init_grammar(vocab, b"root ::= [a-h] [0-9] [x-z]", b"root")
-        return own(new_chain(lib, *first, grammar, lib.llama_sampler_init_dist(1)), "llama_sampler_free")
+        return own(
+            new_chain(lib, *first, grammar, lib.llama_sampler_init_dist(1)), "llama_sampler_free"
+        )
 
     lib.llama_decode(ctx, fill(own(lib.llama_batch_init(3, 0, 1), "llama_batch_free"), [1, 2, 3]))
     ours, theirs = constrained(), constrained()

@@ -61,7 +61,7 @@ def test_after_a_decode_the_result_raises_and_its_arrays_stay_right(api, lib, mo
     last = lib.llama_get_logits_ith(ctx, -1)
     before_the_free = list(last)
     lib.llama_free(ctx)
-    del logits
+    logits = None
     churn(api)
     assert [each.tolist() for each in arrays] == [expected] * 2
     assert list(last) == before_the_free != expected
@@ -101,7 +101,11 @@ def test_only_the_owner_writes_through(api, lib, ctx):
 
 def test_an_unchecked_decode_is_never_overwritten_by_an_old_copy(tiny_of):
     lib = checked.lib
-    with tiny_of() as model, pyllama.Context(model, 256, n_threads=1) as safe, safe.pointer() as ctx:
+    with (
+        tiny_of() as model,
+        pyllama.Context(model, 256, n_threads=1) as safe,
+        safe.pointer() as ctx,
+    ):
         tokens = raw.ffi.new("llama_token[]", [1])
         raw.lib.llama_decode(ctx, raw.lib.llama_batch_get_one(tokens, 1))
         old = lib.llama_get_logits_ith(ctx, -1)

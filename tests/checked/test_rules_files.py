@@ -105,9 +105,16 @@ def test_all_of_llama_h_is_covered_and_a_new_function_is_reported():
         c.Parameter("token", c.Alias("llama_token", c.Builtin("int32_t"))),
         c.Parameter("scores", c.Pointer(c.Builtin("float"))),
     )
-    new = c.Function(name="llama_novel", location=location, signature=c.Signature(c.Builtin("void"), taken))
+    new = c.Function(
+        name="llama_novel", location=location, signature=c.Signature(c.Builtin("void"), taken)
+    )
     reported = backends.unchecked(replace(api, declarations=(*api.declarations, new)))
-    assert [str(each) for each in reported if not each.location.file.startswith(("ggml", "mtmd")) or each.location.file.endswith(".rules")] == [
+    assert [
+        str(each)
+        for each in reported
+        if not each.location.file.startswith(("ggml", "mtmd"))
+        or each.location.file.endswith(".rules")
+    ] == [
         "llama.h:1: llama_novel: no rule gives the length of scores",
         "llama.h:1: llama_novel: no rule bounds token, of the type llama_token",
     ]

@@ -39,7 +39,7 @@ def listed_in_the_manual():
 
 
 def builds_a_graph(function):
-    """Whether it takes tensors and adds a node, or sets a node's options. Shapes are not checked."""
+    """Whether it adds a node to a graph, or sets a node's options. Shapes are not checked."""
     taken = [c.spell(each.type) for each in function.signature.parameters]
     is_operation = "struct ggml_tensor *" in [*taken[:2], c.spell(function.signature.result)]
     is_checked = re.match(r"ggml_(new_|get_|set_(i32|f32|name|zero)|graph_|build_)", function.name)

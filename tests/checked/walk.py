@@ -23,8 +23,8 @@ from tests.checked.sweep import start
 from tests.checked.world import FLOATS, REFUSALS, NoValue, World, boundaries, in_child
 from tests.models import KINDS
 
-# How often a function is chosen, where that is not 1. The quantizer would take most of the time. The
-# inputs of layers are a known gap (docs/limits.md): only some architectures can give them.
+# How often a function is chosen, where that is not 1. The quantizer would take most of the time,
+# and the inputs of layers are a known gap (docs/limits.md).
 WEIGHTS = {
     "llama_decode": 40,
     "llama_encode": 6,
@@ -57,6 +57,8 @@ class Walk:
         say(" ".join(self.log))
         result = getattr(self.lib, function.name)(*arguments)
         returned = function.signature.result
+        if function.name == "llama_batch_get_one":  # Its fields are bare pointers.
+            return
         if (kind := struct_name(target_of(returned) or returned)) and result:
             self.pool[kind].append(result)
         elif hasattr(result, "__plain__"):

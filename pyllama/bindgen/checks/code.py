@@ -12,6 +12,7 @@ It runs while the handles are borrowed, so it can ask C about them. `pyllama/che
 supplies the names that start with an underscore, such as `_buf`, which checks that one buffer.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -25,12 +26,13 @@ from pyllama.bindgen.checks.matching import (
     struct_name,
     target_of,
 )
-from pyllama.bindgen.checks.ownership import callback_fields, is_callback, named_by
+from pyllama.bindgen.checks.ownership import is_callback, named_by
 from pyllama.bindgen.checks.syntax import Rule
 from pyllama.bindgen.python_text import python_type
 
 # An integer that follows a pointer and has such a name is the pointer's length.
 _LENGTH_NAME = re.compile(r"(n|num)_.*|n|.*(len|length|size|count|bytes)(_max)?", re.IGNORECASE)
+_CHARS = c.Builtin("char"), c.Builtin("char", const=True)
 _USER_DATA_NAME = re.compile(r".*(user_?data|_ud|callback_data)", re.IGNORECASE)
 
 
@@ -187,8 +189,7 @@ class Body:
 
     def _paired_lengths(self) -> Iterator[tuple[str, str]]:
         """The lengths that the parameters' names give away, as in `char * buf, size_t buf_size`."""
-        names = list(self._parameters)
-        for name, following in zip(names, names[1:], strict=False):
+        for name, following in itertools.pairwise(self._parameters):
             ctype, length = self._parameters[name], self._parameters[following]
             target, count = target_of(ctype), target_of(length)
             if not target or is_callback(ctype) or self._matches.handle_of(ctype):
@@ -255,7 +256,7 @@ class Body:
 
     def _check_other(self, name: str, ctype: c.CType, at: int) -> Iterator[str]:
         """The checks for a callback, a struct, or a pointer that is no handle."""
-        matches, target = self._matches, target_of(ctype)
+        target = target_of(ctype)
         nullable = name in named_by(self._rules, "nullable")
         count, checker = self._lengths.get(name), None
         if is_callback(ctype):
@@ -268,7 +269,7 @@ class Body:
                 self.unchecked.append(f"no rule gives the length of {name}")
         elif count is None and (struct_name(target) or target == c.Builtin("FILE")):
             checker = self._structs.checker_of_items(ctype)
-            if checker or callback_fields(matches, ctype):
+            if checker:
                 yield self._check_buffer(name, at, target, None)
             elif not nullable:
                 yield f"if not {name}: _null({name}, {name!r})"
@@ -280,8 +281,6 @@ class Body:
         if checker:
             self.holds_handles |= struct_name(target or ctype) in self._structs.with_handles
             yield f"for _each in () if _is_bare({name}) else {items}: {checker}(_each, _held, {at})"
-        if self._for_ctypes and callback_fields(matches, ctype):
-            yield f"for _each in {items}: _guard_fields(_each)"
         if name in self.buffers and not self.buffers[name][3] and target_of(target):
             yield from self._check_pointer_items(name, items, target, at)
 
@@ -303,13 +302,11 @@ class Body:
         kind, size = _item(self._matches, target)
         nullable = name in named_by(self._rules, "nullable")
         self.buffers[name] = [at, kind, size, writes, nullable, count]
-        if count is None and target in (c.Builtin("char", const=True), c.Builtin("char")):
-            if not writes:
-                return f"if {name}.__class__ is not _bytes: {name} = _{name}.string({name})"
-        is_output_handle = self._matches.handle_of(target) and target_of(target)
-        if count is None and kind != "struct" and not is_output_handle:
-            if name not in named_by(self._rules, "allow"):
-                self.unchecked.append(f"no rule gives the length of {name}")
+        if count is None and not writes and target.resolved in _CHARS:
+            return f"if {name}.__class__ is not _bytes: {name} = _{name}.string({name})"
+        is_single = kind == "struct" or self._matches.handle_of(target)
+        if count is None and not is_single and name not in named_by(self._rules, "allow"):
+            self.unchecked.append(f"no rule gives the length of {name}")
         return f"{name} = _{name}({name}, {count or 1})"
 
     def _wrap_result(self, arguments: str) -> Iterator[str]:

@@ -16,7 +16,7 @@ _CTYPES_CHECKS = """
 
 from pyllama.checked import reclaim as reclaim
 from pyllama.checked import send as send
-from pyllama.checked.ctypes_backend import install as _install
+from pyllama.checked.ctypes_module import install as _install
 
 bare = _install(globals(), r'''{json}''')
 """
@@ -56,8 +56,8 @@ def emit_checks(api: c.Api, rules: Rules, *, for_ctypes: bool) -> Checks:
     }
     definitions = {name: f"{name} = {it.expression}" for name, it in matches.definitions.items()}
     definitions |= {name: code for name, code in structs.code.items() if code}
-    tables = map(_one_per_line, (types, matches.on_error, definitions, functions))
-    return Checks(f"[{FORMAT}, {', '.join(tables)}]", tuple(unchecked))
+    tables: list[dict[str, Any]] = [types, matches.on_error, definitions, functions]
+    return Checks(f"[{FORMAT}, {', '.join(map(_one_per_line, tables))}]", tuple(unchecked))
 
 
 def _function_facts(matches: Matches, function: c.Function, body: Body) -> dict[str, Any]:

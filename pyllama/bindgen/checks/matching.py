@@ -91,7 +91,7 @@ class Matches:
         self._match_handles(blocks["handle"])
         for block in blocks["callback"]:
             for name in self._expand(block.location, block.patterns, "typedef", self._typedefs):
-                self.on_error |= {name: rule.expression for rule in block.rules}
+                self.on_error.update((name, rule.expression) for rule in block.rules)
         for block in blocks["struct"]:
             self._match_struct(block)
         for block in blocks["function"]:
@@ -144,7 +144,7 @@ class Matches:
             raise mistake(block.location, "a part is made, freed and shared with its holder")
         if "part" not in verbs and not verbs >= {"made_by", "freed_by"}:
             raise mistake(block.location, f"{name} needs `made_by` and `freed_by`, or `part`")
-        listed = defaultdict(list)
+        listed: dict[str, list[str]] = defaultdict(list)
         for rule in block.rules:
             if rule.verb == "keeps":
                 listed["keeps"] += self._structs(rule.location, rule.names)
@@ -153,7 +153,9 @@ class Matches:
         if "part" not in verbs and not listed["freed_by"]:
             return None  # This version frees it in a way that the rules do not know.
         return HandleType(
-            *(verb in verbs for verb in ("shared", "internal", "freed_with_kept")),
+            shared="shared" in verbs,
+            internal="internal" in verbs,
+            freed_with_kept="freed_with_kept" in verbs,
             keeps=tuple(listed["keeps"]),
             made_by=frozenset(listed["made_by"]),
             freed_by=tuple(listed["freed_by"]),

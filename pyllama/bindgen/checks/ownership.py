@@ -28,14 +28,6 @@ def is_callback(ctype: c.CType | None) -> bool:
     return isinstance(target_of(ctype), c.Signature)
 
 
-def callback_fields(matches: Matches, ctype: c.CType) -> list[str]:
-    """The function pointers in a struct that is passed by value or by pointer."""
-    if matches.handle_of(ctype):
-        return []
-    fields = matches.field_types(target_of(ctype) or ctype)
-    return [name for name, each in fields.items() if is_callback(each)]
-
-
 def ownership_facts(matches: Matches, function: c.Function) -> dict[str, Any]:
     name, rules = function.name, matches.of_function[function.name]
     parameters, nullable = parameters_of(function), named_by(rules, "nullable")
@@ -78,8 +70,8 @@ def _kept_by_default(matches: Matches, function: c.Function) -> set[str]:
     A struct that is passed by pointer stays the program's, and keeps its own contents alive.
     """
     parameters = parameters_of(function)
-    by_value = {name: ctype for name, ctype in parameters.items() if struct_name(ctype)}
-    kept = {name for name, ctype in by_value.items() if callback_fields(matches, ctype)}
+    fields = {name: matches.field_types(ctype).values() for name, ctype in parameters.items()}
+    kept = {name for name, types in fields.items() if any(map(is_callback, types))}
     if any(map(is_callback, parameters.values())):
         kept |= {name for name, ctype in parameters.items() if is_callback(ctype)}
         kept |= {name for name, t in parameters.items() if target_of(t) == c.Builtin("void")}

@@ -150,7 +150,7 @@ def _sequences_problem(api: Api, ctx: Any, batch: Any) -> str | None:
 
 
 def _sharing_problem(api: Api, ctx: Any) -> str | None:
-    """For a token of several sequences. Only while it generates does llama.cpp refuse that itself."""
+    """For a token of several sequences, which llama.cpp itself refuses only when it generates."""
     lib, notes = api.lib, api.notes(ctx)
     has_streams = lib.llama_n_ctx_seq(ctx) < lib.llama_n_ctx(ctx) and lib.llama_get_memory(ctx)
     if has_streams and (notes.get("embeddings") or not notes.get("causal", True)):
