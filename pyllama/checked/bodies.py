@@ -17,7 +17,7 @@ from pyllama.checked.api import Api
 from pyllama.checked.buffers import IF_NULL_IS_RIGHT, Buffer
 from pyllama.checked.copies import copy_of, end_copies
 from pyllama.checked.facts import Facts
-from pyllama.checked.pointee import is_bare
+from pyllama.checked.pointee import is_bare, pointees
 from pyllama.checked.views import Source, plain
 
 _NO_SOURCE = Source()
@@ -127,7 +127,7 @@ class _Helpers:
 
     def string(self, pointer: Any, handle: Any) -> Any:
         """A copy of a C string. It lives while the handle's object does, as the original would."""
-        if not pointer or not (owner := self._api.pointee(handle)):
+        if not pointer or not (owner := pointees.get(id(handle)) or self._api.pointee(handle)):
             return pointer
         text = self._backend.text(pointer)
         if (copy := owner.notes.get(text)) is None:

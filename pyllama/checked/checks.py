@@ -51,7 +51,7 @@ class Checks:
             facts.result if facts.result and not self._types[facts.result].freed_by else None
         )
         is_plain = facts.action not in ("frees", "adopts")
-        only = positions[0] if len(positions) == 1 else None
+        n_handles = len(positions)
 
         body: Callable[..., Any] = function
 
@@ -70,14 +70,19 @@ class Checks:
                 if kwargs or len(args) != n_needed or not is_plain:
                     args = _positional(function, facts, args, kwargs)
                     result = self._call(body, facts, args)
-                elif not positions:
+                elif n_handles == 0:
                     result = body(*args)
+                elif not (one := pointees.get(id(args[positions[0]]))) or one.lifetime.ended:
+                    result = self._call(body, facts, args)
+                elif n_handles == 1 and not one.uses:
+                    result = one.run(one.handle, (body, args))
                 elif (
-                    only is not None
-                    and (pointee := pointees.get(id(args[only])))
-                    and not (pointee.uses or pointee.lifetime.ended)
+                    n_handles == 2
+                    and (two := pointees.get(id(args[positions[1]])))
+                    and not (one.uses or two.uses or two.lifetime.ended)
+                    and one.resource is not two.resource
                 ):
-                    result = pointee.run(pointee.handle, (body, args))
+                    result = two.run(two.handle, (one.run, (one.handle, (body, args))))
                 elif task := _quick_task(positions, (body, args)):
                     result = task[0](*task[1])
                 else:

@@ -27,8 +27,9 @@ from pyllama.ownership.bound import (
     resolvers,
 )
 from pyllama.ownership.handle import Handle, borrows
+from pyllama.ownership.owner import this_thread
 from pyllama.ownership.resource import Reference, Resource
-from pyllama.ownership.shared import SharedHandle, reads
+from pyllama.ownership.shared import SharedHandle
 
 CPointer = TypeVar("CPointer")
 # A function and its arguments. To put a check around a task, nest it in another:
@@ -40,7 +41,37 @@ def _run(_handle: Any, _pointer: object, task: Task) -> Any:
     return task[0](*task[1])
 
 
-_borrowing, _reading = borrows(_run), reads(_run)
+_borrowing_slowly = borrows(_run)
+
+
+# These two do what `borrows(_run)` and `reads(_run)` do, in half the time, which is most of what a
+# checked call costs. `pyllama.ownership` explains the order of their steps.
+def _borrowing(handle: Any, task: Task) -> Any:
+    ownership = handle.__ownership__
+    if ownership.owner is not this_thread.owner or "pointer" not in (cell := ownership.cell):
+        return _borrowing_slowly(handle, task)
+    pointer = cell["pointer"]
+    del cell["pointer"]
+    try:
+        return task[0](*task[1])
+    finally:
+        cell["pointer"] = pointer
+
+
+def _reading(handle: Any, task: Task) -> Any:
+    reference, borrow = handle.__reference__, object()
+    resource = reference.resource
+    try:
+        resource.references.add(borrow)
+        if id(reference) not in resource.references:
+            handle._check_open()  # noqa: SLF001
+        return task[0](*task[1])
+    finally:
+        try:
+            resource.release(borrow)
+        except BaseException:
+            resource.release(borrow)
+            raise
 
 
 class Lifetime:

@@ -6,12 +6,22 @@ import math
 from typing import Any
 
 from pyllama.checked.api import Api
+from pyllama.checked.pointee import Owned
 
 _SELECTING = {"greedy", "dist", "mirostat", "mirostat-v2", "adaptive-p"}
 
 # A sampler's kind is the name of its table of functions, whose address is the key. The name of a
 # program's own sampler could be anything, and asking for it would run the program's code.
 _kinds: dict[int | None, str] = {}
+
+
+# Replaced whenever any chain changes, since that chain may be a stage of another.
+_generation = object()
+
+
+def note_change() -> None:
+    global _generation
+    _generation = object()
 
 
 def note_custom(api: Api, interface: Any) -> None:
@@ -46,6 +56,12 @@ def can_clone(api: Api, sampler: Any) -> bool:
     return all(it[0].iface[0].clone or not it[0].ctx for _, it in stages(api, sampler))
 
 
+def note_table(api: Api, sampler: Any) -> None:
+    """Record the table of functions of a new sampler that llama.cpp can copy, for `is_alike`."""
+    if sampler and kind_of(api, sampler) != "custom":
+        api.notes(sampler)["table"] = api.address(sampler[0].iface)
+
+
 def is_alike(api: Api, one: Any, other: Any) -> bool:
     """Whether two samplers are of one kind, and, if they are chains, have the same stages."""
     if api.address(one[0].iface) != api.address(other[0].iface):
@@ -69,6 +85,7 @@ def backend_problem(api: Api, sampler: Any) -> str | None:
 def note_on_backend(api: Api, sampler: Any) -> None:
     if sampler and api.lib.llama_sampler_chain_n(sampler):
         api.notes(sampler)["is_on_backend"] = True
+        note_change()
 
 
 def candidates_problem(api: Api, sampler: Any, pointer: Any) -> str | None:
@@ -117,7 +134,16 @@ def _blank_candidates(n_vocab: int) -> "array.array[int]":
 
 def sample(api: Api, sampler: Any, ctx: Any, index: int) -> int:
     """`llama_sampler_sample`, which ends the process if no token that it may accept is selected."""
-    lib, kinds = api.lib, [kind for kind, _ in stages(api, sampler)]
+    lib, pointee = api.lib, api.pointee(sampler)
+    # Most calls are of a chain that was found plain before, on logits that nobody has a copy of.
+    if (
+        pointee
+        and pointee.notes.get("plain") == (_generation, id(pointee))
+        and "copies" not in api.notes(ctx)
+        and lib.llama_get_logits_ith(ctx, index)
+    ):
+        return lib.llama_sampler_sample(sampler, ctx, index)  # type: ignore[no-any-return]
+    generation, kinds = _generation, [kind for kind, _ in stages(api, sampler)]
     n_vocab = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(lib.llama_get_model(ctx)))
     if n_vocab > api.notes(sampler).get("n_vocab", n_vocab):
         raise ValueError(f"{api.function}: the sampler is for a model with a smaller vocabulary")
@@ -136,6 +162,9 @@ def sample(api: Api, sampler: Any, ctx: Any, index: int) -> int:
     logits = api.read(ctx, pointer, 4 * n_vocab)
     is_plain = {"custom", "grammar"}.isdisjoint(kinds) and kinds[-1] in _SELECTING
     if is_plain and not api.notes(sampler).get("is_on_backend"):
+        # A borrowed chain can change unseen, and a part has the notes of its holder.
+        if isinstance(pointee, Owned) and "n_vocab" not in pointee.notes:
+            pointee.notes["plain"] = generation, id(pointee)
         return int(lib.llama_sampler_sample(sampler, ctx, index))
 
     # Only running this chain tells what it selects. So do C's steps, with checks between them.
