@@ -33,7 +33,7 @@ AS_PREFIX = -DBUILD_SHARED_LIBS=ON -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RP
 
 .PHONY: run test lint docs redis install-other llama-source real-models llama-server
 .PHONY: portable-llama wheel
-.PHONY: test-slow test-install test-ray test-wheel test-real test-tools test-vulkan gpu-check
+.PHONY: test-slow test-install test-ray test-wheel test-real test-whisper test-tools test-vulkan gpu-check
 .PHONY: test-asan test-tsan
 
 run: $(VENV)/.hub
@@ -199,3 +199,15 @@ test-real: $(VENV)/.test real-models
 
 test-tools: $(VENV)/.test $(TOOL_MODEL)
 	$(VENV)/bin/python -m pytest -m tools $(PYTEST_ARGS)
+
+# whisper.cpp has a ggml of its own, so it shares neither a prefix nor a process with llama.cpp.
+.cache/whisper/include/whisper.h:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.cache/whisper" -c conda-forge \
+		'whisper.cpp=1.8.3=h3a36dbb_1'
+
+$(MODELS)/whisper-tiny.bin: | .cache/converter/.installed
+	.cache/converter/bin/python scripts/convert_whisper.py $@ openai/whisper-tiny
+
+# Needs espeak-ng.
+test-whisper: $(VENV)/.test .cache/whisper/include/whisper.h $(MODELS)/whisper-tiny.bin
+	$(VENV)/bin/python -m pytest -m whisper tests/test_whisper_example.py $(PYTEST_ARGS)

@@ -39,3 +39,16 @@ def require_header(name, package):
 def converted(name):
     path = Path(__file__).parents[1] / f".cache/models/{name}.gguf"
     return path if path.exists() else missing(f"{path} is not there; `make test-real` converts it")
+
+
+def whisper_prefix():
+    return _for_whisper("whisper/include/whisper.h").parents[1]
+
+
+def whisper_model():
+    return _for_whisper("models/whisper-tiny.bin")
+
+
+def _for_whisper(name):
+    path = Path(__file__).parents[1] / ".cache" / name
+    return path if path.exists() else missing(f"{path} is not there; `make test-whisper` makes it")

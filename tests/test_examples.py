@@ -27,7 +27,10 @@ def output_of(name, *paths):
 def test_no_example_goes_untested():
     present = {each.name for each in EXAMPLES.iterdir()} - {"__pycache__"}
     others = {"code_completion.py", "retrieval.py", "tool_call.py", "train_checked.py"}
-    assert present == {*GENERATORS, *others}
+    # test_whisper_example.py runs the one for whisper.cpp, and tests/checked the other rules.
+    assert present == {*GENERATORS, *others, "transcribe_whisper.py", "rules"}
+    rules = {each.stem for each in (EXAMPLES / "rules").iterdir()}
+    assert rules == {"sqlite3", "whisper", "zlib"}
 
 
 @pytest.mark.parametrize("name", GENERATORS)
