@@ -83,6 +83,8 @@ def test_bad_samples_are_refused(whisper, ctx, params, samples):
         whisper.whisper_full(ctx, params, samples.astype(np.float64), len(samples))
     with pytest.raises(ValueError, match="reads 201 samples"):
         whisper.whisper_full(ctx, params, samples[:200], 200)
+    with pytest.raises(ValueError, match="reads 201 samples"):
+        whisper.whisper_pcm_to_mel(ctx, None, 0, 1)
 
 
 def test_other_counts_and_lengths_are_checked(whisper, ctx, params, samples):
