@@ -37,5 +37,6 @@ nav:
       - core.md
       - cli.md
       - bindgen.md
+      - rules.md
       - from-llama-cpp-python.md
   - Reference: [api.md, settings.md, ownership.md, limits.md, performance.md, architecture.md]

@@ -1,18 +1,20 @@
 """pyllama's side of each trial, with its default settings. compare.py runs it."""
 
 import os
+import statistics
 import subprocess
 import sys
 import timeit
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from benchmarks import conversations
 from benchmarks import workloads as work
 from benchmarks.startup import TIMED
 from benchmarks.workloads import Ask, Figures, prompt, timed
-from pyllama import Context, Engine, Model, Sampling, Session, checked
+from pyllama import Context, Engine, Model, Sampling, Session, checked, raw
 from pyllama.raw import lib
 from pyllama.stores import MemoryStore
 
@@ -175,18 +177,45 @@ def checked_call(model: str) -> Figures:
         "two": "lib.llama_sampler_copy(one, other)",
     }
     ours = {"lib": calls, **handles}
-    raw = {"lib": lib, **{name: checked.bare(each) for name, each in handles.items()}}
+    bare = {"lib": lib, **{name: checked.bare(each) for name, each in handles.items()}}
     times = _best_times(
         {
             f"{api} {name}": timeit.Timer(statement, globals=names)
             for name, statement in statements.items()
-            for api, names in (("checked", ours), ("raw", raw))
+            for api, names in (("checked", ours), ("raw", bare))
         }
     )
     extra = {name: times[f"checked {name}"] - times[f"raw {name}"] for name in statements}
     after_raw = "import pyllama.raw\n" + TIMED.format("from pyllama.checked import lib")
     imports = (subprocess.check_output([sys.executable, "-c", after_raw]) for _ in range(7))
     return extra | {"import": min(map(float, imports))}
+
+
+def checked_loop(model: str) -> Figures:
+    """The median time of a step of a C-style loop. The two APIs take turns, token by token."""
+    weights = lib.llama_model_load_from_file(os.fsencode(model), lib.llama_model_default_params())
+    steps = {"checked": _c_loop(checked, weights), "raw": _c_loop(raw, weights)}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for turn in range(400):
+        for name in sorted(steps, reverse=turn % 2 == 0):
+            times[name].append(timeit.timeit(steps[name].__next__, number=1))
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def _c_loop(api: Any, weights: Any) -> Iterator[None]:
+    ffi, calls, params = api.ffi, api.lib, api.lib.llama_context_default_params()
+    params.n_threads = params.n_threads_batch = 1
+    ctx, vocab = calls.llama_init_from_model(weights, params), calls.llama_model_get_vocab(weights)
+    chain = calls.llama_sampler_chain_init(calls.llama_sampler_chain_default_params())
+    for stage in (calls.llama_sampler_init_top_k(40), calls.llama_sampler_init_dist(0)):
+        calls.llama_sampler_chain_add(chain, stage)
+    token, piece = 1, ffi.new("char[]", 256)
+    while True:
+        tokens = ffi.new("llama_token[]", [token])
+        assert calls.llama_decode(ctx, calls.llama_batch_get_one(tokens, 1)) == 0
+        token = calls.llama_sampler_sample(chain, ctx, -1)
+        ffi.unpack(piece, calls.llama_token_to_piece(vocab, token, piece, 256, 0, True))
+        yield
 
 
 def _best_times(timers: dict[str, timeit.Timer]) -> Figures:
@@ -200,4 +229,4 @@ def _best_times(timers: dict[str, timeit.Timer]) -> Figures:
 
 if __name__ == "__main__":
     generating = (stream, users, chats, idle, schema, speculation, second_turn, pictures)
-    work.main(*generating, embed, rank, safe_call, checked_call)
+    work.main(*generating, embed, rank, safe_call, checked_call, checked_loop)

@@ -362,6 +362,7 @@ def _overhead(setup: Setup) -> Iterator[Trial]:
         {
             "the raw call": _ours("safe_call", model=setup.model),
             "checked": _ours("checked_call", model=setup.model),
+            "the raw loop": _ours("checked_loop", model=setup.model),
         },
         [
             *(
@@ -377,6 +378,7 @@ def _overhead(setup: Setup) -> Iterator[Trial]:
                     ("importing the checked API", "import", 0.05),
                 )
             ),
+            Comparison("A checked decoding loop", "the raw loop", "the raw loop", 0.98, "checked", "raw"),
         ],
         rounds=3,
     )

@@ -160,7 +160,7 @@ def test_a_dropped_callback_is_kept(whisper):
 
 def test_a_callbacks_exception_reaches_the_caller(whisper, ctx, params, samples):
     def on_segment(ctx, state, n_new, user_data):
-        text = whisper.whisper_full_get_segment_text_from_state(state, 0)
+        text = whisper.whisper_full_get_segment_text(ctx, 0)
         raise LookupError(words_of(text.decode()))
 
     params.new_segment_callback = whisper.whisper_new_segment_callback(on_segment)

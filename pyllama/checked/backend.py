@@ -56,6 +56,9 @@ class Backend(Protocol):
     def is_numeric(self, pointer_type: Any) -> bool:
         """Whether it points to integers or floats."""
 
+    def origin(self, value: Any) -> Any:
+        """The NumPy array that a pointer was made from, if the back end knows, or else `value`."""
+
     def convert(self, value: Any, pointer_type: Any) -> Any | None:
         """`value` as C can be given it, if it is one of the back end's own objects.
 

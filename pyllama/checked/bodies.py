@@ -30,8 +30,9 @@ def link(
     function = getattr(api.lib, facts.name)
     helpers = _Helpers(api, function)
     namespace: dict[str, Any] = {"__name__": __name__, "api": api, "_c": function, **given}
-    for name, fields in facts.buffers.items():
-        namespace[f"_{name}"] = Buffer(api.backend, function, f"{facts.name}: {name}", *fields)
+    for name, (position, *fields) in facts.buffers.items():
+        pointer_type = api.backend.parameter_type(function, position)
+        namespace[f"_{name}"] = Buffer(api.backend, pointer_type, f"{facts.name}: {name}", *fields)
     namespace |= {"_int": int, "_bytes": bytes, "_get": getattr, "_is_bare": is_bare}
     namespace |= {"_items": api.items, "_field": api.field, "_until": api.until}
     namespace["_import"] = importlib.import_module
@@ -99,7 +100,10 @@ class _Helpers:
             raise TypeError(f"{self._name}: {name} must be an integer, not {kind}") from None
 
     def struct(self, value: Any, position: int) -> Any:
-        return self._backend.struct(plain(value), self._parameter_type(position))
+        try:
+            return self._backend.struct(plain(value), self._parameter_type(position))
+        except TypeError as error:
+            raise TypeError(f"{self._name}: argument {position + 1}: {error}") from None
 
     def callback(self, value: Any, position: int) -> Any:
         return self._backend.callback(value, self._parameter_type(position))

@@ -17,17 +17,22 @@ _FORMATS: Mapping[str, str] = {
     "pointer": "P",
     "struct": "T",
 }
-IF_NULL_IS_RIGHT = "if this function does take null there, pass it through bare()"
+IF_NULL_IS_RIGHT = "if C takes null there, pass it through bare(), or give it a `nullable` rule"
 _NATIVE_ORDER = "@=" + ("<" if sys.byteorder == "little" else ">")
+
+
+def kind_of(format_: str) -> str:
+    """The kind of item that a buffer with this format has."""
+    letter = format_.lstrip(_NATIVE_ORDER)[:1]
+    return next((kind for kind, letters in _FORMATS.items() if letter in letters), "other")
 
 
 class Buffer:
     def __init__(
         self,
         backend: Backend,
-        function: Any,
+        pointer_type: Any,
         label: str,
-        position: int,
         kind: str,
         item_size: int,
         writes: bool,
@@ -35,7 +40,7 @@ class Buffer:
         length: str | None,
     ) -> None:
         """`kind` is `void` or one of `_FORMATS`. `length` is the rule's expression, for errors."""
-        self._backend, self._type = backend, backend.parameter_type(function, position)
+        self._backend, self._type = backend, pointer_type
         self._label, self._kind, self._item_size = label, kind, item_size
         self._writes, self._nullable, self._length = writes, nullable, length
 
@@ -58,6 +63,10 @@ class Buffer:
             )
         return value
 
+    def convert(self, value: Any) -> Any:
+        """`value` as C can be given it, whatever its length."""
+        return self._convert(value)[0]
+
     def string(self, value: Any) -> Any:
         """The same for a C string, whose end is marked by a zero byte."""
         if is_bare(value):
@@ -72,7 +81,7 @@ class Buffer:
 
     def _convert(self, value: Any) -> tuple[Any, int | None]:
         """The argument for C, and how many bytes it has, if that is known."""
-        backend, value = self._backend, plain(value)
+        backend, value = self._backend, self._backend.origin(plain(value))
         try:
             native = backend.convert(value, self._type)
         except TypeError as error:
@@ -96,16 +105,14 @@ class Buffer:
         try:
             memory = memoryview(value)
         except TypeError:
-            way_out = "; encode it to bytes" if isinstance(value, str) else ""
-            name = type(value).__name__
-            raise TypeError(f"{self._label} must be an array, not {name}{way_out}") from None
+            wanted = "bytes or an array" if self._kind == "byte" else "an array"
+            raise TypeError(f"{self._label} must be {wanted}, not {type(value).__name__}") from None
         if self._writes and memory.readonly:
             raise self._read_only_error(f"a read-only {type(value).__name__}")
         if not memory.c_contiguous:
             raise TypeError(f"{self._label} has gaps; pass numpy.ascontiguousarray of it")
-        letter = memory.format.lstrip(_NATIVE_ORDER)[:1]
         if self._kind != "void" and (
-            letter not in _FORMATS[self._kind] or memory.itemsize != self._item_size
+            kind_of(memory.format) != self._kind or memory.itemsize != self._item_size
         ):
             raise TypeError(
                 f"{self._label} needs {self._kind} items of {self._item_size} bytes, and has "

@@ -132,6 +132,9 @@ class CffiBackend:
     def is_numeric(self, pointer_type: Any) -> bool:
         return bool(pointer_type.item.kind == "primitive")
 
+    def origin(self, value: Any) -> Any:
+        return value
+
     def convert(self, value: Any, pointer_type: Any) -> Any:
         if not isinstance(value, self._cdata):
             return None

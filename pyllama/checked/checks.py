@@ -50,7 +50,7 @@ class Checks:
         part_type = (
             facts.result if facts.result and not self._types[facts.result].freed_by else None
         )
-        is_plain = facts.action not in ("frees", "adopts")
+        is_plain = facts.action not in ("frees", "adopts") and not facts.reentrant
         n_handles = len(positions)
 
         body: Callable[..., Any] = function
@@ -130,7 +130,8 @@ class Checks:
             return self._free(facts, given[0], *args)
         if facts.action == "adopts" and given[1]:
             return _adopt(given[0], given[1].check_owned(), (body, args))
-        return under_checks(given, (body, args))
+        busy = [it for it in given if it and it.is_in_a_call] if facts.reentrant else []
+        return under_checks(given, (body, args), already=busy)
 
     def _free(self, facts: Facts, pointee: Pointee | None, handle: Any, *rest: Any) -> Any:
         """A known object is freed through its handle, an unknown one by C, and null not at all."""

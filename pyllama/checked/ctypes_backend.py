@@ -107,6 +107,20 @@ class CtypesBackend:
     def is_numeric(self, pointer_type: Any) -> bool:
         return not issubclass(_item_of(pointer_type), (*POINTERS, *RECORDS, ctypes.Array))
 
+    def origin(self, value: Any) -> Any:
+        # `array.ctypes.data_as(...)` leaves the array there. A cast to bytes or to a struct is
+        # meant to see the items as something else, and a slice with gaps has no one length.
+        array = vars(value).get("_arr") if isinstance(value, Pointer) else None
+        if array is None or not array.flags.c_contiguous or not array.size:
+            return value
+        if self.is_numeric(type(value)) and self.item_size(type(value)) > 1 and array.itemsize > 1:
+            return array
+        return (
+            (value._type_ * (array.nbytes // ctypes.sizeof(value._type_))).from_buffer(array)
+            if array.flags.writeable
+            else value
+        )
+
     def convert(self, value: Any, pointer_type: Any) -> Any:
         wanted, value = _item_of(pointer_type), getattr(value, "_as_parameter_", value)
         if isinstance(value, int) and pointer_type is ctypes.c_void_p:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from pyllama.checked.buffers import Buffer, kind_of
 from pyllama.checked.checks import Checks
 from pyllama.checked.ctypes_backend import CtypesBackend
-from pyllama.checked.ctypes_objects import RECORDS, Function, check_fits
+from pyllama.checked.ctypes_objects import RECORDS, Function, Pointer, check_fits, is_python_buffer
 from pyllama.checked.facts import read_table
 from pyllama.checked.views import plain
 
@@ -33,6 +34,11 @@ def _check_assignments(record: Any, backend: CtypesBackend) -> None:
         check_fits(ctype := types.get(name, object), value, name)
         if issubclass(ctype, Function):
             value = backend.callback(value, ctype)
+        elif issubclass(ctype, Pointer) and is_python_buffer(value := backend.origin(value)):
+            size, format_ = backend.item_size(ctype), memoryview((ctype._type_ * 1)()).format
+            value = Buffer(backend, ctype, name, kind_of(format_), size, False, True, None).convert(
+                value
+            )
         assign(self, name, plain(value))
 
     record.__setattr__ = __setattr__

@@ -28,6 +28,13 @@ def cast_to_address(value: Any) -> int:
     return ctypes.cast(value, ctypes.c_void_p).value or 0
 
 
+def is_python_buffer(value: Any) -> bool:
+    """Whether it is one that a struct's field can share, as a NumPy array is."""
+    return not isinstance(value, Data) and (
+        isinstance(value, bytearray | memoryview) or hasattr(value, "__array_interface__")
+    )
+
+
 def check_fits(ctype: Any, value: Any, what: str) -> None:
     """Refuse an integer that ctypes would wrap around."""
     letter = getattr(ctype, "_type_", None)

@@ -50,10 +50,12 @@ class Facts(NamedTuple):
     """With `replaces`, the positions of numbers that must also be the same, such as an index."""
     clears: Sequence[int] = ()
     """The positions of the handles whose parts the call frees."""
+    reentrant: bool = False
+    """Whether a callback may call it on the handles of the call that is in progress."""
     code: str | None = None
     """The source of `_body`, which checks the other arguments and calls C."""
     buffers: Mapping[str, Sequence[Any]] = {}
-    """For each parameter that is a buffer, the fields of its `Buffer`."""
+    """For each parameter that is a buffer, its position and the arguments of its `Buffer`."""
 
 
 class Table(NamedTuple):

@@ -161,6 +161,14 @@ class Pointee:
         handle = self.handle
         return bool(handle.closed if self.is_shared else handle.__ownership__.owner is None)
 
+    @property
+    def is_in_a_call(self) -> bool:
+        """Whether this thread has it borrowed, which means that we are inside a callback."""
+        if self.is_shared:
+            return False
+        ownership = self.handle.__ownership__
+        return ownership.owner is this_thread.owner and not ownership.cell
+
     def as_dependency(self, task: Task) -> Task:
         """`task` with this thread-bound object borrowed, for a call on one that depends on it.
 

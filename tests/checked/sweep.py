@@ -43,6 +43,7 @@ def write_files(folder):
 def start(backend, folder):
     """The binding, the model of its headers, and its functions."""
     os.environ["GGML_NO_BACKTRACE"] = "1"  # or ggml starts a debugger on each abort
+    os.chdir(folder)  # Some functions write a file of whatever name they are given.
     logging.disable()
     binding, headers = (
         bindings.load(backend, Path(folder, "checked_llama.py")),

@@ -167,3 +167,24 @@ def test_cffis_own_readers_stay_in_bounds():
     ):
         with pytest.raises(ValueError, match=r"^ffi\."):
             misuse()
+
+
+@pytest.mark.parametrize("api", ["ctypes"], indirect=True)
+def test_a_pointer_from_numpy_has_its_arrays_length_and_type(api, lib, vocab, ctx, expected):
+    def pointer_to(array):
+        return array.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
+
+    room = np.zeros(16, np.int32)
+    assert tokenize(lib, vocab, pointer_to(room), 16) == len(expected)
+    assert list(room[: len(expected)]) == expected
+    with pytest.raises(ValueError, match="room for 16 items"):
+        tokenize(lib, vocab, pointer_to(room), 17)
+    with pytest.raises(TypeError, match="int64"):
+        tokenize(lib, vocab, pointer_to(np.zeros(16, np.int64)), 16)
+    for wrap in (pointer_to, np.asarray):
+        batch = lib.llama_batch(n_tokens=2, token=wrap(np.int32([5, 6])))
+        churn(api)
+        assert (lib.llama_decode(ctx, batch), batch.token[:2]) == (0, [5, 6])
+        batch.n_tokens = 3
+        with pytest.raises(ValueError, match="room for 2"):
+            lib.llama_decode(ctx, batch)

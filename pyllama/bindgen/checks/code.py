@@ -22,11 +22,12 @@ from pyllama.bindgen import scalars
 from pyllama.bindgen.checks.matching import (
     Matches,
     fields_of,
+    is_callback,
     parameters_of,
     struct_name,
     target_of,
 )
-from pyllama.bindgen.checks.ownership import is_callback, named_by
+from pyllama.bindgen.checks.ownership import named_by
 from pyllama.bindgen.checks.syntax import Rule
 from pyllama.bindgen.python_text import python_type
 
@@ -77,6 +78,12 @@ def _item(matches: Matches, target: c.CType) -> tuple[str, int]:
     return "pointer", scalars.POINTER_SIZE
 
 
+def _is_array(matches: Matches, target: c.CType | None) -> bool:
+    """Whether a field that points to this type is likely to point to several."""
+    is_number = bool(target and python_type(target) in ("int", "float"))
+    return is_number or bool(target_of(target) and not matches.handle_of(target))
+
+
 def _lengths(rules: list[Rule]) -> dict[str, str]:
     return {name: rule.expression for rule in rules if rule.verb == "length" for name in rule.names}
 
@@ -102,6 +109,8 @@ class Structs:
         self._matches = matches
         self.code: dict[str, str] = {}
         self.with_handles: set[str] = set()
+        self.unchecked: list[c.Omission] = []
+        """The fields that point to numbers or pointers, and have no rule for their length."""
 
     def checker(self, name: str | None) -> str | None:
         """The name of the function for this struct, or None if it has nothing to check."""
@@ -131,6 +140,9 @@ class Structs:
             if target and field in lengths:
                 nullable, size = field in named_by(rules, "nullable"), _item(matches, target)[1]
                 yield f"_field(_it, {field!r}, {lengths[field]}, {size}, {nullable})"
+            elif _is_array(matches, target) and field not in named_by(rules, "allow", "until"):
+                reason = f"no rule gives the length of its field {field}"
+                self.unchecked.append(c.Omission(matches.records[name].location, name, reason))
             if kind := target and matches.handle_of(ctype):
                 self.with_handles.add(name)
                 yield f"if {value}: _held.append((_at, {kind!r}, {value}))"
@@ -160,7 +172,7 @@ class Body:
         self._rules = matches.of_function[function.name]
         self._lengths = dict(self._paired_lengths()) | _lengths(self._rules)
         self.buffers: dict[str, list[Any]] = {}
-        """For each buffer, the arguments of its `Buffer` in `pyllama/checked/buffers.py`."""
+        """For each buffer, its position and the arguments of its `pyllama.checked` `Buffer`."""
         self.holds_handles = False
         """Whether arrays or structs among the arguments have handles in them."""
         self.unchecked: list[str] = []

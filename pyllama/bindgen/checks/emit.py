@@ -44,6 +44,7 @@ def emit_checks(api: c.Api, rules: Rules, *, for_ctypes: bool) -> Checks:
         if facts := _function_facts(matches, function, body):
             functions[name] = facts
         unchecked += [c.Omission(function.location, name, what) for what in body.unchecked]
+    unchecked += structs.unchecked
     types = {
         name: {
             "shared": kind.shared,

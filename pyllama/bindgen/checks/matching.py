@@ -9,6 +9,7 @@ that has both a `token` and a `vocab`, including those of a later version:
         require 0 <= token < llama_vocab_n_tokens(vocab)
 """
 
+import ast
 import fnmatch
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -16,11 +17,12 @@ from dataclasses import dataclass, replace
 
 from pyllama.bindgen import model as c
 from pyllama.bindgen.checks.syntax import Block, Rule, Rules, mistake
-from pyllama.bindgen.python_text import identifier, parameter_names
+from pyllama.bindgen.python_text import identifier, parameter_names, python_type
 
 # Not all of Python's built-ins, since C's parameters are often called `len`, `type` or `id`.
 _BUILTINS = ("abs", "all", "any", "bool", "int", "max", "min", "next", "range", "sum")
 _NEED_A_POINTER = ("length", "until", "nullable", "reads")
+_NEED_NO_NUMBER = ("keeps", "replaces", "borrows")
 _NEED_A_HANDLE = ("adopts", "clears", "overwrites")
 
 
@@ -47,6 +49,10 @@ def struct_name(ctype: c.CType | None) -> str | None:
     """The name of `ctype`, or None if it is not a struct."""
     resolved = ctype and ctype.resolved
     return resolved.name if isinstance(resolved, c.Tag) and resolved.kind == "struct" else None
+
+
+def is_callback(ctype: c.CType | None) -> bool:
+    return isinstance(target_of(ctype), c.Signature)
 
 
 def parameters_of(function: c.Function) -> dict[str, c.CType]:
@@ -90,7 +96,8 @@ class Matches:
             blocks[block.kind].append(block)
         self._match_handles(blocks["handle"])
         for block in blocks["callback"]:
-            for name in self._expand(block.location, block.patterns, "typedef", self._typedefs):
+            callbacks = [name for name, it in self._typedefs.items() if is_callback(it)]
+            for name in self._expand(block.location, block.patterns, "callback type", callbacks):
                 self.on_error.update((name, rule.expression) for rule in block.rules)
         for block in blocks["struct"]:
             self._match_struct(block)
@@ -106,17 +113,17 @@ class Matches:
         self, location: c.Location, what: str, word: str = "", known: Iterable[str] = ()
     ) -> None:
         """Refuse a name that the headers lack, unless it may be of another version."""
-        if not self._any_version:
+        if location.file not in self._any_version:
             raise mistake(location, what, word, known or self._globals)
 
     def _expand(
         self, location: c.Location, patterns: Iterable[str], kind: str, known: Collection[str]
     ) -> list[str]:
-        found = []
+        found: list[str] = []
         for pattern in patterns:
-            if not (names := fnmatch.filter(known, pattern)):
-                self._absent(location, f"the binding has no {kind} {pattern}", pattern, known)
-            found += names
+            if not (names := fnmatch.filter(known, glob := pattern.removeprefix("!"))):
+                self._absent(location, f"the binding has no {kind} {glob}", glob, known)
+            found = found + names if glob == pattern else [it for it in found if it not in names]
         return list(dict.fromkeys(found))
 
     def _structs(self, location: c.Location, patterns: Iterable[str]) -> list[str]:
@@ -219,13 +226,22 @@ class Matches:
                     misfits.append((name, *problem, known))
                 else:
                     self.of_function[name].append(rule)
-            fits_none = len(misfits) == len(names)
             for misfit in misfits:
-                if misfit[0] in block.patterns and (fits_none or not rule.names):
+                if misfit[0] in block.patterns and rule.expression and not rule.names:
                     self._drop(rule, *misfit)
-            if misfits and fits_none:
-                _, what, word, known = misfits[0]
-                self._absent(rule.location, f"it fits no function: the first {what}", word, known)
+            if misfits and len(misfits) == len(names):
+                self._fits_nothing(rule, block, misfits)
+
+    def _fits_nothing(
+        self, rule: Rule, block: Block, misfits: list[tuple[str, str, str, dict[str, c.CType]]]
+    ) -> None:
+        anywhere = {name for *_, known in misfits for name in known} | self._globals
+        for word in sorted({*rule.names, *rule.mentions} - anywhere):
+            self._absent(rule.location, f"no function here has {word}", word, anywhere)
+        name, what, word, known = misfits[0]
+        self._absent(rule.location, f"it fits no function here: {name} {what}", word, known)
+        if rule.verb == "length" and name in block.patterns:
+            self._drop(rule, *misfits[0])
 
     def _places_in_result(self, result: c.CType) -> dict[str, c.CType]:
         places = {"result": result}
@@ -245,6 +261,24 @@ class Matches:
                 return f"has {word}, but not as a pointer", ""
             if rule.verb in _NEED_A_HANDLE and not self.handle_of(known[word]):
                 return f"has {word}, but not as a handle", ""
+            if rule.verb in _NEED_NO_NUMBER and python_type(known[word]):
+                return f"has {word}, but as a number", ""
+        return self._misuse(rule, known)
+
+    def _misuse(self, rule: Rule, known: dict[str, c.CType]) -> tuple[str, str] | None:
+        """The same for a call or a field in the expression, which would fail only when it ran."""
+        for node in ast.walk(ast.parse(rule.expression)):
+            match node:
+                case ast.Call(ast.Name(name), given) if (
+                    name in self.functions and name not in known
+                ):
+                    signature = self.functions[name].signature
+                    is_open = signature.variadic or any(isinstance(it, ast.Starred) for it in given)
+                    if len(given) != len(signature.parameters) and not is_open:
+                        return f"would call {name} with {len(given)} arguments", ""
+                case ast.Attribute(ast.Name(name), field) if struct_name(known.get(name)):
+                    if field not in self.field_types(known[name]):
+                        return f"has no {name}.{field}", field
         return None
 
     def _drop(self, rule: Rule, name: str, what: str, word: str, known: Iterable[str]) -> None:

@@ -15,17 +15,19 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pyllama.bindgen import model as c
-from pyllama.bindgen.checks.matching import Matches, parameters_of, struct_name, target_of
+from pyllama.bindgen.checks.matching import (
+    Matches,
+    is_callback,
+    parameters_of,
+    struct_name,
+    target_of,
+)
 from pyllama.bindgen.checks.syntax import Rule, mistake
 
 
 def named_by(rules: Iterable[Rule], *verbs: str) -> set[str]:
     """The parameters or fields that rules with one of these verbs name."""
     return {name for rule in rules if rule.verb in verbs for name in rule.names}
-
-
-def is_callback(ctype: c.CType | None) -> bool:
-    return isinstance(target_of(ctype), c.Signature)
 
 
 def ownership_facts(matches: Matches, function: c.Function) -> dict[str, Any]:
@@ -48,6 +50,8 @@ def ownership_facts(matches: Matches, function: c.Function) -> dict[str, Any]:
             raise mistake(rule.location, f"{name} can adopt only its second handle")
         if rule.verb == "releases" and not (handles and result):
             raise mistake(rule.location, f"to release a handle, {name} must take and return one")
+        if rule.verb == "per" and not named_by(rules, "replaces"):
+            raise mistake(rule.location, "`per` goes with `replaces`")
         if rule.verb in ("adopts", "releases"):
             action = rule.verb
     replaced = named_by(rules, "replaces")
@@ -60,6 +64,7 @@ def ownership_facts(matches: Matches, function: c.Function) -> dict[str, Any]:
         "keeps": sorted(map(position.__getitem__, kept | named_by(rules, "keeps"))),
         "replaces": bool(replaced),
         "per": sorted(map(position.__getitem__, named_by(rules, "per"))),
+        "reentrant": any(rule.verb == "reentrant" for rule in rules),
         "clears": sorted(map(position.__getitem__, named_by(rules, "clears"))),
     }
 

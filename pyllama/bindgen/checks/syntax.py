@@ -31,7 +31,7 @@ _VERBS: dict[str, dict[str, _Form]] = {
         **dict.fromkeys(("nullable", "reads", "allow", "keeps", "replaces", "borrows"), "names"),
         **dict.fromkeys(("per", "adopts", "clears", "overwrites"), "names"),
         **dict.fromkeys(("require", "check", "call", "after"), "expression"),
-        "releases": "nothing",
+        **dict.fromkeys(("releases", "reentrant"), "nothing"),
         "length": "assignment",
     },
     "struct": {
@@ -41,6 +41,7 @@ _VERBS: dict[str, dict[str, _Form]] = {
     },
     "callback": {"on_error": "expression"},
 }
+_API = ("address", "can_allocate", "first", "items", "notes", "null", "read", "scratch", "text")
 _STATEMENTS = ("define", "from", "include", "ranged", "any_version")
 
 
@@ -71,7 +72,8 @@ class Rules:
     definitions: dict[str, Rule] = field(default_factory=dict)
     """For each name that `define` or `from` gives, a rule whose expression is its value."""
     ranged: list[Rule] = field(default_factory=list)
-    any_version: bool = False
+    any_version: set[str] = field(default_factory=set)
+    """The names of the files that have that line."""
 
 
 def read_rules(path: Path) -> Rules:
@@ -120,7 +122,7 @@ def _statement(
     rules: Rules, location: Location, word: str, rest: str, including: tuple[Path, ...]
 ) -> None:
     if word == "any_version":
-        rules.any_version = True
+        rules.any_version.add(location.file)
     elif word == "ranged":
         rules.ranged.append(Rule(location, word, _names(location, word, rest)))
     elif word == "include":
@@ -147,6 +149,8 @@ def _statement(
 
 def _rule(location: Location, kind: str, verb: str, rest: str) -> Rule:
     verbs = _VERBS[kind]
+    if verb in _VERBS:
+        raise mistake(location, f"`{verb}` starts a block, so do not indent it")
     if verb not in verbs:
         raise mistake(location, f"a {kind} has no rule `{verb}`", verb, verbs)
     if verbs[verb] == "nothing":
@@ -161,13 +165,20 @@ def _rule(location: Location, kind: str, verb: str, rest: str) -> Rule:
         if not equals:
             raise mistake(location, f"write `{verb} name = expression`")
         names = _names(location, verb, left)
-    tree, message = _parse(location, rest), None
+    tree = _parse(location, rest)
+    message: ast.expr | None = None
     if verb == "require" and isinstance(tree, ast.Tuple):
         match tree.elts:
             case [tree, ast.Constant(str(text))]:
                 message = _parse(location, f"f{text!r}")
+            case [tree, ast.JoinedStr() as formatted]:
+                message = formatted
             case _:
                 raise mistake(location, 'write `require condition, "message"`')
+    if verb == "check" and isinstance(tree, ast.Compare):
+        raise mistake(location, "`check` takes what gives a message; for a condition use `require`")
+    if verb == "on_error" and not isinstance(tree, ast.Constant | ast.UnaryOp):
+        raise mistake(location, "`on_error` takes a number, True or False")
     mentions = _reads(tree) | (_reads(message) if message else frozenset())
     source = ast.unparse(message) if message else ""
     return Rule(location, verb, names, ast.unparse(tree), source, mentions)
@@ -181,9 +192,14 @@ def _names(location: Location, verb: str, text: str) -> tuple[str, ...]:
 
 def _parse(location: Location, source: str) -> ast.expr:
     try:
-        return ast.parse(source.strip(), mode="eval").body
+        tree = ast.parse(source.strip(), mode="eval").body
     except SyntaxError as error:
         raise mistake(location, f"not a Python expression ({error.msg})") from None
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(ast.Name("api"), name) if name not in _API:
+                raise mistake(location, f"api has no {name}", name, _API)
+    return tree
 
 
 def _reads(tree: ast.expr) -> frozenset[str]:

@@ -8,6 +8,12 @@ from pyllama.checked.api import Api
 # These look each position up in a table, so one past the trained length is out of bounds.
 _LEARNED_POSITIONS = b"bert", b"gpt2", b"starcoder"
 _MAX_SEQUENCES = 256
+# The architectures that `llama_model_save_to_file` asserts on, by `is_recent`.
+_NEVER_SAVED = {
+    True: "apertus bitnet clef gemma3n inkling2_loop sensenova_u1 step35 t5 vllm-decision2",
+    False: "afmoe apertus bitnet cohere2 exaone-moe gemma3 gemma3n mimo2 olmo2 plamo3 qwen35 "
+    "qwen35moe qwen3next step35 t5",
+}
 
 
 def architecture_of(api: Api, model: Any) -> bytes:
@@ -20,9 +26,13 @@ def _setting(api: Api, model: Any, key: bytes) -> bytes:
     return api.text(value)
 
 
-def _is_pinned_or_later(api: Api) -> bool:
+def is_recent(api: Api) -> bool:
     """Some assertions came, and others became error codes, at about the time of `llama_process`."""
     return hasattr(api.lib, "llama_process")
+
+
+def can_save(api: Api, model: Any) -> bool:
+    return architecture_of(api, model).decode() not in _NEVER_SAVED[is_recent(api)].split()
 
 
 def settings_problem(api: Api, model: Any, params: Any) -> str | None:
@@ -41,7 +51,7 @@ def settings_problem(api: Api, model: Any, params: Any) -> str | None:
         return "n_ctx and n_batch must be below 2**31; for the model's own length, n_ctx is 0"
     if not params.n_batch:
         return "n_batch is 0"
-    architecture, is_later = architecture_of(api, model), _is_pinned_or_later(api)
+    architecture, is_later = architecture_of(api, model), is_recent(api)
     if architecture == b"t5":
         if n_sequences > 1 and not params.kv_unified:
             return "an encoder-decoder model has one sequence, so n_seq_max must be 1"
@@ -72,7 +82,7 @@ def embeddings_problem(api: Api, ctx: Any, wanted: bool) -> str | None:
     """For `llama_set_embeddings`, after which the graph is laid out as for a new context."""
     lib = api.lib
     is_mean = lib.llama_pooling_type(ctx) == lib.LLAMA_POOLING_TYPE_MEAN
-    if not (wanted and is_mean and _is_pinned_or_later(api)):
+    if not (wanted and is_mean and is_recent(api)):
         return None
     n_ubatch = min(lib.llama_n_ubatch(ctx), lib.llama_n_ctx(ctx))
     n_outputs_max = api.notes(ctx).get("n_outputs_max", 0)
@@ -134,6 +144,8 @@ def batch_problem(api: Api, ctx: Any, batch: Any, encodes: bool) -> str | None:
 
 def _sequences_problem(api: Api, ctx: Any, batch: Any) -> str | None:
     count, size_at = batch.n_tokens, api.backend.sizes_in(batch)
+    if not batch.n_seq_id and not is_recent(api):
+        return "seq_id needs n_seq_id, which is null"
     counts, rows = api.items(batch.n_seq_id, count) or [1] * count, api.items(batch.seq_id, count)
     if min(counts) < 1 or (not rows and max(counts) > 1):
         at = counts.index(min(counts) if min(counts) < 1 else max(counts))
@@ -198,7 +210,7 @@ def _size_problem(
             return f"this model has only the positions 0 to {limit - 1}; shorten the input"
     n_batch, n_ubatch = lib.llama_n_batch(ctx), lib.llama_n_ubatch(ctx)
     if encodes or not memory:
-        reads_at_once = not _is_pinned_or_later(api)  # A later llama.cpp answers with an error.
+        reads_at_once = not is_recent(api)  # A later llama.cpp answers with an error.
     elif architecture == b"t5" and not notes.get("has_encoded", True):
         return "an encoder-decoder model must encode before it decodes"
     elif count > n_batch:
