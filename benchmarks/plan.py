@@ -378,7 +378,9 @@ def _overhead(setup: Setup) -> Iterator[Trial]:
                     ("importing the checked API", "import", 0.05),
                 )
             ),
-            Comparison("A checked decoding loop", "the raw loop", "the raw loop", 0.98, "checked", "raw"),
+            Comparison(
+                "A checked decoding loop", "the raw loop", "the raw loop", 0.98, "checked", "raw"
+            ),
         ],
         rounds=3,
     )

@@ -9,7 +9,8 @@
 
 A ctypes module that was generated with `--checked` runs on the same code, also where pyllama has no
 native module. So only `binding.py` imports `pyllama.raw`, and its names are loaded on first use.
-`backend.py` says what differs between CFFI and ctypes. Only `llama/` knows llama.cpp.
+`backend.py` says what differs between CFFI and ctypes, for which the `cffi_*` and `ctypes_*` files
+are. Only `llama/` knows llama.cpp.
 """
 
 from typing import TYPE_CHECKING

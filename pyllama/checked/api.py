@@ -4,9 +4,11 @@ import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pyllama.checked import structs
 from pyllama.checked.backend import Backend, memory_at
 from pyllama.checked.copies import write_back
 from pyllama.checked.pointee import Pointee, pointees
+from pyllama.checked.views import plain
 
 
 class Library:
@@ -23,7 +25,7 @@ class Api:
     """There is one for each C function, so that errors can name it."""
 
     def __init__(
-        self, function: str, backend: Backend, lib: Library, find: Callable[[Any], Pointee | None]
+        self, function: str, backend: Backend, lib: Library, find: Callable[..., Pointee | None]
     ) -> None:
         self.function, self.backend, self.lib, self._find = function, backend, lib, find
         self.address, self.text = backend.address, backend.text
@@ -40,7 +42,12 @@ class Api:
         return next(iter(self.backend.items(pointer, 1)), 0)
 
     def pointee(self, handle: Any) -> Pointee | None:
+        """None for a handle that the checked API does not know, or that is freed."""
         return pointees.get(id(handle)) or self._find(handle)
+
+    def is_freed(self, handle: Any) -> bool:
+        """Whether a pointer that was read from a struct has the address of a freed object."""
+        return bool(self._find(handle, closed=True))
 
     def notes(self, handle: Any) -> dict[str, Any]:
         """A dict that lives as long as the handle's object. A part has its holder's.
@@ -79,9 +86,19 @@ class Api:
         self, struct: Any, name: str, count: int | None, item_size: int, nullable: bool = False
     ) -> None:
         """Raise unless the array that a struct's field points to has `count` items."""
-        address = self.backend.field_address(struct, name)
-        size = self.backend.sizes_in(struct)(address) if address else None
-        self.check_length(name, address, size, count, item_size, nullable)
+        self.check_length(name, *self._extent(struct, name), count, item_size, nullable)
+
+    def sizes_in(self, struct: Any) -> Callable[[int], int | None]:
+        return structs.sizes_in(self.backend, struct)
+
+    def _extent(self, struct: Any, name: str) -> tuple[int, int | None]:
+        address = self.backend.field_address(plain(struct), name)
+        return address, self.sizes_in(struct)(address) if address else None
+
+    def string_field(self, struct: Any, name: str) -> None:
+        address, size = self._extent(struct, name)
+        if size is not None and b"\0" not in memory_at(address, size).tobytes():
+            raise ValueError(f"{self.function}: the field {name} has no zero byte to end it")
 
     def check_length(
         self,
@@ -102,13 +119,16 @@ class Api:
             return
         raise ValueError(f"{self.function}: the field {name} {problem}")
 
-    def until(self, struct: Any, name: str, item_size: int, is_last: Callable[[Any], bool]) -> None:
-        """Raise if a field's array has a known length, and lacks the item that marks its end."""
-        address = self.backend.field_address(struct, name)
-        size = self.backend.sizes_in(struct)(address) if address else None
-        if size is None or any(map(is_last, self.items(getattr(struct, name), size // item_size))):
-            return
-        raise ValueError(
-            f"{self.function}: C reads the field {name} up to an empty item, and it has none; "
-            "make the array one longer"
-        )
+    def until(
+        self, struct: Any, name: str, item_size: int, is_last: Callable[[Any], bool]
+    ) -> Sequence[Any]:
+        """The items of a field's array up to the one that marks its end, if its length is known."""
+        if (size := self._extent(struct, name)[1]) is None:
+            return ()
+        items = self.items(getattr(struct, name), size // item_size)
+        if (count := next((at for at, it in enumerate(items) if is_last(it)), None)) is None:
+            raise ValueError(
+                f"{self.function}: C reads the field {name} up to an empty item, and it has none; "
+                "make the array one longer"
+            )
+        return items[:count]

@@ -85,9 +85,6 @@ class Backend(Protocol):
 
     def pointer_fields(self, struct: Any) -> list[str]: ...
 
-    def attach(self, struct: Any, array: Any) -> None:
-        """Make a struct that C returned keep alive an array that one of its fields points to."""
-
     def referents(self, argument: Any) -> dict[Hashable, object]:
         """What must stay alive while C uses an argument. The keys tell duplicates."""
 
@@ -100,5 +97,8 @@ class Backend(Protocol):
     def view(self, memory: memoryview | None, pointer_type: Any, source: Source) -> View:
         """A `View` of these bytes, or a null one."""
 
-    def instance(self, mixin: type, struct: Any) -> Any:
-        """An object of a subclass of `mixin`, with a property for each field of `struct`."""
+    def field_array(self, memory: memoryview | None, pointer_type: Any, source: Source) -> Any:
+        """The same for a struct's field. It may be any array that checks its bounds."""
+
+    def stand_in(self, base: type, struct: Any, arrays: Source) -> Any:
+        """An object of a subclass of `base`, with a property for each field of `struct`."""

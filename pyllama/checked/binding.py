@@ -41,10 +41,10 @@ class _FFI:
         return dir(_ffi)
 
     def new(self, cdecl: Any, init: Any = None) -> Any:
-        return _backend.new(cdecl, init)
+        return _backend.memory.new(cdecl, init)
 
     def new_handle(self, x: object) -> Any:
-        return _backend.lingering(_ffi.new_handle(x))
+        return _backend.memory.lingering(_ffi.new_handle(x))
 
     def callback(
         self, cdecl: Any, python_callable: Any = None, error: Any = None, onerror: Any = None
@@ -54,11 +54,13 @@ class _FFI:
 
         return decorate if python_callable is None else decorate(python_callable)
 
-    def from_buffer(self, cdecl: Any, python_buffer: Any = None, **options: Any) -> Any:
+    def from_buffer(
+        self, cdecl: Any, python_buffer: Any = None, require_writable: bool = False
+    ) -> Any:
         if python_buffer is None:
             cdecl, python_buffer = "char[]", cdecl
-        array = _ffi.from_buffer(cdecl, python_buffer, **options)
-        _backend.linger(array, python_buffer)
+        array = _ffi.from_buffer(cdecl, python_buffer, require_writable)
+        _backend.memory.linger(array, python_buffer)
         return array
 
     def gc(self, cdata: Any, destructor: Any, size: int = 0) -> Any:
@@ -71,7 +73,7 @@ class _FFI:
     def cast(self, cdecl: Any, source: Any) -> Any:
         result = _ffi.cast(cdecl, plain(source))
         is_pointer = isinstance(source, View) and _ffi.typeof(result).kind == "pointer"
-        return _backend.holding(result, source) if is_pointer else result
+        return _backend.memory.holding(result, source) if is_pointer else result
 
     def addressof(self, target: Any, *path: Any) -> Any:
         return _ffi.addressof(raw.lib if target is lib else plain(target), *path)

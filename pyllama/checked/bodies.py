@@ -7,15 +7,15 @@ or an unchecked function or constant of the binding.
 
 import builtins
 import functools
-import importlib
 import operator
 from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any
 
+from pyllama.checked import structs
 from pyllama.checked.api import Api
 from pyllama.checked.buffers import IF_NULL_IS_RIGHT, Buffer
-from pyllama.checked.copies import copy_of, end_copies
+from pyllama.checked.copies import end_copies, find_copy, new_copy
 from pyllama.checked.facts import Facts
 from pyllama.checked.pointee import is_bare, pointees
 from pyllama.checked.views import Source, plain
@@ -24,9 +24,9 @@ _NO_SOURCE = Source()
 
 
 def link(
-    facts: Facts, api: Api, definitions: Mapping[str, str], **given: Callable[..., Any]
+    facts: Facts, api: Api, definitions: Mapping[str, str], **given: Any
 ) -> Callable[..., Any]:
-    """The function that `facts.code` defines. `given` has `_record` and `_own`."""
+    """The function that `facts.code` defines. `given` has the names that `Checks` supplies."""
     function = getattr(api.lib, facts.name)
     helpers = _Helpers(api, function)
     namespace: dict[str, Any] = {"__name__": __name__, "api": api, "_c": function, **given}
@@ -35,7 +35,8 @@ def link(
         namespace[f"_{name}"] = Buffer(api.backend, pointer_type, f"{facts.name}: {name}", *fields)
     namespace |= {"_int": int, "_bytes": bytes, "_get": getattr, "_is_bare": is_bare}
     namespace |= {"_items": api.items, "_field": api.field, "_until": api.until}
-    namespace["_import"] = importlib.import_module
+    namespace["_borrow"] = functools.partial(structs.borrow, api.backend)
+    namespace["_string_field"] = api.string_field
 
     def define(source: str) -> None:
         code, names = _compile(source)
@@ -100,8 +101,10 @@ class _Helpers:
             raise TypeError(f"{self._name}: {name} must be an integer, not {kind}") from None
 
     def struct(self, value: Any, position: int) -> Any:
+        """The struct for an argument. The checks need a stand-in itself, for its arrays' sizes."""
         try:
-            return self._backend.struct(plain(value), self._parameter_type(position))
+            struct = self._backend.struct(plain(value), self._parameter_type(position))
+            return value if isinstance(value, structs.StandIn) else struct
         except TypeError as error:
             raise TypeError(f"{self._name}: argument {position + 1}: {error}") from None
 
@@ -113,9 +116,18 @@ class _Helpers:
             end_copies(pointee, self._name)
 
     def copy(
-        self, pointer: Any, count: Callable[[], int | None], handle: Any, ask: Callable[[], Any]
+        self,
+        pointer: Any,
+        count: Callable[[], int | None],
+        handle: Any,
+        ask: Callable[[], Any],
+        whole: Callable[[Any], object] | None = None,
     ) -> Any:
-        """A view of a copy of a result, or else the pointer, if its owner or length is unknown."""
+        """A view of a copy of a result, or else the pointer, if its owner or length is unknown.
+
+        `whole` is the body of a function that gives all rows, of which this result is one. If those
+        are copied first, then all views share one copy, as C's pointers share one array.
+        """
         backend, owner = self._backend, self._api.pointee(handle)
         pointer_type, address = backend.type_of(pointer), backend.address(pointer)
         if not address:
@@ -123,7 +135,11 @@ class _Helpers:
         if not owner or (length := count()) is None:
             return pointer
         size = max(length, 0) * backend.item_size(pointer_type)
-        copy = copy_of(self._name, owner, address, size, lambda: backend.address(ask()))
+        copy = find_copy(owner, address, size)
+        if not copy and whole:
+            whole(handle)
+            copy = find_copy(owner, address, size)
+        copy = copy or new_copy(owner, address, size, lambda: backend.address(ask()))
         offset = address - copy.start
         view = backend.view(memoryview(copy.data)[offset : offset + size], pointer_type, copy)
         vars(view)["_offset"] = offset

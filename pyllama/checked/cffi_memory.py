@@ -1,92 +1,93 @@
-"""Keeps what `ffi` allocated alive for as long as a struct points to it.
+"""Makes CFFI's objects in such a way that the heap (cffi_heap.py) can keep them alive."""
 
-CFFI frees an object with its last Python reference, even if its address was stored in a struct:
-
-    message.content = ffi.new("char[]", b"hello")    # freed at the end of this line
-
-ctypes would keep the text, but CFFI has no hook for the assignment. So the checked `ffi` hands out
-a second object for each allocation, and holds the first. When the program drops its object, the
-allocation becomes *dead*. It is freed once no live allocation has its address among its words, as
-by a conservative garbage collector. Only allocations whose type has pointers in it are searched.
-
-This code runs in finalizers, on any thread, so it takes no lock. Two collections may run at once:
-each works on its own snapshot, which also keeps the addresses in it from being given out again.
-"""
-
-import bisect
-import struct
+import functools
+import operator
+import weakref
 from typing import Any
 
-from pyllama.checked.backend import memory_at
+from pyllama.checked.cffi_heap import Heap
+from pyllama.checked.views import plain
 
-_WORD = struct.calcsize("P")
-# A collection takes about as long for each allocation as it takes to search this many bytes. It is
-# put off until the dead outweigh its cost, so that the time for each allocation is constant.
-_OVERHEAD = 256
-_LEAST_TO_COLLECT = 2**14
-
-
-class Allocation:
-    __slots__ = ("address", "has_pointers", "is_dead", "owner", "size")
-
-    def __init__(self, owner: object, address: int, size: int, has_pointers: bool) -> None:
-        self.owner, self.address, self.size = owner, address, size
-        self.has_pointers, self.is_dead = has_pointers, False
+_LARGE = (
+    2**16
+)  # An array of this many bytes is freed when it is dropped, not at a later collection.
 
 
-class Heap:
-    def __init__(self) -> None:
-        self.sizes: dict[int, int] = {}
-        """The size of each of `ffi.new`'s allocations, by its address."""
-        self._all: set[Allocation] = set()
-        self._debt = self._cost = 0
-        self._memory_at, self._bisect = memory_at, bisect.bisect  # Globals are gone at exit.
+class Memory:
+    def __init__(self, ffi: Any) -> None:
+        self._ffi, self.heap = ffi, Heap()
+        self._has_pointers = functools.cache(_has_pointers)
+        self._uintptr = ffi.typeof("uintptr_t")
 
-    def add(self, owner: object, address: int, size: int, has_pointers: bool = False) -> Allocation:
-        allocation = Allocation(owner, address, size, has_pointers)
-        self._all.add(allocation)
-        return allocation
+    def address(self, pointer: Any) -> int:
+        return int(self._ffi.cast(self._uintptr, pointer))
 
-    def drop(self, allocation: Allocation, is_urgent: bool = False) -> None:
-        """The program has let go of it. It `is_urgent` if it holds on to Python objects."""
-        allocation.is_dead = True
-        self._debt += allocation.size + _OVERHEAD + 4 * _LEAST_TO_COLLECT * is_urgent
-        if self._debt > self._cost + _LEAST_TO_COLLECT:
-            self.collect()
+    def new(self, cdecl: Any, init: Any = None) -> Any:
+        ffi = self._ffi
+        try:
+            made = ffi.new(cdecl, plain(init))
+        except TypeError:  # Views are so rare in an initializer that it is not searched at first.
+            made = ffi.new(cdecl, _deeply_plain(init))
+        ctype = ffi.typeof(made)
+        if ctype.kind == "pointer" and ctype.item.kind in ("struct", "union"):
+            self.track(made[0])  # The pointer holds this object, and the program may keep only it.
+        elif ctype.kind == "array" and ffi.sizeof(made) >= _LARGE:
+            stand_in = ffi.from_buffer(ctype, ffi.buffer(made))
+            self.linger(stand_in, made)
+            return stand_in
+        else:
+            self.track(made)
+        return made
 
-    def collect(self) -> None:
-        self._debt = 0
-        dead: list[Allocation] = []
-        to_search: list[Allocation] = []
-        for each in (everything := self._all.copy()):
-            (dead if each.is_dead else to_search).append(each)
-        dead.sort(key=lambda each: each.address)
-        starts, reached, searched = [each.address for each in dead], set(), 0
-        longest = max((each.size for each in dead), default=0)
-        while to_search and dead:
-            if not (each := to_search.pop()).has_pointers:
-                continue
-            searched += each.size
-            for word in set(self._memory_at(each.address, each.size // _WORD * _WORD).cast("P")):
-                # Views of one buffer can overlap, so the nearest start may not be the only match.
-                index = self._bisect(starts, word) - 1
-                while index >= 0 and word - starts[index] <= longest:
-                    target, index = dead[index], index - 1
-                    if word - target.address <= target.size and target not in reached:
-                        reached.add(target)
-                        to_search.append(target)
-        self._cost = searched + _OVERHEAD * (len(everything) - len(dead) + len(reached))
-        for each in dead:
-            if each not in reached:
-                self._all.discard(each)
-                if isinstance(each.owner, Owner):
-                    self.sizes.pop(each.address, None)
+    def track(self, cdata: Any) -> Any:
+        """Have the heap hold a struct or an array that owns its memory, and return it."""
+        ctype = self._ffi.typeof(cdata)
+        pointer = cdata if ctype.kind in ("array", "pointer") else self._ffi.addressof(cdata)
+        has_pointers = self._has_pointers(self._ffi.typeof(pointer).item)
+        self.heap.hold(cdata, self.address(pointer), len(self._ffi.buffer(pointer)), has_pointers)
+        return cdata
+
+    def linger(self, array: Any, owner: object) -> None:
+        """Keep the owner of an array's memory alive while a struct points into that."""
+        size, item = len(self._ffi.buffer(array)), self._ffi.typeof(array).item
+        # A buffer that is no longer exported can be resized, so only CFFI's own are ever searched.
+        has_pointers = isinstance(owner, self._ffi.CData) and self._has_pointers(item)
+        allocation = self.heap.add(owner, self.address(array), size, has_pointers)
+        weakref.finalize(array, self.heap.drop, allocation).atexit = False
+
+    def lingering(self, pointer: Any) -> Any:
+        """A second pointer to a callback or a handle, which lives on while a struct has it.
+
+        The heap gets the first only when the second goes. It may refer to the object that holds
+        the second, as a bound method does, and that cycle could otherwise never be collected.
+        """
+        heap, address = self.heap, self.address(pointer)
+        return self._ffi.gc(pointer, lambda first: heap.drop(heap.add(first, address, 0, False)))
+
+    def pin(self, cdata: Any) -> object:
+        """An object that keeps alive what a struct or a pointer now points to."""
+        ffi = self._ffi
+        if ffi.typeof(cdata).kind == "struct":
+            words = ffi.new("char[]", ffi.buffer(ffi.addressof(cdata))[:])
+        else:
+            words = ffi.new("void *[]", [ffi.cast("void *", cdata)])
+        allocation = self.heap.add(words, self.address(words), ffi.sizeof(words), True)
+        return ffi.gc(words, lambda _: self.heap.drop(allocation))
+
+    def holding(self, pointer: Any, owner: object) -> Any:
+        """A second pointer, which keeps `owner` alive. Its destructor runs no Python code."""
+        return self._ffi.gc(pointer, functools.partial(operator.is_, owner))
 
 
-class Owner:
-    """Marks the memory of `ffi.new`, whose size is in `Heap.sizes`."""
+def _has_pointers(ctype: Any) -> bool:
+    if ctype.kind == "array":
+        return _has_pointers(ctype.item)
+    if ctype.kind in ("struct", "union"):
+        return any(_has_pointers(field.type) for _, field in ctype.fields or ())
+    return ctype.kind in ("pointer", "function")
 
-    __slots__ = ("memory",)
 
-    def __init__(self, memory: Any) -> None:
-        self.memory = memory
+def _deeply_plain(init: Any) -> Any:
+    if isinstance(init := plain(init), dict):
+        return {name: _deeply_plain(value) for name, value in init.items()}
+    return list(map(_deeply_plain, init)) if isinstance(init, list | tuple) else init

@@ -7,6 +7,7 @@
 """
 
 import functools
+import importlib
 import sys
 import types
 from collections.abc import Callable
@@ -40,6 +41,11 @@ class Checks:
     def __init__(self, backend: Backend, table: Table, lookup: Callable[[str], Any]) -> None:
         self._backend, self._table, self._lib = backend, table, Library(lookup)
         self._types = {name: TypeFacts(**facts) for name, facts in table.types.items()}
+        # These are imported now, since a function's first call may come at exit, when none can be.
+        self._imported = {
+            name: getattr(importlib.import_module(module), name)
+            for name, module in table.imports.items()
+        }
         self._handles = Handles(backend, self._types, self._lib)
 
     def wrap(self, name: str) -> Callable[..., Any]:
@@ -103,7 +109,7 @@ class Checks:
 
         checked.__name__ = checked.__qualname__ = name
         checked.__doc__ = function.__doc__
-        vars(checked).update(__wrapped__=function, __c_function__=function)
+        vars(checked).update(__wrapped__=function, __c_function__=function, _as_parameter_=function)
         return checked
 
     def bare(self, value: CPointer) -> CPointer:
@@ -118,7 +124,10 @@ class Checks:
         handles = self._handles
         api = Api(facts.name, self._backend, self._lib, handles.find_copy)
         record = functools.partial(handles.record, facts)
-        return link(facts, api, self._table.definitions, _record=record, _own=handles.own)
+        given = {"_record": record, "_own": handles.own, "_plain": plain, **self._imported}
+        if whole := facts.within:
+            given["_whole"] = self._link(Facts(whole, **self._table.functions[whole]))
+        return link(facts, api, self._table.definitions, **given)
 
     def _call(self, body: Callable[..., Any], facts: Facts, args: tuple[Any, ...]) -> Any:
         """The general path, which handles any function and any arguments."""
@@ -143,7 +152,7 @@ class Checks:
             return results[0] if results else facts.deferred_result
         if self._handles.address(handle) == 0:
             return facts.deferred_result
-        if is_struct and self._backend.pointer_fields(handle) and not is_bare(handle):
+        if is_struct and self._backend.pointer_fields(plain(handle)) and not is_bare(handle):
             raise MovedError(
                 f"this {facts.handles[0][1]} does not own its arrays, since no checked function "
                 "allocated them; it needs no freeing, or else pass it through bare()"

@@ -23,16 +23,16 @@ from pyllama.errors import ClosedError
 
 class Copy(Source):
     def __init__(
-        self, function: str, owner: Pointee, address: int, size: int, ask: Callable[[], int | None]
+        self, owner: Pointee, address: int, size: int, ask: Callable[[], int | None]
     ) -> None:
-        """`ask` calls the C function `function` again, and gives the address that it returns."""
-        self._function, self._owner, self._ask = function, owner, ask
+        """`ask` calls the C function again, and gives the address that it returns."""
+        self._owner, self._ask = owner, ask
         self.start, self.stop = address, address + size
         self.data = bytearray(memory_at(address, size))
         self._original = self.data.copy()  # what C has, as far as we know
 
     def end(self, reason: str) -> None:
-        self.stale = f"this result of {self._function} went with {reason}; get it again"
+        self.stale = f"this result went with {reason}; get it again"
         self._original = bytearray()
 
     def wrote(self, offset: int, size: int) -> None:
@@ -71,14 +71,15 @@ def write_back(owner: Pointee, start: int, size: int) -> list[Copy]:
     return [copy for copy in copies if not copy.stale]
 
 
-def copy_of(function: str, owner: Pointee, start: int, size: int, ask: Callable[[], Any]) -> Copy:
-    """A copy that has these bytes. The owner holds it for as long as C's pointer would be valid."""
+def find_copy(owner: Pointee, start: int, size: int) -> Copy | None:
     copies = write_back(owner, start, size)
-    for copy in copies:
-        if copy.start <= start and start + size <= copy.stop:
-            return copy
-    copy = Copy(function, owner, start, size, ask)
-    owner.notes["copies"] = [*copies, copy]
+    return next((it for it in copies if it.start <= start and start + size <= it.stop), None)
+
+
+def new_copy(owner: Pointee, start: int, size: int, ask: Callable[[], Any]) -> Copy:
+    """The owner holds it for as long as C's pointer would be valid."""
+    copy, others = Copy(owner, start, size, ask), owner.notes.get("copies", [])
+    owner.notes["copies"] = [*(each for each in others if not each.stale), copy]
     return copy
 
 

@@ -2,23 +2,23 @@
 
 import ctypes
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+from pyllama.checked.ctypes_callbacks import Guarded, python_function
 from pyllama.checked.ctypes_objects import (
     POINTERS,
     RECORDS,
     Data,
     Extents,
     Function,
-    Guarded,
     Pointer,
     Reference,
     Simple,
     cast_to_address,
     check_fits,
     objects_of,
-    python_function,
     walk,
 )
 from pyllama.checked.views import Source, View
@@ -178,15 +178,6 @@ class CtypesBackend:
         fields = getattr(struct, "_fields_", ())
         return [name for name, ctype, *_ in fields if issubclass(ctype, Pointer)]
 
-    def attach(self, struct: Any, array: Any) -> None:
-        for name in self.pointer_fields(struct):
-            if self.field_address(struct, name) == self.address(array) != 0:
-                # Storing a pointer keeps only its `_objects`, so the array has to be among them.
-                holder: Any = ctypes.pointer(getattr(struct, name).contents)
-                holder._objects.clear()
-                holder._objects["array"] = array._obj if isinstance(array, Reference) else array
-                setattr(struct, name, holder)
-
     def referents(self, argument: Any) -> dict[Hashable, object]:
         # The program may change a struct that it passed by value, and C has made a copy.
         start = objects_of(argument) if isinstance(argument, RECORDS) else argument
@@ -217,8 +208,13 @@ class CtypesBackend:
         vars(view).update(_is_null=memory is None, _source=source)
         return view  # type: ignore[no-any-return]
 
-    def instance(self, mixin: type, struct: Any) -> Any:
-        return _with_fields(mixin, self.type_of(struct)).from_buffer(struct)
+    field_array = view
+
+    def stand_in(self, base: type, struct: Any, arrays: Source) -> Any:
+        made = _stand_in_class(base, self.type_of(struct)).from_buffer(struct)
+        vars(made).update(_struct=struct, _arrays=arrays)
+        made._objects["arrays"] = arrays  # A struct that it is copied into keeps its `_objects`.
+        return made
 
 
 def _item_of(pointer_type: Any) -> Any:
@@ -232,10 +228,16 @@ def _subclass(ctype: Any) -> Any:
 
 
 @functools.cache
-def _with_fields(mixin: type, record: Any) -> Any:
+def _stand_in_class(base: type, record: Any) -> Any:
+    def __getattr__(self: Any, name: str) -> Any:
+        """ctypes makes objects of this class itself, as for `pointer(batch)[0]`. They are plain."""
+        if name not in ("_struct", "_arrays"):
+            raise AttributeError(f"{record.__name__} has no field {name!r}")
+        return record.from_buffer(self) if name == "_struct" else Source()
+
     names = [name for name, *_ in record._fields_]
-    fields = {name: property(lambda it, name=name: it.__field__(name)) for name in names}  # type: ignore[misc]
-    return type(record)(record.__name__, (mixin, record), fields)
+    fields = {name: property(operator.methodcaller("__field__", name)) for name in names}
+    return type(record)(record.__name__, (base, record), {**fields, "__getattr__": __getattr__})
 
 
 class _CtypesView(View):
@@ -256,6 +258,9 @@ class _CtypesView(View):
     def _slice(self, indices: range) -> Any:
         items = self._items[indices.start : indices.stop : indices.step]
         return list(map(self._source.follow, items)) if self._follows else items
+
+    def _address_of(self, index: int) -> int:
+        return ctypes.addressof(self._items) + index * self._item_size
 
     def _store(self, index: int, value: Any) -> None:
         check_fits(self._type_, value, "an item")

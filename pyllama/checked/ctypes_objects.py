@@ -5,14 +5,10 @@ the array is found there, and with it the number of bytes that follow `stream.ne
 """
 
 import ctypes
-import gc
-import sys
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from pyllama.checked.backend import owned_arrays
-from pyllama.checked.callbacks import defer
 
 # ctypes documents these classes, but gives them no public names.
 Pointer: Any = vars(ctypes)["_Pointer"]
@@ -85,33 +81,3 @@ class Extents:
             return size
         ends = (start + n for start, n in self._sizes.items() if start <= address < start + n)
         return end - address if (end := max(ends, default=0)) else None
-
-
-def python_function(objects: Any) -> Any:
-    """The Python function behind a function pointer with these `_objects`, unless it is guarded."""
-    thunk = objects.get("0") if isinstance(objects, dict) else None
-    if type(thunk).__name__ != "CThunkObject":
-        return None
-    parts = (each for each in gc.get_referents(thunk) if not isinstance(each, type | Guarded))
-    return next(filter(callable, parts), None)
-
-
-class Guarded:
-    """Stands in for a callback's function, and keeps its exceptions for the caller."""
-
-    def __init__(self, function: Any, result_type: Any, on_error: str | None) -> None:
-        self._function, self._maker = function, threading.get_ident()
-        is_pointer = result_type is None or issubclass(result_type, POINTERS)
-        self._on_error = eval(on_error) if on_error else None if is_pointer else 0
-        # ctypes takes None for false. Where the rules say what an error gives, false does harm.
-        self._needs_result = bool(on_error) or not (is_pointer or result_type is ctypes.c_bool)
-
-    def __call__(self, *args: Any) -> Any:
-        try:
-            if (result := self._function(*args)) is None and self._needs_result:
-                raise TypeError(f"the callback {self._function!r} returned None; C needs a result")
-        except BaseException as error:
-            if not defer(error, sys._getframe().f_back, self._maker):
-                raise
-            return self._on_error
-        return result

@@ -44,6 +44,7 @@ class Handles:
         # here. A freed object keeps its entry until a new one gets the address, so that a copy of
         # a freed pointer is refused too.
         self._by_address: dict[tuple[str, int | None], Owned] = {}
+        self._tombstones: dict[str, Owned] = {}
 
     def address(self, handle: Any) -> int | None:
         address = self._backend.address(handle)
@@ -79,12 +80,12 @@ class Handles:
             )
         return pointee
 
-    def find_copy(self, pointer: Any) -> Pointee | None:
-        """The open object at the address of a pointer that is not in `pointees`, of any type."""
+    def find_copy(self, pointer: Any, closed: bool = False) -> Pointee | None:
+        """The open or the closed object at the address of a pointer that is not in `pointees`."""
         if id(pointer) in pointees or not (address := self._backend.address(pointer)):
             return None
         found = self._at_address(self._backend.struct_name(pointer), address)
-        return found if found and not found.closed else None
+        return found if found and found.closed == closed else None
 
     def _at_address(self, kind: str, address: int | None) -> Pointee | None:
         return (
@@ -151,7 +152,9 @@ class Handles:
             _kept_for_ever.update(objects)
             return
         kept = holder.notes.setdefault("kept", {})
-        key = " ".join([facts.name, *(str(int(args[position])) for position in facts.per)])
+        values = (args[position] for position in facts.per)
+        named = (it if hasattr(it, "__index__") else self._backend.text(it) for it in values)
+        key = " ".join([facts.name, *map(str, named)])
         if facts.replaces:
             kept[key] = objects
         else:
@@ -230,5 +233,11 @@ class Handles:
         for each in kept if facts.freed_with_kept else ():
             if isinstance(each, Owned):
                 each.freed_along.append(made)
-        self._by_address[kind, self._backend.address(copy)] = made
+        key = kind, self._backend.address(copy)
+        self._by_address[key], made.before_free = made, functools.partial(self._bury, key)
         return made
+
+    def _bury(self, key: tuple[str, int | None], owned: Owned) -> None:
+        """Put one closed object of its type in the place of each that is freed, to save memory."""
+        if self._by_address.get(key) is owned:
+            self._by_address[key] = self._tombstones.setdefault(key[0], owned)

@@ -52,6 +52,8 @@ class Facts(NamedTuple):
     """The positions of the handles whose parts the call frees."""
     reentrant: bool = False
     """Whether a callback may call it on the handles of the call that is in progress."""
+    within: str | None = None
+    """The function that gives the whole array, of which this one's result is a part."""
     code: str | None = None
     """The source of `_body`, which checks the other arguments and calls C."""
     buffers: Mapping[str, Sequence[Any]] = {}
@@ -66,6 +68,8 @@ class Table(NamedTuple):
     """For some types of callback, an expression for what C is given if one raises."""
     definitions: dict[str, str]
     """For each name that the functions' code shares, the source that defines it."""
+    imports: dict[str, str]
+    """For each name that the rules import, its module."""
     functions: dict[str, dict[str, Any]]
 
 

@@ -292,6 +292,7 @@ class Owned(Whole):
     def __init__(self, kind: str, shared: bool, free: Callable[[], object]) -> None:
         super().__init__(kind, _handle_class(kind, shared)(free, self._free), Dependencies())
         self._unfreed = [True]
+        self.before_free: Callable[[Owned], object] = id
         self._chosen_free: Task | None = None
         self._free_results: list[object] = []
         self.is_adopted = False
@@ -323,6 +324,7 @@ class Owned(Whole):
         """The handle's `free` function, which runs when the last reference is released."""
         if self.handle.close_requested or self.is_adopted:
             try:
+                self.before_free(self)
                 if not self.is_adopted:  # C frees an adopted object together with its holder.
                     function, args = self._chosen_free or (free, ())
                     self._free_results.append(function(*args))

@@ -26,6 +26,13 @@ class Source:
     def wrote(self, offset: int, size: int) -> None:
         """Called after an assignment to these bytes."""
 
+    def assigned(self, place: object, value: Any) -> None:
+        """Called after a pointer was stored, which must stay valid while it is there."""
+
+    def size_at(self, address: int) -> int | None:
+        """The size of one of its arrays, if it has several."""
+        return None
+
     def follow(self, item: Any) -> Any:
         """What a view gives for an item, which may be a pointer to another array."""
         return item
@@ -83,13 +90,18 @@ class View:
         raise NotImplementedError
 
     def _store(self, index: int, value: Any) -> None:
-        self._items[index] = plain(value)
+        self._items[index] = value = plain(value)
+        if not isinstance(value, int | float):
+            self._source.assigned(self._address_of(index), value)
+
+    def _address_of(self, index: int) -> int:
+        raise NotImplementedError
 
     def _range(self, key: slice) -> range:
         """As in C, nothing counts from the end. Unlike a list, a view cuts no slice short."""
         start = operator.index(key.start or 0)
         stop = self._count if key.stop is None else operator.index(key.stop)
-        if self._source.stale or self._is_null or not 0 <= start <= stop <= self._count:
+        if self._source.stale or self._is_null or not (start >= 0 and 0 <= stop <= self._count):
             raise self._error(f"the slice {start}:{stop}")
         if key.step is not None and key.step < 1:
             raise ValueError("the step of a slice must be positive")

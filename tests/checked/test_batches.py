@@ -13,6 +13,10 @@ def batch(lib, own):
     return own(lib.llama_batch_init(4, 0, 1), "llama_batch_free")
 
 
+def as_numpy(api, array, dtype):
+    return np.frombuffer(api.ffi.buffer(array) if api.name == "cffi" else array, dtype)
+
+
 def last_logits(lib, ctx):
     return np.array(lib.llama_get_logits_ith(ctx, -1))
 
@@ -30,7 +34,7 @@ def test_its_arrays_end_at_its_capacity(lib, ctx, batch):
     for array, index in (
         (batch.token, 4),
         (batch.logits, -1),
-        (batch.seq_id, 4),
+        (batch.seq_id, 5),
         (batch.seq_id[0], 1),
     ):
         with pytest.raises(IndexError):
@@ -60,26 +64,26 @@ def test_cs_own_error_codes_stay(api, lib, ctx, batch):
 
 def test_a_freed_batch_and_its_arrays_are_refused(api, lib, ctx):
     batch = fill(lib.llama_batch_init(4, 0, 1), [1, 2])
-    tokens, as_numpy = batch.token, np.asarray(batch.token)
+    rows, tokens = batch.seq_id, batch.token
     lib.llama_batch_free(batch)
     for misuse in (
         lambda: lib.llama_batch_free(batch),
         lambda: lib.llama_decode(ctx, batch),
         lambda: batch.n_tokens,
-        lambda: tokens[0],
-        lambda: lib.llama_batch_get_one(tokens, 1),
+        lambda: batch.token,
+        lambda: rows[0],
     ):
         with pytest.raises(ClosedError):
             misuse()
-    batch = tokens = None
+    batch, rows, tokens = None, None, as_numpy(api, tokens, np.int32)
     churn(api)
-    assert list(as_numpy) == [1, 2, 0, 0]
+    assert list(tokens) == [1, 2, 0, 0]
 
 
-def test_freeing_gives_the_memory_back(lib):
+def test_freeing_gives_the_memory_back(api, lib):
     def first_address():
         batch = lib.llama_batch_init(1000, 0, 1)
-        address = np.asarray(batch.token).ctypes.data
+        address = as_numpy(api, batch.token, np.int32).ctypes.data
         lib.llama_batch_free(batch)
         return address
 
@@ -123,10 +127,10 @@ def test_get_one_keeps_its_array_and_owns_nothing(api, lib, ctx, make):
         lib.llama_batch_get_one(make(api), 3)
 
 
-def test_embeddings_are_bounded_by_the_models_width(lib, ctx, own):
+def test_embeddings_are_bounded_by_the_models_width(api, lib, ctx, own):
     for width in (64, 32):
         batch = own(lib.llama_batch_init(1, width, 1), "llama_batch_free")
-        np.asarray(batch.embd)[:] = 0.5
+        as_numpy(api, batch.embd, np.float32)[:] = 0.5
         batch.n_tokens = batch.n_seq_id[0] = 1
         if width == 64:
             assert lib.llama_decode(ctx, batch) == 0

@@ -105,8 +105,8 @@ def _define(name: str, parameters: list[str], lines: list[str]) -> str:
 class Structs:
     """Writes a function for each struct, which checks its fields and lists the handles in them."""
 
-    def __init__(self, matches: Matches) -> None:
-        self._matches = matches
+    def __init__(self, matches: Matches, for_ctypes: bool) -> None:
+        self._matches, self._for_ctypes = matches, for_ctypes
         self.code: dict[str, str] = {}
         self.with_handles: set[str] = set()
         self.unchecked: list[c.Omission] = []
@@ -140,6 +140,8 @@ class Structs:
             if target and field in lengths:
                 nullable, size = field in named_by(rules, "nullable"), _item(matches, target)[1]
                 yield f"_field(_it, {field!r}, {lengths[field]}, {size}, {nullable})"
+            elif target == c.Builtin("char", const=True) and not self._for_ctypes:
+                yield f"_string_field(_it, {field!r})"
             elif _is_array(matches, target) and field not in named_by(rules, "allow", "until"):
                 reason = f"no rule gives the length of its field {field}"
                 self.unchecked.append(c.Omission(matches.records[name].location, name, reason))
@@ -148,7 +150,7 @@ class Structs:
                 yield f"if {value}: _held.append((_at, {kind!r}, {value}))"
             elif inner := self.checker(struct_name(ctype)):
                 yield f"{inner}({value}, _held, _at)"
-            elif inner := self.checker_of_items(ctype):
+            elif field not in named_by(rules, "until") and (inner := self.checker_of_items(ctype)):
                 items = f"_items({value}, {lengths.get(field, 1)})"
                 yield f"for _each in {items}: {inner}(_each, _held, _at)"
             if struct_name(target or ctype) in self.with_handles:
@@ -156,7 +158,9 @@ class Structs:
         for rule in rules:
             for field in rule.names if rule.verb == "until" else ():
                 size = _item(matches, target_of(fields[field]) or c.Builtin("void"))[1]
-                yield f"_until(_it, {field!r}, {size}, lambda item: {rule.expression})"
+                items = f"_until(_it, {field!r}, {size}, lambda item: {rule.expression})"
+                inner = self.checker_of_items(fields[field])
+                yield f"for _each in {items}: {inner}(_each, _held, _at)" if inner else items
             if rule.verb == "require":
                 yield _condition(rule, mentioned)
 
@@ -184,7 +188,8 @@ class Body:
         rules = self._rules
         arguments = [*self._parameters, *["*_rest"] * self._function.signature.variadic]
         listed = ", ".join(arguments)
-        plain = f"_record(_held, {listed})" if has_effects else f"_c({listed})"
+        for_c = ", ".join(self._for_c(name) for name in arguments)
+        plain = f"_record(_held, {for_c})" if has_effects else f"_c({for_c})"
         call = next((rule.expression for rule in rules if rule.verb == "call"), plain)
         lines = [
             *self._checks,
@@ -198,6 +203,10 @@ class Body:
         if has_effects or any("_held" in line for line in lines):
             lines.insert(0, "_held = []")
         return _define("_body", arguments, [*lines, "return result"])
+
+    def _for_c(self, name: str) -> str:
+        """A struct may be a stand-in, which the checks need and C cannot take."""
+        return f"_plain({name})" if struct_name(self._parameters.get(name)) else name
 
     def _paired_lengths(self) -> Iterator[tuple[str, str]]:
         """The lengths that the parameters' names give away, as in `char * buf, size_t buf_size`."""
@@ -331,12 +340,13 @@ class Body:
             yield f"result = _own(result, {handle!r}, {{{listed}}})"
         elif struct_name(result):
             if not self._for_ctypes and any(map(target_of, matches.field_types(result).values())):
-                yield "result = _track(result)"
-            for name in sorted(named_by(self._rules, "keeps")):
-                yield f"_attach(result, {name})"
+                yield "_track(result)"
+            if kept := sorted(named_by(self._rules, "keeps")):
+                yield f"result = _borrow(result, {', '.join(kept)})"
         elif "result" in self._lengths:
             count = f"lambda: {self._lengths['result']}"
-            yield f"result = _copy(result, {count}, {owner}, lambda: _c({arguments}))"
+            whole = ", _whole" * any(rule.verb == "within" for rule in self._rules)
+            yield f"result = _copy(result, {count}, {owner}, lambda: _c({arguments}){whole})"
         elif target == c.Builtin("char", const=True):
             if owner and not self._for_ctypes:
                 yield f"result = _string(result, {owner})"

@@ -6,7 +6,13 @@ from typing import Any
 
 from pyllama.bindgen import model as c
 from pyllama.bindgen.checks.code import Body, Structs
-from pyllama.bindgen.checks.matching import Matches, parameters_of, struct_name, target_of
+from pyllama.bindgen.checks.matching import (
+    Matches,
+    fields_of,
+    parameters_of,
+    struct_name,
+    target_of,
+)
 from pyllama.bindgen.checks.ownership import ownership_facts
 from pyllama.bindgen.checks.syntax import Rules
 
@@ -37,11 +43,17 @@ class Checks:
 
 def emit_checks(api: c.Api, rules: Rules, *, for_ctypes: bool) -> Checks:
     matches = Matches(api, rules)
-    structs, functions = Structs(matches), {}
+    structs, functions = Structs(matches, for_ctypes), {}
     unchecked = [*matches.dropped, *_types_without_rules(matches)]
+    fields = (ctype for each in matches.records.values() for ctype in fields_of(each).values())
+    callbacks = {_unnamed(it) for it in map(target_of, fields) if isinstance(it, c.Signature)}
     for name, function in matches.functions.items():
         body = Body(matches, structs, function, for_ctypes)
-        if facts := _function_facts(matches, function, body):
+        facts = _function_facts(matches, function, body)
+        # A CFFI struct's field takes a C function but not a wrapper. So a function that is meant to
+        # be such a callback, as `llama_opt_param_filter_all` is, has to stay as it is.
+        is_for_field = not for_ctypes and _unnamed(function.signature) in callbacks
+        if facts and not (is_for_field and "handles" not in facts):
             functions[name] = facts
         unchecked += [c.Omission(function.location, name, what) for what in body.unchecked]
     unchecked += structs.unchecked
@@ -57,7 +69,7 @@ def emit_checks(api: c.Api, rules: Rules, *, for_ctypes: bool) -> Checks:
     }
     definitions = {name: f"{name} = {it.expression}" for name, it in matches.definitions.items()}
     definitions |= {name: code for name, code in structs.code.items() if code}
-    tables: list[dict[str, Any]] = [types, matches.on_error, definitions, functions]
+    tables: list[dict[str, Any]] = [types, matches.on_error, definitions, rules.imports, functions]
     return Checks(f"[{FORMAT}, {', '.join(map(_one_per_line, tables))}]", tuple(unchecked))
 
 
@@ -95,6 +107,11 @@ def _types_without_rules(matches: Matches) -> list[c.Omission]:
         for name, each in matches.records.items()
         if each.fields is None and name in used and name not in matches.handles
     ]
+
+
+def _unnamed(signature: c.Signature) -> tuple[str, ...]:
+    types = signature.result, *(each.type for each in signature.parameters)
+    return tuple(c.spell(each.resolved) for each in types)
 
 
 def _one_per_line(table: dict[str, Any]) -> str:

@@ -82,7 +82,8 @@ class Matches:
         self._any_version = rules.any_version
         self._typedefs = {each.name: each.type for each in api.all(c.Typedef)}
         constants = [*api.all(c.Constant), *(m for e in self.enums.values() for m in e.members)]
-        self._globals = {"api", *_BUILTINS, *self.functions, *(each.name for each in constants)}
+        self._globals = {"api", *_BUILTINS, *self.functions, *rules.imports}
+        self._globals.update(each.name for each in constants)
 
         for name, definition in rules.definitions.items():
             if unknown := sorted(definition.mentions - self._globals):

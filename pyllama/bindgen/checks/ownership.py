@@ -50,6 +50,10 @@ def ownership_facts(matches: Matches, function: c.Function) -> dict[str, Any]:
             raise mistake(rule.location, f"{name} can adopt only its second handle")
         if rule.verb == "releases" and not (handles and result):
             raise mistake(rule.location, f"to release a handle, {name} must take and return one")
+        if rule.verb == "within" and "result" not in named_by(
+            matches.of_function[rule.expression], "length"
+        ):
+            raise mistake(rule.location, "`within` takes a function whose result has a length")
         if rule.verb == "per" and not named_by(rules, "replaces"):
             raise mistake(rule.location, "`per` goes with `replaces`")
         if rule.verb in ("adopts", "releases"):
@@ -65,6 +69,7 @@ def ownership_facts(matches: Matches, function: c.Function) -> dict[str, Any]:
         "replaces": bool(replaced),
         "per": sorted(map(position.__getitem__, named_by(rules, "per"))),
         "reentrant": any(rule.verb == "reentrant" for rule in rules),
+        "within": next((rule.expression for rule in rules if rule.verb == "within"), None),
         "clears": sorted(map(position.__getitem__, named_by(rules, "clears"))),
     }
 

@@ -30,7 +30,7 @@ _VERBS: dict[str, dict[str, _Form]] = {
     "function": {
         **dict.fromkeys(("nullable", "reads", "allow", "keeps", "replaces", "borrows"), "names"),
         **dict.fromkeys(("per", "adopts", "clears", "overwrites"), "names"),
-        **dict.fromkeys(("require", "check", "call", "after"), "expression"),
+        **dict.fromkeys(("require", "check", "call", "after", "within"), "expression"),
         **dict.fromkeys(("releases", "reentrant"), "nothing"),
         "length": "assignment",
     },
@@ -41,7 +41,18 @@ _VERBS: dict[str, dict[str, _Form]] = {
     },
     "callback": {"on_error": "expression"},
 }
-_API = ("address", "can_allocate", "first", "items", "notes", "null", "read", "scratch", "text")
+_API = (
+    "address",
+    "can_allocate",
+    "first",
+    "is_freed",
+    "items",
+    "notes",
+    "null",
+    "read",
+    "scratch",
+    "text",
+)
 _STATEMENTS = ("define", "from", "include", "ranged", "any_version")
 
 
@@ -70,7 +81,9 @@ class Block:
 class Rules:
     blocks: list[Block] = field(default_factory=list)
     definitions: dict[str, Rule] = field(default_factory=dict)
-    """For each name that `define` or `from` gives, a rule whose expression is its value."""
+    """For each name that `define` gives, a rule whose expression is its value."""
+    imports: dict[str, str] = field(default_factory=dict)
+    """For each name that `from` gives, its module."""
     ranged: list[Rule] = field(default_factory=list)
     any_version: set[str] = field(default_factory=set)
     """The names of the files that have that line."""
@@ -140,7 +153,7 @@ def _statement(
         if not (found := re.fullmatch(r"([\w.]+)\s+import\s+([\w\s,]+)(#.*)?", rest)):
             raise mistake(location, "write `from module import name, name`")
         for name in found[2].replace(",", " ").split():
-            rules.definitions[name] = Rule(location, word, (), f"_import({found[1]!r}).{name}")
+            rules.imports[name] = found[1]
     elif any(word in verbs for verbs in _VERBS.values()):
         raise mistake(location, f"`{word}` belongs in a block, so indent it")
     else:

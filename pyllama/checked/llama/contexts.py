@@ -1,12 +1,10 @@
-"""What llama.cpp asserts about a context's settings and about a batch, checked beforehand."""
+"""What llama.cpp asserts about a model and about a context's settings, checked beforehand."""
 
-from collections.abc import Sequence
+import os
 from typing import Any
 
 from pyllama.checked.api import Api
 
-# These look each position up in a table, so one past the trained length is out of bounds.
-_LEARNED_POSITIONS = b"bert", b"gpt2", b"starcoder"
 _MAX_SEQUENCES = 256
 # The architectures that `llama_model_save_to_file` asserts on, by `is_recent`.
 _NEVER_SAVED = {
@@ -32,7 +30,10 @@ def is_recent(api: Api) -> bool:
 
 
 def can_save(api: Api, model: Any) -> bool:
-    return architecture_of(api, model).decode() not in _NEVER_SAVED[is_recent(api)].split()
+    is_known = architecture_of(api, model).decode() not in _NEVER_SAVED[is_recent(api)].split()
+    return (
+        is_known and api.lib.llama_model_n_embd(model) > 0 and not api.notes(model).get("no_alloc")
+    )
 
 
 def settings_problem(api: Api, model: Any, params: Any) -> str | None:
@@ -102,7 +103,7 @@ def note_settings(api: Api, ctx: Any, params: Any) -> None:
     """Record the settings that llama.cpp cannot be asked for later."""
     if ctx:
         notes = api.notes(ctx)
-        notes.update(n_outputs_max=getattr(params, "n_outputs_max", 0), unified=params.kv_unified)
+        notes.update(n_outputs_max=getattr(params, "n_outputs_max", 0))
         notes.update(embeddings=params.embeddings, has_encoded=False)
         notes["causal"] = params.attention_type != api.lib.LLAMA_ATTENTION_TYPE_NON_CAUSAL
 
@@ -114,124 +115,27 @@ def note_memory(api: Api, ctx: Any) -> None:
     is_recurrent = lib.llama_model_is_recurrent(model)
     has_streams = n_cells < lib.llama_n_ctx(ctx) and not is_recurrent
     notes["cells_to_copy"] = n_cells if has_streams else 0
-    takes_any = notes.get("unified") and not (is_recurrent or lib.llama_model_is_hybrid(model))
+    # A cache with one stream of cells takes any id, whatever n_seq_max is.
+    takes_any = not (has_streams or is_recurrent or lib.llama_model_is_hybrid(model))
     notes["n_sequences"] = _MAX_SEQUENCES if takes_any else n_sequences
+    notes["is_recurrent"] = is_recurrent
 
 
-def batch_problem(api: Api, ctx: Any, batch: Any, encodes: bool) -> str | None:
-    """For a `llama_batch`, whose arrays the program has filled itself."""
-    lib, count, model = api.lib, batch.n_tokens, api.lib.llama_get_model(ctx)
-    if count <= 0:
-        return f"the batch has {count} tokens" if count else None
-    if not batch.token and not batch.embd:
-        return "the batch has neither tokens nor embeddings"
-    n_positions = count
-    if batch.embd:
-        width = (lib.llama_model_n_embd_out if batch.token else lib.llama_model_n_embd_inp)(model)
-        api.field(batch, "embd", count * width, 4)
-        sections = lib.LLAMA_ROPE_TYPE_MROPE, lib.LLAMA_ROPE_TYPE_IMROPE
-        n_positions *= 4 if not batch.token and lib.llama_model_rope_type(model) in sections else 1
-    arrays = ("token", count, 4), ("pos", n_positions, 4), ("n_seq_id", count, 4)
-    for field, length, item_size in (*arrays, ("seq_id", count, 8), ("logits", count, 1)):
-        if getattr(batch, field):
-            api.field(batch, field, length, item_size)
-    if (batch.n_seq_id or batch.seq_id) and (problem := _sequences_problem(api, ctx, batch)):
-        return problem
-    n_outputs = count - api.items(batch.logits, count).count(0) if batch.logits else 1
-    positions = api.items(batch.pos, count)
-    return _size_problem(api, ctx, encodes, count, n_outputs, positions)
+def context_sequences(api: Api, ctx: Any) -> int:
+    if "n_sequences" not in api.notes(ctx):
+        note_memory(api, ctx)
+    return int(api.notes(ctx).get("n_sequences", _MAX_SEQUENCES))
 
 
-def _sequences_problem(api: Api, ctx: Any, batch: Any) -> str | None:
-    count, size_at = batch.n_tokens, api.backend.sizes_in(batch)
-    if not batch.n_seq_id and not is_recent(api):
-        return "seq_id needs n_seq_id, which is null"
-    counts, rows = api.items(batch.n_seq_id, count) or [1] * count, api.items(batch.seq_id, count)
-    if min(counts) < 1 or (not rows and max(counts) > 1):
-        at = counts.index(min(counts) if min(counts) < 1 else max(counts))
-        return f"n_seq_id[{at}] is {counts[at]}; set it to the number of ids in seq_id[{at}]"
-    if max(counts) > 1 and (problem := _sharing_problem(api, ctx)):
-        return problem
-    for at, (row, n_ids) in enumerate(zip(rows, counts, strict=False)):
-        address = api.address(row)
-        api.check_length(f"seq_id[{at}]", address, size_at(address or 0), n_ids, 4)
-        # With positions llama.cpp refuses a bad id itself. Without, it first uses it as an index.
-        if not batch.pos and not 0 <= row[0] < (n_sequences := api.lib.llama_n_seq_max(ctx)):
-            return f"seq_id[{at}][0] is {row[0]}, and the context has {n_sequences} sequences"
-    return None
+def is_same_file(api: Api, one: Any, other: Any) -> bool:
+    try:
+        return os.path.samefile(api.text(one), api.text(other))
+    except OSError:
+        return False
 
 
-def _sharing_problem(api: Api, ctx: Any) -> str | None:
-    """For a token of several sequences, which llama.cpp itself refuses only when it generates."""
-    lib, notes = api.lib, api.notes(ctx)
-    has_streams = lib.llama_n_ctx_seq(ctx) < lib.llama_n_ctx(ctx) and lib.llama_get_memory(ctx)
-    if has_streams and (notes.get("embeddings") or not notes.get("causal", True)):
-        return "a token can be in several sequences only if the context has kv_unified"
-    return None
-
-
-def note_entry(api: Api, batch: Any, index: int) -> None:
-    """Count an entry of a `llama_batch_ext`. A refused token or embedding leaves a blank one."""
-    notes = api.notes(batch)
-    if index >= 0 or index == -2:
-        notes["count"] = notes.get("count", 0) + 1
-
-
-def extended_batch_problem(api: Api, ctx: Any, kind: int, batch: Any) -> str | None:
-    """For a `llama_batch_ext`, of which only the notes of the checked calls can tell."""
-    lib, notes = api.lib, api.notes(batch)
-    if kind not in (lib.LLAMA_PROCESS_TYPE_ENCODE, lib.LLAMA_PROCESS_TYPE_DECODE):
-        return None
-    if notes.get("shares_tokens") and (problem := _sharing_problem(api, ctx)):
-        return problem
-    n_outputs, positions = sum(notes.get("outputs", {}).values()), notes.get("positions", {})
-    encodes = kind == lib.LLAMA_PROCESS_TYPE_ENCODE
-    count = notes.get("count", 0)
-    return _size_problem(api, ctx, encodes, count, n_outputs, [*positions.values()] or [0])
-
-
-def _size_problem(
-    api: Api, ctx: Any, encodes: bool, count: int, n_outputs: int, positions: Sequence[int]
-) -> str | None:
-    lib, notes, model = api.lib, api.notes(ctx), api.lib.llama_get_model(ctx)
-    if not count:
-        return None
-    if not lib.llama_model_n_embd(model) or api.notes(model).get("no_alloc"):
-        return "the model was loaded without its weights; leave vocab_only and no_alloc false"
-    memory, architecture = lib.llama_get_memory(ctx), notes.get("architecture")
-    if architecture is None:
-        architecture = notes["architecture"] = architecture_of(api, model)
-    if encodes and memory and not lib.llama_model_has_encoder(model):
-        return "this model has no encoder; decode the batch instead"
-    if architecture in _LEARNED_POSITIONS:
-        limit = lib.llama_model_n_ctx_train(model)
-        positions = positions or [0, lib.llama_memory_seq_pos_max(memory, 0) + count]
-        if min(positions) < 0 or max(positions) >= limit:
-            return f"this model has only the positions 0 to {limit - 1}; shorten the input"
-    n_batch, n_ubatch = lib.llama_n_batch(ctx), lib.llama_n_ubatch(ctx)
-    if encodes or not memory:
-        reads_at_once = not is_recent(api)  # A later llama.cpp answers with an error.
-    elif architecture == b"t5" and not notes.get("has_encoded", True):
-        return "an encoder-decoder model must encode before it decodes"
-    elif count > n_batch:
-        return f"the batch has {count} tokens, and n_batch is {n_batch}; decode it in parts"
-    elif hasattr(lib, "llama_get_causal_attn"):
-        reads_at_once = not lib.llama_get_causal_attn(ctx)
-    else:
-        reads_at_once = not notes.get("causal", True)
-    if reads_at_once and count > n_ubatch:
-        return f"these {count} tokens must be read at once, and n_ubatch is {n_ubatch}; raise that"
-    n_outputs = count if notes.get("embeddings") or not memory else n_outputs
-    if 0 < (limit := notes.get("n_outputs_max", 0)) < n_outputs and architecture != b"t5":
-        return f"the batch has {n_outputs} outputs, and n_outputs_max is {limit}; raise that"
-    notes["n_tokens"] = count
-    return None
-
-
-def output_length(api: Api, ctx: Any, first_row: Any, row_getter: Any, width: int) -> int:
-    """The length of all rows of logits or embeddings, which ends with the last row."""
-    if not api.lib.llama_get_sampled_logits_ith(ctx, -1):
-        last_row = api.address(row_getter(ctx, -1))
-        return (last_row - (api.address(first_row) or 0)) // 4 + width if last_row else 0
-    # A sampler on the back end has put its own rows elsewhere, so the rows have to be counted.
-    return width * next(n for n in range(2**31) if not row_getter(ctx, -1 - n))
+def maps_file(api: Api, params: Any) -> bool:
+    if hasattr(params, "use_mmap"):
+        return bool(params.use_mmap)
+    names = "LLAMA_LOAD_MODE_NONE", "LLAMA_LOAD_MODE_MLOCK", "LLAMA_LOAD_MODE_DIRECT_IO"
+    return params.load_mode not in [getattr(api.lib, name, None) for name in names]
