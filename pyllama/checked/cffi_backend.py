@@ -104,11 +104,10 @@ class CffiBackend:
         if ctype.kind not in _POINTERS:
             raise TypeError(f"must be a pointer, not a {ctype.cname}; take its ffi.addressof")
         given, wanted = getattr(ctype, "item", None), pointer_type.item
-        # CFFI itself lets `char *` pass for any pointer, with a warning.
-        is_other = (
-            given is not None and given is not wanted and "void" not in (given.kind, wanted.kind)
-        )
-        if given and is_other and not {given.cname, wanted.cname} <= _BYTES:
+        if given is None or given is wanted or "void" in (given.kind, wanted.kind):
+            return value
+        # Older versions of CFFI let `char *` pass for any pointer, with a warning.
+        if not {given.cname, wanted.cname} <= _BYTES:
             raise TypeError(f"needs items of {wanted.cname}, not of {given.cname}")
         return value
 

@@ -47,11 +47,12 @@ class Memory:
         self.heap.hold(cdata, self.address(pointer), len(self._ffi.buffer(pointer)), has_pointers)
         return cdata
 
-    def linger(self, array: Any, owner: object) -> None:
+    def linger(self, array: Any, owner: Any) -> None:
         """Keep the owner of an array's memory alive while a struct points into that."""
-        size, item = len(self._ffi.buffer(array)), self._ffi.typeof(array).item
+        is_ours, item = isinstance(owner, self._ffi.CData), self._ffi.typeof(array).item
+        size = self._ffi.sizeof(owner) if is_ours else memoryview(owner).nbytes
         # A buffer that is no longer exported can be resized, so only CFFI's own are ever searched.
-        has_pointers = isinstance(owner, self._ffi.CData) and self._has_pointers(item)
+        has_pointers = is_ours and self._has_pointers(item)
         allocation = self.heap.add(owner, self.address(array), size, has_pointers)
         weakref.finalize(array, self.heap.drop, allocation).atexit = False
 

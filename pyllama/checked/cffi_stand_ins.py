@@ -37,7 +37,7 @@ class CffiView(View):
     __radd__ = __add__
 
     def __sub__(self, other: Any) -> Any:
-        return plain(self) - plain(other)
+        return (plain(self) + 0) - (plain(other) + 0)  # Adding turns an array into a pointer.
 
     def _address_of(self, index: int) -> int:
         return int(self._backend.address(self._items)) + index * self._item_size

@@ -153,7 +153,9 @@ class CtypesBackend:
 
     def size(self, pointer: Any) -> int | None:
         if isinstance(pointer, ctypes.Array):
-            return ctypes.sizeof(pointer)
+            # `(T * 0).from_address(...)` is a way to write a pointer.
+            is_pointer = not (len(pointer) or pointer._b_needsfree_ or isinstance(pointer, View))
+            return None if is_pointer and not pointer._objects else ctypes.sizeof(pointer)
         holder = pointer._obj if isinstance(pointer, Reference) else objects_of(pointer)
         return Extents(holder)(self.address(pointer) or 0)
 

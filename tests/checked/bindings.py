@@ -41,7 +41,7 @@ class Cffi(Binding):
         return self.ffi.new(f"{item}[]", items)
 
     def struct(self, name):
-        return self.ffi.new(f"struct {name} *")[0]
+        return self.ffi.new(f"{'' if name.endswith('_t') else 'struct '}{name} *")[0]
 
     def field_callback(self, struct, field, function):
         return self.callback(dict(self.ffi.typeof(f"struct {struct}").fields)[field].type, function)

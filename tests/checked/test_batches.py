@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pyllama import ClosedError, MovedError
+from pyllama import ClosedError, MovedError, raw
 from pyllama.testing import assert_no_leaks
 from tests.checked.support import churn, decode, elsewhere, fill, new_context
 
@@ -135,4 +135,58 @@ def test_embeddings_are_bounded_by_the_models_width(api, lib, ctx, own):
         if width == 64:
             assert lib.llama_decode(ctx, batch) == 0
     with pytest.raises(ValueError, match="embd has room for 32 items, and C would use 64"):
+        lib.llama_decode(ctx, batch)
+
+
+def test_rows_of_ones_own_are_kept_and_bounded_and_not_freed_by_c(api, lib, ctx):
+    batch = fill(lib.llama_batch_init(4, 0, 1), [1, 2], sequence=300)
+    batch.seq_id[0] = batch.seq_id[1] = api.tokens(0)
+    batch.seq_id[3] = batch.seq_id[2]
+    churn(api)
+    assert (lib.llama_decode(ctx, batch), bool(batch.seq_id[4])) == (0, False)
+    batch.n_seq_id[1] = 2
+    with pytest.raises(ValueError, match=r"seq_id\[1\] has room for 1"):
+        lib.llama_decode(ctx, batch)
+    lib.llama_batch_free(batch)
+    batch = None
+    churn(api)  # C frees the arrays here, and would crash on a row that is not its own.
+
+
+def test_a_copy_is_the_same_batch(api, lib, ctx):
+    copies = api.array("struct llama_batch", 1)
+    copies[0] = fill(lib.llama_batch_init(4, 0, 1), [1, 2])
+    assert lib.llama_decode(ctx, copies[0]) == 0
+    lib.llama_batch_free(copies[0])
+    churn(api)
+    for misuse in (
+        lambda: lib.llama_decode(ctx, copies[0]),
+        lambda: lib.llama_batch_free(copies[0]),
+    ):
+        with pytest.raises(ClosedError):
+            misuse()
+
+
+@pytest.mark.parametrize("api", ["cffi"], indirect=True)
+def test_it_is_split_as_in_c_and_the_raw_api_takes_it(api, lib, ctx, batch):
+    fill(batch, [1, 2, 3, 4]).n_tokens = 2
+    assert raw.lib.llama_decode(ctx, batch) == 0
+    rest = api.struct("llama_batch")
+    for field in ("token", "pos", "n_seq_id", "seq_id", "logits"):
+        setattr(rest, field, getattr(batch, field) + 2)
+    rest.n_tokens = 2
+    assert lib.llama_decode(ctx, rest) == 0
+    assert lib.llama_memory_seq_pos_max(lib.llama_get_memory(ctx), 0) == 3
+
+
+def test_get_ones_fields_are_bounded_too(api, lib):
+    batch = lib.llama_batch_get_one(api.tokens(5, 6), 2)
+    assert not batch.pos
+    for misuse in (lambda: batch.token[2], lambda: list(batch.pos[0:1])):
+        with pytest.raises((IndexError, ValueError)):
+            misuse()
+
+
+def test_positions_that_were_never_set_are_refused(lib, ctx, batch):
+    fill(batch, [1, 2]).pos[1] = 0
+    with pytest.raises(ValueError, match="set pos for each"):
         lib.llama_decode(ctx, batch)

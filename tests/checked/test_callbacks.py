@@ -1,6 +1,7 @@
 """Callbacks live while C has them, and their exceptions reach the caller."""
 
 import gc
+import signal
 import weakref
 
 import numpy as np
@@ -118,3 +119,49 @@ def test_an_exception_on_a_worker_thread_reaches_the_caller(api, lib, own):
     gc.collect()
     with pytest.raises(KeyError):
         lib.ggml_graph_compute_with_ctx(ctx, graph, 2)
+
+
+def test_ctrl_c_during_a_decode_is_never_lost_in_a_callback(api, lib, model, own):
+    observe = api.callback(EVAL, lambda *_: True)
+    ctx = own(new_context(lib, model, cb_eval=observe), "llama_free")
+    memory, fired = lib.llama_get_memory(ctx), []
+
+    def interrupt(*_):
+        fired.append(True)
+        raise KeyboardInterrupt
+
+    lib.llama_decode(ctx, batch := lib.llama_batch_get_one([1] * 64, 64))
+    older = signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        for _ in range(20):
+            fired.clear()
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
+                while not fired:
+                    lib.llama_memory_clear(memory, False)
+                    lib.llama_decode(ctx, batch)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, older)
+
+
+def test_a_sampler_that_was_made_by_hand_needs_no_name(api, lib, ctx):
+    def apply(_sampler, candidates):
+        candidates[0].selected = 4
+
+    sampler, interface = (
+        api.array("struct llama_sampler", 1),
+        api.array("struct llama_sampler_i", 1),
+    )
+    interface[0].apply = api.field_callback("llama_sampler_i", "apply", apply)
+    sampler[0].iface = interface
+    decode(api, ctx, 1)
+    assert lib.llama_sampler_sample(sampler, ctx, -1) == 4
+
+
+@pytest.mark.parametrize("api", ["cffi"], indirect=True)
+def test_cffis_other_spellings_of_a_callback_work(api, lib):
+    assert api.callback("int(int)", abs)(-3) == 3
+    params = api.struct("llama_opt_params")
+    params.param_filter = lib.llama_opt_param_filter_all
+    assert params.param_filter(api.null, api.null)

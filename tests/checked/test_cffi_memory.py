@@ -5,8 +5,10 @@ import weakref
 
 import numpy as np
 
+from pyllama import raw
 from pyllama.checked import ffi
 from pyllama.checked.binding import _backend
+from pyllama.checked.cffi_heap import Allocation
 
 
 class Tracked(bytearray):
@@ -71,3 +73,49 @@ def test_a_python_buffer_that_c_was_given_may_end_in_a_cycle():
         del cycle, data
         gc.collect()
         assert is_alive() is None
+
+
+def test_an_object_that_holds_its_own_callback_is_collected_with_its_array_intact():
+    seen = []
+
+    class Holder:
+        def __init__(self):
+            self.callback, self.handle = (
+                ffi.callback("bool(void *)", self.call),
+                ffi.new_handle(self),
+            )
+            self.array = ffi.new("int32_t[]", [5] * 100_000)
+
+        def call(self, _):
+            return False
+
+        def __del__(self):
+            seen.append(
+                (len([ffi.new("int32_t[]", [7] * 100_000) for _ in range(3)]), self.array[9])
+            )
+
+    Holder()
+    gc.collect()
+    assert seen == [(3, 5)]
+
+
+def test_a_struct_that_another_thread_makes_during_a_collection_keeps_its_text(monkeypatch):
+    text, made = [ffi.new("char[]", b"A" * 3000)], []
+    count = Allocation.count
+
+    def count_after_a_switch(allocation):
+        if text:  # The collector has listed the allocations, and the other thread runs now.
+            made.append(raw.ffi.new("llama_chat_message *", {"content": text.pop()})[0])
+            _backend.track(made[0])
+        return count(allocation)
+
+    monkeypatch.setattr(Allocation, "count", count_after_a_switch)
+    collect()
+    junk = [ffi.new("char[]", b"Z" * 3000) for _ in range(4)]
+    assert ffi.string(made[0].content) == b"A" * 3000 != ffi.string(junk[0])
+
+
+def test_a_buffers_length_is_known_in_a_struct_and_behind_a_pointer():
+    data = np.zeros(4, np.int32)
+    batch = ffi.new("llama_batch *", {"token": (pointer := ffi.from_buffer("int32_t *", data))})[0]
+    assert _backend.size(pointer) == _backend.size(batch.token) == 16

@@ -7,6 +7,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+from pyllama.checked.ctypes_module import install
 from pyllama.cli.bindgen import bindgen
 from tests.bindgen.support import make_prefix
 
@@ -54,3 +55,30 @@ def test_the_diff_names_a_new_type_that_has_no_rules(tmp_path):
     result = CliRunner().invoke(bindgen, arguments)
     assert [each["name"] for each in json.loads(result.stdout)["not_checked"]] == ["llama_novel"]
     assert "llama_novel: no ownership rules" in result.stderr
+
+
+def test_a_forked_child_decodes_on_several_threads(ctypes_module, tiny_paths):
+    code = f"""
+import os, signal, checked_llama as lib
+path = {bytes(tiny_paths["plain"])!r}
+def decode():
+    model = lib.llama_model_load_from_file(path, lib.llama_model_default_params())
+    params = lib.llama_context_default_params()
+    params.n_threads = params.n_threads_batch = 2
+    ctx = lib.llama_init_from_model(model, params)
+    return lib.llama_decode(ctx, lib.llama_batch_get_one([1], 1))
+decode()
+if not os.fork():
+    signal.alarm(60)
+    os._exit(decode())
+print(os.wait()[1])
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=ctypes_module.parent, capture_output=True
+    )
+    assert done.stdout == b"0\n", done.stderr[-500:]
+
+
+def test_a_module_of_another_version_asks_to_be_generated_again():
+    with pytest.raises(ImportError, match="Generate this module again"):
+        install({}, "[0, {}]")

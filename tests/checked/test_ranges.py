@@ -139,3 +139,60 @@ def test_a_grammar_samples_as_in_c_and_is_not_broken_by_a_mistake(api, lib, voca
     lib.llama_get_logits_ith(ctx, -1)[ord("!")] = 1e9
     with pytest.raises(ValueError, match="put the grammar first"):
         lib.llama_sampler_sample(constrained(lib.llama_sampler_init_top_k(1)), ctx, -1)
+
+
+def test_a_cache_with_one_stream_takes_any_sequence(api, lib, ctx):
+    decode(api, ctx, 1, 2)
+    lib.llama_memory_seq_cp(memory := lib.llama_get_memory(ctx), 0, 9, -1, -1)
+    assert lib.llama_memory_seq_pos_max(memory, 9) == 1
+
+
+def test_a_chain_for_the_back_end_is_new_and_its_stages_suit_it(api, lib, vocab, model, ctx, own):
+    def grammar():
+        return lib.llama_sampler_init_grammar(vocab, b'root ::= "a"', b"root")
+
+    bias = api.array("struct llama_logit_bias", 1)
+    bias[0].token = N_VOCAB
+    for stages, why in [
+        ((lib.llama_sampler_init_top_k(1), grammar()), "grammar must come first"),
+        ((lib.llama_sampler_init_logit_bias(N_VOCAB, 1, bias),), "outside the vocabulary"),
+    ]:
+        with pytest.raises(ValueError, match=why):
+            lib.llama_set_sampler(ctx, 0, own(new_chain(lib, *stages), "llama_sampler_free"))
+    samplers = api.array("struct llama_sampler_seq_config", 1)
+    samplers[0].sampler = chain = new_chain(lib, lib.llama_sampler_init_greedy())
+    lib.llama_sampler_free(chain)
+    with pytest.raises(ValueError, match="is freed"):
+        new_context(lib, model, samplers=samplers, n_samplers=1)
+
+
+def test_a_grammar_is_seen_wherever_it_is_added(lib, vocab, own):
+    inner = new_chain(lib)
+    outer = own(new_chain(lib, inner), "llama_sampler_free")
+    lib.llama_sampler_accept(outer, 98)
+    lib.llama_sampler_chain_add(
+        inner, lib.llama_sampler_init_grammar(vocab, b'root ::= "a"', b"root")
+    )
+    with pytest.raises(ValueError, match="forbids the token 98"):
+        lib.llama_sampler_accept(outer, 98)
+
+
+@pytest.mark.parametrize("pattern", [b"(", b"(?<=a)b", b"*"])
+def test_a_trigger_is_a_regular_expression(api, lib, vocab, own, pattern):
+    def lazy(text):
+        patterns = api.array("const char *", [api.text(text)])
+        make = lib.llama_sampler_init_grammar_lazy_patterns
+        return make(vocab, b'root ::= "a"', b"root", patterns, 1, api.null, 0)
+
+    assert own(lazy(rb"[\s\S]*?(?:<\|a\|>|\(?x)[^]*"), "llama_sampler_free")
+    with pytest.raises(ValueError, match="the trigger"):
+        lazy(pattern)
+
+
+def test_a_models_file_is_not_written_over(lib, model, tiny_paths):
+    path = bytes(tiny_paths["plain"])
+    params = lib.llama_model_quantize_default_params()
+    with pytest.raises(ValueError, match="overwrite the input"):
+        lib.llama_model_quantize(path, path, [params])
+    with pytest.raises(ValueError, match="mapped from that file"):
+        lib.llama_model_save_to_file(model, path)

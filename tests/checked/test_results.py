@@ -138,3 +138,11 @@ def test_a_string_outlives_its_model(api, lib, load):
     lib.llama_model_free(model)
     churn(api)
     assert api.string(text) == b"a"
+
+
+def test_a_row_and_the_whole_share_their_changes(api, lib, ctx, greedy, own):
+    lib.llama_decode(ctx, fill(own(lib.llama_batch_init(3, 0, 1), "llama_batch_free"), [1, 2, 3]))
+    row = np.asarray(lib.llama_get_logits_ith(ctx, 2))
+    whole = as_c_programs_do(api, lib.llama_get_logits(ctx), (3, N_VOCAB))
+    row[7], whole[2, 9] = 50, 99
+    assert (lib.llama_sampler_sample(greedy, ctx, 2), row[9], whole[2, 7]) == (9, 99, 50)

@@ -35,14 +35,17 @@ def run(program, *arguments):
 
 def listed_in_the_manual():
     section = (ROOT / "docs/limits.md").read_text().partition("### What can still crash")[2]
-    return set(re.findall(r"`(\w+)`", section.partition("\n### ")[0]))
+    rows = [line for line in section.partition("\n### ")[0].splitlines() if line.startswith("|")]
+    return {name for row in rows for name in re.findall(r"`(\w+)`", row)}
 
 
 def builds_a_graph(function):
-    """Whether it adds a node to a graph, or sets a node's options. Shapes are not checked."""
+    """Whether it adds a node to a graph, or handles a node's options. Shapes are not checked."""
     taken = [c.spell(each.type) for each in function.signature.parameters]
     is_operation = "struct ggml_tensor *" in [*taken[:2], c.spell(function.signature.result)]
-    is_checked = re.match(r"ggml_(new_|get_|set_(i32|f32|name|zero)|graph_|build_)", function.name)
+    is_operation |= "prec" in function.name
+    reads_or_makes = r"ggml_(new_|get_(?!rows|rel_pos)|set_(i32|f32|name|zero)|graph_|build_)"
+    is_checked = re.match(reads_or_makes, function.name)
     return function.location.file == "ggml.h" and is_operation and not is_checked
 
 
@@ -51,7 +54,7 @@ def test_no_boundary_value_crashes(backend, folder):
     functions = read_headers(build.prefix).all(c.Function)
     left_out = {each.name for each in functions if builds_a_graph(each)} | listed_in_the_manual()
     report = run("sweep", backend, folder, *(f"!{name}" for name in left_out))
-    assert report["failures"] == {}
+    assert not report["failures"], [each[0][-300:] for each in report["failures"].values()]
     of_llama = {each.name for each in functions if each.location.file == "llama.h"}
     assert len(of_llama & {*report["not_called"], *left_out}) < 12
     assert report["functions"] > 550

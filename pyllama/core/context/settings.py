@@ -149,7 +149,7 @@ def _overridden(asked: dict[str, Any], used: dict[str, Any]) -> Iterator[tuple[s
             "n_seq_max",
             (
                 "for mean pooling it must divide n_ubatch"
-                if used.get("embeddings")
+                if used["kv_unified"]
                 else "an encoder-decoder model has one sequence"
             ),
         )

@@ -57,3 +57,10 @@ def test_damaged_weights_spoil_only_the_texts_that_meet_them(tiny_with, kind):
     with pytest.raises(NativeError, match="NaN"):
         ctx.embed([[1, 200]])
     assert (ctx.embed([[1]]) == before).all()
+
+
+@pytest.mark.parametrize("settings", [{"n_seq_max": 3}, {"n_ubatch": 100}])
+def test_mean_pooling_takes_sequences_that_do_not_divide_a_micro_batch(plain, settings):
+    texts = [noise(9, 1), noise(12)]
+    expected = context(plain, embeddings=True, pooling="mean").embed(texts)
+    assert_close(context(plain, embeddings=True, pooling="mean", **settings).embed(texts), expected)
