@@ -100,5 +100,8 @@ class Backend(Protocol):
     def field_array(self, memory: memoryview | None, pointer_type: Any, source: Source) -> Any:
         """The same for a struct's field. It may be any array that checks its bounds."""
 
+    def keep_for_copies(self, array: Any) -> None:
+        """Let a copy of a stand-in's struct keep this array of its alive, as the stand-in does."""
+
     def stand_in(self, base: type, struct: Any, arrays: Source) -> Any:
         """An object of a subclass of `base`, with a property for each field of `struct`."""

@@ -180,8 +180,14 @@ class CffiBackend:
         if memory is None:
             return self._cast(pointer_type, 0)[0:0]
         if self.is_numeric(pointer_type):
-            return self.track(self.from_memory(memory, pointer_type))
+            return self.from_memory(memory, pointer_type)
         return self.view(memory, pointer_type, source)
+
+    def keep_for_copies(self, array: Any) -> None:
+        array = plain(array)
+        is_owner = type(array) in (self._owning, self._from_buffer)
+        if is_owner and self.memory.heap.size_at(self.memory.address(array)) is None:
+            self.track(array)
 
     def stand_in(self, base: type, struct: Any, arrays: Source) -> Any:
         return stand_in_class(base, self.type_of(struct))(struct, arrays)

@@ -212,6 +212,9 @@ class CtypesBackend:
 
     field_array = view
 
+    def keep_for_copies(self, array: Any) -> None:
+        pass  # A copy has the stand-in's `_objects`.
+
     def stand_in(self, base: type, struct: Any, arrays: Source) -> Any:
         made = _stand_in_class(base, self.type_of(struct)).from_buffer(struct)
         vars(made).update(_struct=struct, _arrays=arrays)

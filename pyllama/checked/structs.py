@@ -47,7 +47,8 @@ class Arrays(Source):
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.allocation: _Allocation | None = None
-        # A *place* is a field's name, or the address of an item in an array of pointers.
+        # A *place* is a field's name, the address of an item in an array of pointers, or, for an
+        # array that C itself has stored, the array's id.
         self._address_in: dict[object, int] = {}
         self._assigned: dict[int, dict[object, Any]] = {}  # by address, and then by place
         self._arrays: dict[int, Any] = {}  # what `follow` has made, by address
@@ -127,11 +128,10 @@ def identity(backend: Backend, struct: Any) -> int:
 
 def borrow(backend: Backend, struct: Any, *kept: Any) -> Any:
     """A stand-in for a struct that C has pointed at the program's arrays."""
-    arrays, by_address = Arrays(backend), {backend.address(each): each for each in kept}
-    for name in backend.pointer_fields(struct):
-        if (address := backend.field_address(struct, name)) and address in by_address:
-            arrays.assigned(name, by_address[address])
-            arrays.follow(getattr(struct, name))  # From now on a copy of the struct keeps it too.
+    arrays = Arrays(backend)
+    for array in kept:
+        arrays.assigned(id(array), array)
+        backend.keep_for_copies(array)
     return backend.stand_in(StandIn, struct, arrays)
 
 
@@ -152,7 +152,7 @@ def own(
             _add_arrays(backend, allocation, pointer, count, lengths[field] * (field != place))
     owned_arrays.update(allocation.sizes)
     for field in backend.pointer_fields(struct):
-        arrays.follow(getattr(struct, field))  # From now on a copy of the struct keeps it too.
+        backend.keep_for_copies(arrays.follow(getattr(struct, field)))
     # The program may point the fields elsewhere, so C is given the struct as it made it.
     original = backend.copy(struct)
     allocation.steps += lambda: by_address.pop(key, None), lambda: free(original)

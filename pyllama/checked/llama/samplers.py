@@ -101,7 +101,14 @@ def note_table(api: Api, sampler: Any) -> None:
         api.notes(sampler)["table"] = api.address(sampler[0].iface)
 
 
-def is_alike(api: Api, one: Any, other: Any) -> bool:
+def copy(api: Api, source: Any, target: Any) -> None:
+    if not _is_alike(api, source, target):
+        raise ValueError(f"{api.function}: the two samplers are not of one kind, stage for stage")
+    api.lib.llama_sampler_copy(source, target)
+    inherit(api, target, source)
+
+
+def _is_alike(api: Api, one: Any, other: Any) -> bool:
     """Whether two samplers are of one kind, and, if they are chains, have the same stages."""
     if api.address(one[0].iface) != api.address(other[0].iface):
         return False
@@ -109,7 +116,7 @@ def is_alike(api: Api, one: Any, other: Any) -> bool:
         return can_clone(api, one)
     get, count = api.lib.llama_sampler_chain_get, api.lib.llama_sampler_chain_n
     pairs = ((get(one, index), get(other, index)) for index in range(count(one)))
-    return count(one) == count(other) and all(is_alike(api, *pair) for pair in pairs)
+    return count(one) == count(other) and all(_is_alike(api, *pair) for pair in pairs)
 
 
 def pattern_problem(api: Api, patterns: Any, count: int) -> str | None:
