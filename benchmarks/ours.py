@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import timeit
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -192,30 +192,32 @@ def checked_call(model: str) -> Figures:
 
 
 def checked_loop(model: str) -> Figures:
-    """The median time of a step of a C-style loop. The two APIs take turns, token by token."""
-    weights = lib.llama_model_load_from_file(os.fsencode(model), lib.llama_model_default_params())
-    steps = {"checked": _c_loop(checked, weights), "raw": _c_loop(raw, weights)}
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for turn in range(400):
-        for name in sorted(steps, reverse=turn % 2 == 0):
-            times[name].append(timeit.timeit(steps[name].__next__, number=1))
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
-def _c_loop(api: Any, weights: Any) -> Iterator[None]:
-    ffi, calls, params = api.ffi, api.lib, api.lib.llama_context_default_params()
+    """The median time of a step of a C-style loop. The two APIs take turns on one context."""
+    calls, params = checked.lib, lib.llama_context_default_params()
     params.n_threads = params.n_threads_batch = 1
+    weights = calls.llama_model_load_from_file(os.fsencode(model), lib.llama_model_default_params())
     ctx, vocab = calls.llama_init_from_model(weights, params), calls.llama_model_get_vocab(weights)
     chain = calls.llama_sampler_chain_init(calls.llama_sampler_chain_default_params())
     for stage in (calls.llama_sampler_init_top_k(40), calls.llama_sampler_init_dist(0)):
         calls.llama_sampler_chain_add(chain, stage)
-    token, piece = 1, ffi.new("char[]", 256)
-    while True:
-        tokens = ffi.new("llama_token[]", [token])
-        assert calls.llama_decode(ctx, calls.llama_batch_get_one(tokens, 1)) == 0
-        token = calls.llama_sampler_sample(chain, ctx, -1)
-        ffi.unpack(piece, calls.llama_token_to_piece(vocab, token, piece, 256, 0, True))
-        yield
+
+    def step(api: Any, token: int, piece: Any) -> int:
+        tokens = api.ffi.new("llama_token[]", [token])
+        assert api.lib.llama_decode(ctx, api.lib.llama_batch_get_one(tokens, 1)) == 0
+        token = api.lib.llama_sampler_sample(chain, ctx, -1)
+        api.ffi.unpack(piece, api.lib.llama_token_to_piece(vocab, token, piece, 256, 0, True))
+        return token
+
+    token, piece = 1, checked.ffi.new("char[]", 256)
+    times: dict[str, list[float]] = {"checked": [], "raw": []}
+    for turn in range(800):
+        if turn % 100 == 0:
+            lib.llama_memory_clear(lib.llama_get_memory(ctx), False)
+        name, api = ("checked", checked) if turn % 4 in (0, 3) else ("raw", raw)
+        start = timeit.default_timer()
+        token = step(api, token, piece)
+        times[name].append(timeit.default_timer() - start)
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def _best_times(timers: dict[str, timeit.Timer]) -> Figures:

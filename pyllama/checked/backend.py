@@ -56,6 +56,12 @@ class Backend(Protocol):
     def is_numeric(self, pointer_type: Any) -> bool:
         """Whether it points to integers or floats."""
 
+    def exact_length(self, pointer_type: Any) -> Callable[[Any], int]:
+        """A quick function for the usual argument, a writable C array of just the right type.
+
+        It gives the length of such an array, and -1 for anything else.
+        """
+
     def origin(self, value: Any) -> Any:
         """The NumPy array that a pointer was made from, if the back end knows, or else `value`."""
 
@@ -100,8 +106,8 @@ class Backend(Protocol):
     def field_array(self, memory: memoryview | None, pointer_type: Any, source: Source) -> Any:
         """The same for a struct's field. It may be any array that checks its bounds."""
 
-    def keep_for_copies(self, array: Any) -> None:
-        """Let a copy of a stand-in's struct keep this array of its alive, as the stand-in does."""
+    def keep_for_copies(self, array: Any, struct: Any) -> None:
+        """Let copies of a stand-in's `struct` keep this array alive, as the stand-in does."""
 
     def stand_in(self, base: type, struct: Any, arrays: Source) -> Any:
         """An object of a subclass of `base`, with a property for each field of `struct`."""

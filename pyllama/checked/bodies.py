@@ -18,9 +18,11 @@ from pyllama.checked.buffers import IF_NULL_IS_RIGHT, Buffer
 from pyllama.checked.copies import end_copies, find_copy, new_copy
 from pyllama.checked.facts import Facts
 from pyllama.checked.pointee import is_bare, pointees
-from pyllama.checked.views import Source, plain
+from pyllama.checked.views import Source
 
 _NO_SOURCE = Source()
+# A call that gives a pointer, and a function that gives the number of items behind that.
+_Array = tuple[Callable[[], Any], Callable[[Any], int | None]]
 
 
 def link(
@@ -102,9 +104,10 @@ class _Helpers:
 
     def struct(self, value: Any, position: int) -> Any:
         """The struct for an argument. The checks need a stand-in itself, for its arrays' sizes."""
+        if isinstance(value, structs.StandIn):
+            return value
         try:
-            struct = self._backend.struct(plain(value), self._parameter_type(position))
-            return value if isinstance(value, structs.StandIn) else struct
+            return self._backend.struct(value, self._parameter_type(position))
         except TypeError as error:
             raise TypeError(f"{self._name}: argument {position + 1}: {error}") from None
 
@@ -112,34 +115,31 @@ class _Helpers:
         return self._backend.callback(value, self._parameter_type(position))
 
     def overwrite(self, handle: Any) -> None:
-        if pointee := self._api.pointee(handle):
+        pointee = pointees.get(id(handle)) or self._api.pointee(handle)
+        if pointee and "copies" in pointee.notes:
             end_copies(pointee, self._name)
 
-    def copy(
-        self,
-        pointer: Any,
-        count: Callable[[], int | None],
-        handle: Any,
-        ask: Callable[[], Any],
-        whole: Callable[[Any], object] | None = None,
-    ) -> Any:
+    def copy(self, pointer: Any, handle: Any, own: _Array, whole: _Array | None = None) -> Any:
         """A view of a copy of a result, or else the pointer, if its owner or length is unknown.
 
-        `whole` is the body of a function that gives all rows, of which this result is one. If those
-        are copied first, then all views share one copy, as C's pointers share one array.
+        `whole` gives all rows, of which this result is one. If those are copied, then all views
+        share one copy, as C's pointers share one array.
         """
         backend, owner = self._backend, self._api.pointee(handle)
         pointer_type, address = backend.type_of(pointer), backend.address(pointer)
         if not address:
             return backend.view(None, pointer_type, _NO_SOURCE)
-        if not owner or (length := count()) is None:
+        if not owner or (length := own[1](pointer)) is None:
             return pointer
-        size = max(length, 0) * backend.item_size(pointer_type)
-        copy = find_copy(owner, address, size)
-        if not copy and whole:
-            whole(handle)
-            copy = find_copy(owner, address, size)
-        copy = copy or new_copy(owner, address, size, lambda: backend.address(ask()))
+        item_size = backend.item_size(pointer_type)
+        size = max(length, 0) * item_size
+        if not (copy := find_copy(owner, address, size)):
+            ask, start, total = own[0], address, size
+            if whole and (first := backend.address(block := whole[0]())):
+                block_size = (whole[1](block) or 0) * item_size
+                if first <= address and address + size <= first + block_size:
+                    ask, start, total = whole[0], first, block_size
+            copy = new_copy(owner, start, total, lambda: backend.address(ask()))
         offset = address - copy.start
         view = backend.view(memoryview(copy.data)[offset : offset + size], pointer_type, copy)
         vars(view)["_offset"] = offset

@@ -43,10 +43,11 @@ class Buffer:
         self._backend, self._type = backend, pointer_type
         self._label, self._kind, self._item_size = label, kind, item_size
         self._writes, self._nullable, self._length = writes, nullable, length
+        self._exact_length = backend.exact_length(pointer_type)
 
     def __call__(self, value: Any, count: int | None) -> Any:
         """`value` as C can be given it, if it has room for `count` items. None is any count."""
-        if is_bare(value):
+        if is_bare(value) or (count is not None and 0 <= count <= self._exact_length(value)):
             return value
         value, size = self._convert(value)
         if count is not None and count < 0:

@@ -94,6 +94,11 @@ class CffiBackend:
     def is_numeric(self, pointer_type: Any) -> bool:
         return bool(pointer_type.item.kind == "primitive")
 
+    def exact_length(self, pointer_type: Any) -> Callable[[Any], int]:
+        owning, type_of = self._owning, self.type_of
+        wanted = None if pointer_type.item.kind == "void" else self._array_of(pointer_type)
+        return lambda it: len(it) if it.__class__ is owning and type_of(it) is wanted else -1
+
     def origin(self, value: Any) -> Any:
         return value
 
@@ -183,10 +188,11 @@ class CffiBackend:
             return self.from_memory(memory, pointer_type)
         return self.view(memory, pointer_type, source)
 
-    def keep_for_copies(self, array: Any) -> None:
-        array = plain(array)
-        is_owner = type(array) in (self._owning, self._from_buffer)
-        if is_owner and self.memory.heap.size_at(self.memory.address(array)) is None:
+    def keep_for_copies(self, array: Any, struct: Any) -> None:
+        if array.__class__ is not self._owning and array.__class__ is not self._from_buffer:
+            if struct is not None:  # A pointer such as `tokens + 1` holds nothing itself.
+                self.track(struct)
+        elif self.memory.heap.size_at(int(self._cast(self._uintptr, array))) is None:
             self.track(array)
 
     def stand_in(self, base: type, struct: Any, arrays: Source) -> Any:

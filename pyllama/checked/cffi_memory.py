@@ -29,14 +29,15 @@ class Memory:
         except TypeError:  # Views are so rare in an initializer that it is not searched at first.
             made = ffi.new(cdecl, _deeply_plain(init))
         ctype = ffi.typeof(made)
-        if ctype.kind == "pointer" and ctype.item.kind in ("struct", "union"):
-            self.track(made[0])  # The pointer holds this object, and the program may keep only it.
-        elif ctype.kind == "array" and ffi.sizeof(made) >= _LARGE:
-            stand_in = ffi.from_buffer(ctype, ffi.buffer(made))
-            self.linger(stand_in, made)
-            return stand_in
+        if ctype.kind == "pointer":
+            # A pointer to a struct holds that as an object, and the program may keep only that.
+            self.track(made[0] if ctype.item.kind in ("struct", "union") else made)
+        elif (size := ffi.sizeof(made)) < _LARGE:
+            address = int(ffi.cast(self._uintptr, made))
+            self.heap.hold(made, address, size, self._has_pointers(ctype))
         else:
-            self.track(made)
+            self.linger(stand_in := ffi.from_buffer(ctype, ffi.buffer(made)), made)
+            return stand_in
         return made
 
     def track(self, cdata: Any) -> Any:

@@ -68,7 +68,7 @@ def stand_in_class(base: Any, ctype: Any) -> Any:
 
     def __init__(self: Any, struct: Any, arrays: Source) -> None:
         vars(self).update(_struct=struct, _arrays=arrays)
-        dict.__init__(self, {name: getattr(struct, name) for name in names})
+        dict.__init__(self, zip(names, map(struct.__getattribute__, names), strict=True))
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         base.__setattr__(self, name, value)

@@ -31,6 +31,7 @@ from pyllama.checked.pointee import (
     register,
     under_checks,
 )
+from pyllama.checked.structs import StandIn
 from pyllama.checked.views import plain
 from pyllama.errors import MovedError, OwnershipError
 
@@ -72,7 +73,7 @@ class Checks:
         def checked(*args: Any, **kwargs: Any) -> Any:
             result = None
             try:
-                # The first branches are quick forms of `_call`, for the most common cases.
+                # `_call` handles everything. The other branches are quick forms of it.
                 if kwargs or len(args) != n_needed or not is_plain:
                     args = _positional(function, facts, args, kwargs)
                     result = self._call(body, facts, args)
@@ -125,8 +126,6 @@ class Checks:
         api = Api(facts.name, self._backend, self._lib, handles.find_copy)
         record = functools.partial(handles.record, facts)
         given = {"_record": record, "_own": handles.own, "_plain": plain, **self._imported}
-        if whole := facts.within:
-            given["_whole"] = self._link(Facts(whole, **self._table.functions[whole]))
         return link(facts, api, self._table.definitions, **given)
 
     def _call(self, body: Callable[..., Any], facts: Facts, args: tuple[Any, ...]) -> Any:
@@ -178,6 +177,8 @@ def _quick_task(positions: list[int], task: Task) -> Task | None:
     args, seen, uses = task[1], [], []
     for position in positions:
         pointee = pointees.get(id(args[position]))
+        if not pointee and isinstance(args[position], StandIn):
+            continue  # It owns nothing, like a batch from `llama_batch_get_one`.
         if not pointee or pointee.lifetime.ended:
             return None
         if pointee.resource not in seen:

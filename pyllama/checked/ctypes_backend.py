@@ -107,6 +107,10 @@ class CtypesBackend:
     def is_numeric(self, pointer_type: Any) -> bool:
         return not issubclass(_item_of(pointer_type), (*POINTERS, *RECORDS, ctypes.Array))
 
+    def exact_length(self, pointer_type: Any) -> Callable[[Any], int]:
+        item = _item_of(pointer_type)
+        return lambda it: len(it) if type(it).__base__ is ctypes.Array and it._type_ is item else -1
+
     def origin(self, value: Any) -> Any:
         # `array.ctypes.data_as(...)` leaves the array there. A cast to bytes or to a struct is
         # meant to see the items as something else, and a slice with gaps has no one length.
@@ -212,7 +216,7 @@ class CtypesBackend:
 
     field_array = view
 
-    def keep_for_copies(self, array: Any) -> None:
+    def keep_for_copies(self, array: Any, struct: Any) -> None:
         pass  # A copy has the stand-in's `_objects`.
 
     def stand_in(self, base: type, struct: Any, arrays: Source) -> Any:
@@ -232,13 +236,20 @@ def _subclass(ctype: Any) -> Any:
     return type(ctype)(ctype.__name__, (ctype,), {})
 
 
+class _NoArrays(Source):
+    is_as_made, allocation = False, None
+
+    def __init__(self) -> None:
+        self.fields: dict[str, Any] = {}
+
+
 @functools.cache
 def _stand_in_class(base: type, record: Any) -> Any:
     def __getattr__(self: Any, name: str) -> Any:
         """ctypes makes objects of this class itself, as for `pointer(batch)[0]`. They are plain."""
         if name not in ("_struct", "_arrays"):
             raise AttributeError(f"{record.__name__} has no field {name!r}")
-        return record.from_buffer(self) if name == "_struct" else Source()
+        return record.from_buffer(self) if name == "_struct" else _NoArrays()
 
     names = [name for name, *_ in record._fields_]
     fields = {name: property(operator.methodcaller("__field__", name)) for name in names}

@@ -52,8 +52,6 @@ class Facts(NamedTuple):
     """The positions of the handles whose parts the call frees."""
     reentrant: bool = False
     """Whether a callback may call it on the handles of the call that is in progress."""
-    within: str | None = None
-    """The function that gives the whole array, of which this one's result is a part."""
     code: str | None = None
     """The source of `_body`, which checks the other arguments and calls C."""
     buffers: Mapping[str, Sequence[Any]] = {}

@@ -14,7 +14,7 @@ points into them, such as a NumPy array or a copy of the struct, so that none of
 
 import ctypes
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pyllama.checked.backend import Backend, memory_at, owned_arrays
@@ -44,16 +44,20 @@ class _Allocation:
 class Arrays(Source):
     """The arrays that one struct points to: C's, and those that the program has put there."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, kept: Sequence[Any] = ()) -> None:
+        """`kept` has the program's arrays that C itself has pointed the struct to."""
+        self._backend, self._kept = backend, kept
         self.allocation: _Allocation | None = None
-        # A *place* is a field's name, the address of an item in an array of pointers, or, for an
-        # array that C itself has stored, the array's id.
+        self.fields: dict[str, Any] = {}  # what `follow` gave for each field
+        self.is_as_made = True
+        # A *place* is a field's name, or the address of an item in an array of pointers.
         self._address_in: dict[object, int] = {}
         self._assigned: dict[int, dict[object, Any]] = {}  # by address, and then by place
         self._arrays: dict[int, Any] = {}  # what `follow` has made, by address
 
     def assigned(self, place: object, value: Any) -> None:
+        self.is_as_made = False
+        self.fields.clear()
         if old := self._address_in.pop(place, 0):
             self._arrays.pop(old, None)
             del self._assigned[old][place]
@@ -67,8 +71,12 @@ class Arrays(Source):
     def size_at(self, address: int) -> int | None:
         if self.allocation and address in self.allocation.sizes:
             return self.allocation.sizes[address]
-        sizes = [self._backend.size(each) for each in self._assigned.get(address, {}).values()]
+        sizes = [self._backend.size(each) for each in self._programs_at(address)]
         return None if None in sizes else max(filter(None, sizes), default=0 if sizes else None)
+
+    def _programs_at(self, address: int) -> list[Any]:
+        kept = (each for each in self._kept if self._backend.address(each) == address)
+        return [*kept, *self._assigned.get(address, {}).values()]
 
     def follow(self, item: Any) -> Any:
         backend = self._backend
@@ -79,7 +87,7 @@ class Arrays(Source):
         if address not in self._arrays:
             if (size := self.size_at(address)) is None:
                 return item
-            owners = self.allocation, *self._assigned.get(address, {}).values()
+            owners = self.allocation, self._programs_at(address)
             memory = memory_at(address, size, owners)
             self._arrays[address] = backend.field_array(memory, backend.type_of(item), self)
         return self._arrays[address]
@@ -88,6 +96,7 @@ class Arrays(Source):
         assert self.allocation
         self.stale, self.allocation.is_wanted = message, False
         self._arrays.clear()  # They refer to this object, and the cycle would delay the freeing.
+        self.fields.clear()
 
 
 class StandIn:
@@ -102,12 +111,19 @@ class StandIn:
         return self._struct
 
     def __field__(self, name: str) -> Any:
-        return self._arrays.follow(getattr(self.__plain__(), name))
+        arrays = self._arrays
+        if (value := arrays.fields.get(name)) is None:
+            value = arrays.follow(getattr(self.__plain__(), name))
+            if not isinstance(value, int | float):
+                arrays.fields[name] = value
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__plain__(), name, value := plain(value))
         if not isinstance(value, int):
             self._arrays.assigned(name, value)
+        elif not self._arrays.allocation:  # It may be the length that its array was checked for.
+            self._arrays.is_as_made = False
 
 
 def sizes_in(backend: Backend, struct: Any) -> Callable[[int], int | None]:
@@ -119,6 +135,15 @@ def sizes_in(backend: Backend, struct: Any) -> Callable[[int], int | None]:
     return lambda address: others(address) if (size := own(address)) is None else size
 
 
+def as_made(struct: Any) -> Any:
+    """The struct behind a stand-in, if the program has changed only what its own arrays hold.
+
+    For a struct that owns its arrays, it may also have set the numbers. Otherwise this is None.
+    """
+    is_as_made = isinstance(struct, StandIn) and struct._arrays.is_as_made  # noqa: SLF001
+    return struct.__plain__() if is_as_made else None
+
+
 def identity(backend: Backend, struct: Any) -> int:
     """The address by which a copy of a struct is known: that of its first array, or 0."""
     struct = plain(struct)
@@ -128,11 +153,9 @@ def identity(backend: Backend, struct: Any) -> int:
 
 def borrow(backend: Backend, struct: Any, *kept: Any) -> Any:
     """A stand-in for a struct that C has pointed at the program's arrays."""
-    arrays = Arrays(backend)
     for array in kept:
-        arrays.assigned(id(array), array)
-        backend.keep_for_copies(array)
-    return backend.stand_in(StandIn, struct, arrays)
+        backend.keep_for_copies(array, struct)
+    return backend.stand_in(StandIn, struct, Arrays(backend, kept))
 
 
 def own(
@@ -152,7 +175,7 @@ def own(
             _add_arrays(backend, allocation, pointer, count, lengths[field] * (field != place))
     owned_arrays.update(allocation.sizes)
     for field in backend.pointer_fields(struct):
-        backend.keep_for_copies(arrays.follow(getattr(struct, field)))
+        backend.keep_for_copies(plain(arrays.follow(getattr(struct, field))), None)
     # The program may point the fields elsewhere, so C is given the struct as it made it.
     original = backend.copy(struct)
     allocation.steps += lambda: by_address.pop(key, None), lambda: free(original)

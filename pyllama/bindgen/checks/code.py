@@ -339,14 +339,17 @@ class Body:
             listed = ", ".join(f"{place!r}: {count}" for place, count in places.items())
             yield f"result = _own(result, {handle!r}, {{{listed}}})"
         elif struct_name(result):
-            if not self._for_ctypes and any(map(target_of, matches.field_types(result).values())):
-                yield "_track(result)"
             if kept := sorted(named_by(self._rules, "keeps")):
                 yield f"result = _borrow(result, {', '.join(kept)})"
+            elif not self._for_ctypes and any(map(target_of, matches.field_types(result).values())):
+                yield "_track(result)"
         elif "result" in self._lengths:
-            count = f"lambda: {self._lengths['result']}"
-            whole = ", _whole" * any(rule.verb == "within" for rule in self._rules)
-            yield f"result = _copy(result, {count}, {owner}, lambda: _c({arguments}){whole})"
+            # Each is the call that gives an array, and a function for the length of its result.
+            arrays = [f"(lambda: _c({arguments}), lambda result: {self._lengths['result']})"]
+            for whole in (rule.expression for rule in self._rules if rule.verb == "within"):
+                length = _lengths(matches.of_function[whole])["result"]
+                arrays.append(f"(lambda: {whole}({owner}), lambda result: {length})")
+            yield f"result = _copy(result, {owner}, {', '.join(arrays)})"
         elif target == c.Builtin("char", const=True):
             if owner and not self._for_ctypes:
                 yield f"result = _string(result, {owner})"

@@ -69,7 +69,6 @@ def ownership_facts(matches: Matches, function: c.Function) -> dict[str, Any]:
         "replaces": bool(replaced),
         "per": sorted(map(position.__getitem__, named_by(rules, "per"))),
         "reentrant": any(rule.verb == "reentrant" for rule in rules),
-        "within": next((rule.expression for rule in rules if rule.verb == "within"), None),
         "clears": sorted(map(position.__getitem__, named_by(rules, "clears"))),
     }
 

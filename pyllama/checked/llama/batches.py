@@ -5,6 +5,7 @@ from typing import Any
 
 from pyllama.checked.api import Api
 from pyllama.checked.llama.contexts import architecture_of, is_recent
+from pyllama.checked.structs import as_made
 from pyllama.checked.views import plain
 
 # These look each position up in a table, so one past the trained length is out of bounds.
@@ -13,7 +14,17 @@ _LEARNED_POSITIONS = b"bert", b"gpt2", b"starcoder"
 
 def batch_problem(api: Api, ctx: Any, batch: Any, encodes: bool) -> str | None:
     """For a `llama_batch`, whose arrays the program has filled itself."""
-    lib, count, model = api.lib, batch.n_tokens, api.lib.llama_get_model(ctx)
+    # Each step of a generation comes here, with the CPU's caches cold, so it gets a short way.
+    struct, notes = as_made(batch), api.notes(ctx)
+    if struct is not None and struct.n_tokens == 1 and notes.get("takes_one") and not encodes:
+        is_from_get_one = not struct.pos
+        if is_from_get_one or (
+            len(batch.token) and struct.n_seq_id[0] == 1 and len(batch.seq_id[0])
+        ):
+            notes["n_tokens"] = 1
+            return None
+    count = batch.n_tokens
+    lib, model = api.lib, api.lib.llama_get_model(ctx)
     size_at, batch = api.sizes_in(batch), plain(batch)
 
     def check(field: str, length: int, item_size: int) -> None:
@@ -135,7 +146,9 @@ def _size_problem(
     n_outputs = count if notes.get("embeddings") or not memory else n_outputs
     if 0 < (limit := notes.get("n_outputs_max", 0)) < n_outputs and architecture != b"t5":
         return f"the batch has {n_outputs} outputs, and n_outputs_max is {limit}; raise that"
-    notes["n_tokens"] = count
+    # Whatever is set later, such a context decodes a single token, wherever that is.
+    is_usual = architecture not in _LEARNED_POSITIONS and "pool" not in notes
+    notes.update(n_tokens=count, takes_one=bool(memory) and not encodes and is_usual)
     return None
 
 
