@@ -1,13 +1,11 @@
 """Puts the checks into a module that was generated with `--checked`, as its last step."""
 
-import contextlib
-import ctypes
 import functools
-import os
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from pyllama._support.system import openmp
 from pyllama.checked.buffers import Buffer, kind_of
 from pyllama.checked.checks import Checks
 from pyllama.checked.ctypes_backend import CtypesBackend
@@ -26,19 +24,8 @@ def install(module: dict[str, Any], text: str) -> Callable[[Any], Any]:
     for each in list(module.values()):
         if isinstance(each, type) and issubclass(each, RECORDS) and "_fields_" in vars(each):
             _check_assignments(each, backend)
+    openmp.end_workers_before_each_fork()
     return checks.bare
-
-
-def _end_openmp_workers() -> None:
-    """With GNU OpenMP, a forked child would wait for ever for workers that only the parent has."""
-    with contextlib.suppress(OSError, AttributeError):
-        runtime = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
-        # LLVM's runtime may go by that name. It survives a fork, and its pause affects all threads.
-        if not hasattr(runtime, "__kmpc_fork_call"):
-            runtime.omp_pause_resource_all(1)
-
-
-os.register_at_fork(before=_end_openmp_workers)
 
 
 def _check_assignments(record: Any, backend: CtypesBackend) -> None:

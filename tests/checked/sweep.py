@@ -18,8 +18,8 @@ from pathlib import Path
 
 from pyllama.bindgen import model as c
 from pyllama.bindgen import read_headers
-from pyllama.bindgen.checks.code import integer_range
 from pyllama.bindgen.checks.matching import parameters_of, struct_name, target_of
+from pyllama.bindgen.checks.pieces import integer_range
 from pyllama.bindgen.python_text import python_type
 from pyllama.raw import build
 from tests.checked import bindings

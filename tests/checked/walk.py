@@ -16,8 +16,8 @@ import mmap
 import random
 import sys
 
-from pyllama.bindgen.checks.code import integer_range
 from pyllama.bindgen.checks.matching import parameters_of, struct_name, target_of
+from pyllama.bindgen.checks.pieces import integer_range
 from pyllama.bindgen.python_text import python_type
 from tests.checked.sweep import start
 from tests.checked.world import FLOATS, REFUSALS, NoValue, World, boundaries, in_child

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from pyllama import NativeError
 from pyllama.bindgen import model as c
-from pyllama.bindgen.checks.code import integer_range
 from pyllama.bindgen.checks.matching import struct_name, target_of
+from pyllama.bindgen.checks.pieces import integer_range
 from pyllama.bindgen.python_text import python_type
 from pyllama.errors import OwnershipError
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyllama.bindgen import model as c
-from pyllama.bindgen.checks.code import Body, Structs
+from pyllama.bindgen.checks.function_code import Body
 from pyllama.bindgen.checks.matching import (
     Matches,
     fields_of,
@@ -14,6 +14,7 @@ from pyllama.bindgen.checks.matching import (
     target_of,
 )
 from pyllama.bindgen.checks.ownership import ownership_facts
+from pyllama.bindgen.checks.struct_code import Structs
 from pyllama.bindgen.checks.syntax import Rules
 
 FORMAT = 1  # `pyllama/checked/facts.py` refuses any other
