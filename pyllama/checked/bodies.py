@@ -1,8 +1,8 @@
 """Compiles the code that was generated for a function, and supplies the names that it uses.
 
-`bindgen/checks/function_code.py` has an example. A name that starts with an underscore is a method of
-`_Helpers`, or the `Buffer` of a parameter. Any other is a definition from the rules file, `api`,
-or an unchecked function or constant of the binding.
+`bindgen/checks/function_code.py` has an example. A name that starts with an underscore is a method
+of `_Helpers` or of the back end, or the `Buffer` of a parameter. Any other is a definition from the
+rules file, `api`, or an unchecked function or constant of the binding.
 """
 
 import builtins
