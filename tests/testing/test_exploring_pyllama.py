@@ -121,8 +121,12 @@ SESSION_CALLS = {
 }
 
 
+STARTED = []
+
+
 def begun(coroutine):
     """Its part on the calling thread, up to where it waits."""
+    STARTED.append(coroutine)
     with contextlib.closing(coroutine), contextlib.suppress(StopIteration):
         coroutine.send(None)
 
@@ -132,6 +136,7 @@ def in_a_loop(*arguments):
         return explore_interrupts(*arguments)
 
     points = asyncio.run(main())
+    STARTED.clear()
     gc.collect()  # the coroutines that were never started, or they would warn during a later test
     return points
 
@@ -150,6 +155,9 @@ def test_every_method_is_listed():
 )
 def test_interrupts_in_a_session(tiny_model, answer, name):
     def is_free_and_right(session):
+        # An interrupt in `begun` itself leaves the call going, and it could act at any later time.
+        while STARTED:
+            STARTED.pop().close()
         if name == "close":
             return other.do(session.close)
         other.do(session.set_context, PROMPT)
