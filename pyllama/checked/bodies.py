@@ -115,8 +115,7 @@ class _Helpers:
         return self._backend.callback(value, self._parameter_type(position))
 
     def overwrite(self, handle: Any) -> None:
-        pointee = pointees.get(id(handle)) or self._api.pointee(handle)
-        if pointee and "copies" in pointee.notes:
+        if pointee := self._api.pointee(handle):
             end_copies(pointee, self._name)
 
     def copy(self, pointer: Any, handle: Any, own: _Array, whole: _Array | None = None) -> Any:

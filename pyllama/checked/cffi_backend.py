@@ -20,7 +20,7 @@ class CffiBackend:
     def __init__(self, ffi: Any, on_error: Mapping[str, str]) -> None:
         self._ffi, self.memory, self._on_error = ffi, Memory(ffi), on_error
         self.type_of, self.track = ffi.typeof, self.memory.track
-        self._cdata, self._cast, self._uintptr = ffi.CData, ffi.cast, ffi.typeof("uintptr_t")
+        self._cdata, self._cast = ffi.CData, ffi.cast
         # CFFI has a class for each way in which an object holds its memory.
         self._owning, self._from_buffer = type(ffi.new("int *")), type(ffi.from_buffer(b""))
         self._collected = type(ffi.gc(ffi.NULL, id))
@@ -50,7 +50,7 @@ class CffiBackend:
         if isinstance(pointer, View):
             pointer = plain(pointer)
         if isinstance(pointer, self._cdata) and self.type_of(pointer).kind in _POINTERS:
-            return int(self._cast(self._uintptr, pointer))
+            return self.memory.address(pointer)
         return None
 
     def copy(self, pointer: Any) -> Any:
@@ -134,7 +134,7 @@ class CffiBackend:
             kind is not self._collected and self.type_of(pointer).kind == "array"
         ):
             return len(self._ffi.buffer(pointer))
-        return self._size_at(int(self._cast(self._uintptr, pointer)))
+        return self._size_at(self.memory.address(pointer))
 
     def _size_at(self, address: int) -> int | None:
         return owned_arrays.get(address) or self.memory.heap.size_at(address)
@@ -152,7 +152,7 @@ class CffiBackend:
         return value
 
     def field_address(self, struct: Any, field: str) -> int:
-        return int(self._cast(self._uintptr, getattr(struct, field)))
+        return self.memory.address(getattr(struct, field))
 
     def sizes_in(self, struct: Any) -> Callable[[int], int | None]:
         return self._size_at
@@ -183,7 +183,7 @@ class CffiBackend:
     def field_array(self, memory: memoryview | None, pointer_type: Any, source: Source) -> Any:
         # CFFI's own arrays check their bounds too, and unlike a view they can be stored in a field.
         if memory is None:
-            return self._cast(pointer_type, 0)[0:0]
+            return self.null(pointer_type)[0:0]
         if self.is_numeric(pointer_type):
             return self.from_memory(memory, pointer_type)
         return self.view(memory, pointer_type, source)
@@ -192,7 +192,7 @@ class CffiBackend:
         if array.__class__ is not self._owning and array.__class__ is not self._from_buffer:
             if struct is not None:  # A pointer such as `tokens + 1` holds nothing itself.
                 self.track(struct)
-        elif self.memory.heap.size_at(int(self._cast(self._uintptr, array))) is None:
+        elif self.memory.heap.size_at(self.memory.address(array)) is None:
             self.track(array)
 
     def stand_in(self, base: type, struct: Any, arrays: Source) -> Any:

@@ -90,8 +90,8 @@ class Checks:
                     and one.resource is not two.resource
                 ):
                     result = two.run(two.handle, (one.run, (one.handle, (body, args))))
-                elif task := _quick_task(positions, (body, args)):
-                    result = task[0](*task[1])
+                elif given := _registered(positions, args):
+                    result = under_checks(given, (body, args))
                 else:
                     result = self._call(body, facts, args)
             except OwnershipError as error:
@@ -172,24 +172,16 @@ def _positional(
     return (*args, *map(kwargs.get, rest))
 
 
-def _quick_task(positions: list[int], task: Task) -> Task | None:
-    """What `under_checks` would run, if each handle is a valid, registered pointer."""
-    args, seen, uses = task[1], [], []
+def _registered(positions: list[int], args: tuple[Any, ...]) -> list[Pointee | None] | None:
+    """The handles' pointees, or None unless each is found by its identity and is still valid."""
+    given = []
     for position in positions:
         pointee = pointees.get(id(args[position]))
-        if not pointee and isinstance(args[position], StandIn):
-            continue  # It owns nothing, like a batch from `llama_batch_get_one`.
-        if not pointee or pointee.lifetime.ended:
+        # A stand-in with no pointee owns nothing, like a batch from `llama_batch_get_one`.
+        if pointee.lifetime.ended if pointee else not isinstance(args[position], StandIn):
             return None
-        if pointee.resource not in seen:
-            seen.append(pointee.resource)
-            task = pointee.run, (pointee.handle, task)
-        uses += pointee.uses
-    for used in uses:
-        if used.resource not in seen or used.lifetime.freed:
-            seen.append(used.resource)
-            task = used.as_dependency(task)
-    return task
+        given.append(pointee)
+    return given
 
 
 def _adopt(holder: Pointee | None, part: Owned, task: Task) -> Any:

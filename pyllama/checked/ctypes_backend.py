@@ -237,10 +237,15 @@ def _subclass(ctype: Any) -> Any:
 
 
 class _NoArrays(Source):
+    """In the place of `structs.Arrays`, for a struct that knows nothing of its arrays."""
+
     is_as_made, allocation = False, None
 
     def __init__(self) -> None:
         self.fields: dict[str, Any] = {}
+
+    def size_at(self, address: int) -> None:
+        return None
 
 
 @functools.cache

@@ -374,15 +374,19 @@ def under_checks(
     Several pointees can have one resource, as a context and its memory do. That is borrowed only
     once, since a second borrow would raise `BusyError`. The caller has done this for `already`.
     """
-    direct = list(filter(None, given))
-    done = {it.resource for each in already if each for it in (each, *each.uses)}
-    for each in direct:
-        if each.resource not in done:
-            done.add(each.resource)
-            task = each.run, (each.handle, task)
-    for used in [other for each in direct for other in each.uses]:
+    done: list[object] = []
+    uses: list[Pointee] = []
+    for each in already:
+        done += [it.resource for it in (each, *each.uses)] if each else ()
+    for each in given:
+        if each:
+            uses += each.uses
+            if each.resource not in done:
+                done.append(each.resource)
+                task = each.run, (each.handle, task)
+    for used in uses:
         if used.resource not in done or used.lifetime.freed:
-            done.add(used.resource)
+            done.append(used.resource)
             task = used.as_dependency(task)
     return task[0](*task[1])
 

@@ -29,10 +29,6 @@ class Source:
     def assigned(self, place: object, value: Any) -> None:
         """Called after a pointer was stored, which must stay valid while it is there."""
 
-    def size_at(self, address: int) -> int | None:
-        """The size of one of its arrays, if it has several."""
-        return None
-
     def follow(self, item: Any) -> Any:
         """What a view gives for an item, which may be a pointer to another array."""
         return item
