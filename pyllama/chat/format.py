@@ -1,7 +1,6 @@
 """The ways into this package: `prepare` for a request, and `ChatFormat` to read any tokens."""
 
 import codecs
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,9 +12,9 @@ from pyllama.chat.options import Chat, Messages, Tools
 from pyllama.chat.parse.parser import ReplyParser, Section
 from pyllama.chat.parse.syntax import Syntax
 from pyllama.chat.prompt import PromptWriter
-from pyllama.chat.render.messages import Tool, normalize_tools
+from pyllama.chat.render.messages import normalize_tools
 from pyllama.chat.render.template import ChatTemplate
-from pyllama.constraints.json_schema.arguments import closed
+from pyllama.chat.tools import ToolParameters, callable_tools, parameters_of
 from pyllama.constraints.lark import Lark
 from pyllama.core.model.model import Model, native_model
 
@@ -31,8 +30,8 @@ class PreparedChat:
     """The grammar that the reply is held to. None if the reply is free text."""
     answer: AnswerFormat | None
     """What `response_format` asks of the content."""
-    schemas: Mapping[str, str]
-    """For each tool that may be called, the JSON schema of its arguments."""
+    schemas: Mapping[str, ToolParameters]
+    """For each tool that may be called, what its arguments must fit."""
     dropped_messages: int
     _syntax: Syntax
     _start: Section
@@ -51,7 +50,7 @@ def prepare(
     `drop_oldest` should make.
     """
     tools = normalize_tools(chat.tools)
-    schemas, must_call = _apply_tool_choice(_schemas(tools), chat.tool_choice)
+    schemas, must_call, names_one_tool = callable_tools(tools, chat.tool_choice)
     answer = answer_format(chat.response_format)
     if chat.continue_final_message and (must_call or answer):
         raise ValueError(
@@ -71,7 +70,6 @@ def prepare(
 
     lark = None
     if schemas or answer:
-        names_one_tool = not isinstance(chat.tool_choice, str | None)
         parallel_calls = chat.parallel_tool_calls and not names_one_tool
         grammar = ReplyGrammar(syntax, start, schemas, parallel_calls)
         if must_call:
@@ -115,7 +113,7 @@ class ChatFormat:
         chat = Chat(messages, template_variables=template_variables)
         writer = PromptWriter(self._model, self._template(bool(offered)), chat, offered)
         syntax, start = writer.reply_format()
-        parser = ReplyParser(syntax, _schemas(offered), start)
+        parser = ReplyParser(syntax, parameters_of(offered), start)
         pieces, decoder = self._model.pieces, codecs.getincrementaldecoder("utf-8")("replace")
         for token in self._model.prompt_tokens(token_array(tokens)):
             parser.push(decoder.decode(pieces[token]) if pieces[token] else token)
@@ -125,30 +123,3 @@ class ChatFormat:
 
     def _template(self, with_tools: bool) -> ChatTemplate:
         return ChatTemplate.of(native_model(self._model), self._source, with_tools)
-
-
-def _schemas(tools: list[Tool]) -> dict[str, str]:
-    functions = [tool["function"] for tool in tools]
-    return {each["name"]: closed(json.dumps(each.get("parameters") or {})) for each in functions}
-
-
-def _apply_tool_choice(schemas: dict[str, str], tool_choice: object) -> tuple[dict[str, str], bool]:
-    """The schemas of the tools that may be called, and whether one must be."""
-    match tool_choice:
-        case "auto" | None:
-            return schemas, False
-        case "none":
-            return {}, False
-        case "required" if schemas:
-            return schemas, True
-        case {"function": {"name": str(name)}} if name in schemas:
-            return {name: schemas[name]}, True
-        case "required" | {"function": {"name": str()}}:
-            offered = ", ".join(schemas) or "there are none"
-            raise ValueError(
-                f"tool_choice={tool_choice!r:.120} needs that among the tools: {offered}"
-            )
-    raise ValueError(
-        'tool_choice must be "auto", "none", "required" or '
-        f'{{"type": "function", "function": {{"name": ...}}}}, not {tool_choice!r:.80}'
-    )

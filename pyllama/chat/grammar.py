@@ -38,6 +38,7 @@ from pyllama.chat.parse.syntax import (
     common_start,
     tags,
 )
+from pyllama.chat.tools import ToolParameters
 from pyllama.constraints.any_order import Member, Spelling, any_order
 from pyllama.constraints.json_schema.arguments import (
     Argument,
@@ -78,9 +79,13 @@ class ReplyGrammar:
     """Builds the grammar of one reply. Most methods return a Lark term, and add rules for it."""
 
     def __init__(
-        self, syntax: Syntax, start: Section, schemas: Mapping[str, str], parallel_calls: bool
+        self,
+        syntax: Syntax,
+        start: Section,
+        schemas: Mapping[str, ToolParameters],
+        parallel_calls: bool,
     ) -> None:
-        """`schemas` maps each tool that may be called to the JSON schema of its arguments."""
+        """`schemas` has the parameters of each tool that may be called."""
         self._syntax, self._start = syntax, start
         self._rules = ["TEXT: /(?s:.+)/"]
         self._rule_names: dict[tuple[str, bool, bool], str] = {}  # by the arguments of `_rule`
@@ -179,9 +184,12 @@ class ReplyGrammar:
         rest = self._terms(opener[len(text) if lazy else 0 :])
         return self._lark(f"{lazy} {rest} {reasoned} | {direct}")
 
-    def _define_calls(self, calls: CallSyntax, schemas: Mapping[str, str], parallel: bool) -> None:
+    def _define_calls(
+        self, calls: CallSyntax, schemas: Mapping[str, ToolParameters], parallel: bool
+    ) -> None:
         options = []
-        for name, schema in schemas.items():
+        for name, parameters in schemas.items():
+            schema = parameters.schema
             check_can_be_checked(schema)
             if calls.key_values:
                 arguments = self._key_values(calls.key_values, arguments_of(schema))

@@ -39,6 +39,7 @@ from pyllama.chat.parse.syntax import (
     atoms,
     without_space,
 )
+from pyllama.chat.tools import ToolParameters
 from pyllama.constraints.json_schema.arguments import Argument, arguments_of
 from pyllama.constraints.json_schema.validation import check_fits
 from pyllama.core.model.markers import any_of
@@ -74,7 +75,8 @@ class ToolSchema(NamedTuple):
     """Each argument's own schema, to give a type to a value that is written without quotes."""
 
     @classmethod
-    def of(cls, schema: str, syntax: CallSyntax | None) -> "ToolSchema":
+    def of(cls, parameters: ToolParameters, syntax: CallSyntax | None) -> "ToolSchema":
+        schema = parameters.schema
         if syntax and syntax.key_values:
             with contextlib.suppress(GrammarError):  # a value then gets the type that it looks like
                 return cls(schema, {each.name: each for each in arguments_of(schema)})

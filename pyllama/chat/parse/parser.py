@@ -32,6 +32,7 @@ from pyllama.chat.parse.syntax import (
     tags,
     without_space,
 )
+from pyllama.chat.tools import ToolParameters
 from pyllama.core.sampling.logprobs import Token
 
 _NOT_SPACE = re.compile(r"\S")
@@ -169,8 +170,10 @@ def _transitions(syntax: Syntax, names: Iterable[str]) -> dict[Section, _Transit
 class ReplyParser:
     """Gives the same message however the reply is split, in time linear in its length."""
 
-    def __init__(self, syntax: Syntax, schemas: Mapping[str, str], start: Section) -> None:
-        """`schemas` maps each tool that may be called to the JSON schema of its arguments."""
+    def __init__(
+        self, syntax: Syntax, schemas: Mapping[str, ToolParameters], start: Section
+    ) -> None:
+        """`schemas` has the parameters of each tool that may be called."""
         self._syntax, self._section = syntax, start
         self._tools = {name: ToolSchema.of(each, syntax.calls) for name, each in schemas.items()}
         self._transitions = _transitions(syntax, schemas)
