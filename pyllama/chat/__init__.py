@@ -11,8 +11,8 @@ A request is one `Chat` (options.py), and goes through `prepare` (format.py) in 
 4. If there are tools or a `response_format`, build a grammar from that syntax (grammar.py).
 
 The caller then generates the reply, and feeds it to `PreparedChat.parser()`. That splits it by the
-same syntax into reasoning and content as it comes (parse/parser.py), and reads the calls at the end
-(parse/calls.py).
+same syntax into reasoning and content as it comes (parse/parser.py), follows the calls as they are
+written (parse/call_stream.py), and reads and checks each whole one (parse/calls.py).
 
 No table of model families is kept. What a template accepts (render/probe.py) and how it writes a
 reply (parse/derive.py) are both found by running it on samples, and are cached.
@@ -22,10 +22,14 @@ from typing import TYPE_CHECKING
 
 from pyllama._support.lazy import lazy_names
 
-__all__ = ["ChatFormat", "Delta"]
+__all__ = ["CallFragment", "ChatFormat", "Delta"]
 
 if TYPE_CHECKING:
     from pyllama.chat.format import ChatFormat
+    from pyllama.chat.parse.call_stream import CallFragment
     from pyllama.chat.parse.parser import Delta
 else:  # Jinja is slow to import, and a program that never chats should not wait for it
-    __getattr__ = lazy_names(__name__, {"ChatFormat": "format", "Delta": "parse.parser"})
+    __getattr__ = lazy_names(
+        __name__,
+        {"CallFragment": "parse.call_stream", "ChatFormat": "format", "Delta": "parse.parser"},
+    )

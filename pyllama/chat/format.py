@@ -8,11 +8,11 @@ from typing import Any
 from pyllama._support.checks import Tokens, instance, token_array
 from pyllama.chat.answer import AnswerFormat, answer_format
 from pyllama.chat.grammar import ReplyGrammar
-from pyllama.chat.options import Chat, Messages, Tools
+from pyllama.chat.options import EFFORTS, Chat, Messages, Tools
 from pyllama.chat.parse.parser import ReplyParser, Section
 from pyllama.chat.parse.syntax import Syntax
 from pyllama.chat.prompt import PromptWriter
-from pyllama.chat.render.messages import normalize_tools
+from pyllama.chat.render.messages import Tool, normalize_tools
 from pyllama.chat.render.template import ChatTemplate
 from pyllama.chat.tools import ToolParameters, callable_tools, parameters_of
 from pyllama.constraints.lark import Lark
@@ -33,6 +33,9 @@ class PreparedChat:
     schemas: Mapping[str, ToolParameters]
     """For each tool that may be called, what its arguments must fit."""
     dropped_messages: int
+    reasoning_budget: int | None
+    reasoning_closer: list[int]
+    """The tokens that end the reasoning at that budget. Empty if there is nothing to end."""
     _syntax: Syntax
     _start: Section
 
@@ -59,12 +62,12 @@ def prepare(
         )
 
     with model.share() as model:
-        native = native_model(model)
-        if tools and not schemas and not ChatTemplate.of(native, None, True).handles_tools:
-            tools = []  # none may be called, and pyllama's instructions would say to call one
-        template = ChatTemplate.of(native, None, bool(tools))
-        prompt = PromptWriter(model, template, chat, tools).write(n_ctx, max_tokens)
-    syntax, start = prompt.reply
+        writer = _writer(model, chat, tools, may_call=bool(schemas))
+        prompt = writer.write(n_ctx, max_tokens)
+        syntax, start = prompt.reply
+        budget, closer = 0 if chat.skips_reasoning else chat.reasoning_budget, []
+        if budget is not None and syntax.reasoning:
+            closer = writer.markup_tokens(syntax.end_of_reasoning(may_call=bool(schemas)))
     if not schemas:
         syntax = replace(syntax, calls=None)
 
@@ -77,15 +80,40 @@ def prepare(
         else:
             lark = grammar.answer_or_calls(answer.schema) if answer else grammar.text_or_calls()
     return PreparedChat(
-        prompt.tokens, lark, answer, schemas, prompt.dropped_messages, syntax, start
+        prompt.tokens, lark, answer, schemas, prompt.dropped_messages, budget, closer, syntax, start
     )
+
+
+def prompt_text(model: Model, chat: Chat, add_generation_prompt: bool) -> str:
+    """The prompt that `prepare` would write, as text."""
+    tools = normalize_tools(chat.tools)
+    may_call = bool(callable_tools(tools, chat.tool_choice).parameters)
+    with model.share() as model:
+        writer = _writer(model, chat, tools, may_call)
+        return replace(writer, add_generation_prompt=add_generation_prompt).text()
+
+
+def variables_read(model: Model, with_tools: bool) -> frozenset[str]:
+    """The variables that the model's template reads."""
+    with model.share() as model:
+        return ChatTemplate.of(native_model(model), None, with_tools).compiled.variables
+
+
+def _writer(model: Model, chat: Chat, tools: list[Tool], may_call: bool) -> PromptWriter:
+    native = native_model(model)
+    if tools and not may_call and not ChatTemplate.of(native, None, True).handles_tools:
+        tools = []  # pyllama's instructions would say to call one
+    return PromptWriter(model, ChatTemplate.of(native, None, bool(tools)), chat, tools)
 
 
 def prompt_alone(
     model: Model, chat: Chat, source: str | None, add_generation_prompt: bool
 ) -> list[int]:
     """The prompt that `prepare` would write, with no grammar. `source` is another template."""
-    tools = normalize_tools(chat.tools)
+    tools, variables = normalize_tools(chat.tools), dict(chat.template_variables or {})
+    if variables.get("reasoning_effort") in EFFORTS:  # `chat_prompt` takes both as keywords
+        effort = variables.pop("reasoning_effort")
+        chat = replace(chat, reasoning_effort=effort, template_variables=variables)
     with model.share() as model:
         template = ChatTemplate.of(native_model(model), source, bool(tools))
         writer = PromptWriter(model, template, chat, tools, add_generation_prompt)

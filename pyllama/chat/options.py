@@ -4,13 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias, TypedDict
 
-from pyllama._support.checks import flag
+from pyllama._support.checks import choice, flag, integer
 
 Messages: TypeAlias = Sequence[Any]
 """Dicts in OpenAI's shapes, or the openai package's objects."""
 Tools: TypeAlias = Sequence[Any]
 ToolChoice: TypeAlias = str | Mapping[str, Any]
 ResponseFormat: TypeAlias = Mapping[str, Any] | type
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,22 @@ class Chat:
     """More variables for the chat template, such as `enable_thinking`."""
     drop_oldest: bool = False
     """Leave out the oldest turns of a chat that is too long, and do not refuse it."""
+    reasoning_effort: str | None = None
+    """How hard a model that reasons should think: one of `EFFORTS`. `"none"` turns it off."""
+    reasoning_budget: int | None = None
+    """The most tokens of reasoning. After them it is closed, and the answer follows."""
 
     def __post_init__(self) -> None:
         for name in ("parallel_tool_calls", "continue_final_message", "drop_oldest"):
             flag(name, getattr(self, name))
+        if self.reasoning_effort is not None:
+            choice("reasoning_effort", self.reasoning_effort, EFFORTS)
+        if self.reasoning_budget is not None:
+            integer("reasoning_budget", self.reasoning_budget, 0, 2**63)
+
+    @property
+    def skips_reasoning(self) -> bool:
+        return self.reasoning_effort == "none" or self.reasoning_budget == 0
 
 
 class ChatOptions(TypedDict, total=False):
@@ -49,3 +63,5 @@ class ChatOptions(TypedDict, total=False):
     continue_final_message: bool
     template_variables: Mapping[str, Any] | None
     drop_oldest: bool
+    reasoning_effort: str | None
+    reasoning_budget: int | None

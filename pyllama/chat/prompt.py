@@ -13,7 +13,7 @@ import contextlib
 import functools
 import json
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pyllama.chat.options import Chat, Messages
 from pyllama.chat.parse.derive import derive
@@ -79,6 +79,24 @@ class PromptWriter:
         """How to read the reply, without the work of tokenizing the prompt and its pictures."""
         return self._render(Pictures(native_model(self.model)).take_out(self.chat.messages))[1]
 
+    def text(self) -> str:
+        """The prompt with its markers spelled out, and with llama.cpp's marker for each picture."""
+        native = native_model(self.model)
+        pictures = Pictures(native)
+        parts, _ = self._render(pictures.take_out(self.chat.messages))
+        if parts[:1] == native.tokenizer.start:  # whoever tokenizes the text adds BOS again
+            del parts[:1]
+        spelling = native.vocabulary.spelling
+        text = "".join(each if isinstance(each, str) else spelling(each).decode() for each in parts)
+        return "".join(p if isinstance(p, str) else "<__media__>" for p in pictures.split(text))
+
+    def markup_tokens(self, markup: str) -> list[int]:
+        """The tokens of some of the template's own markup, to follow text that the model wrote."""
+        tokenizer, tokens = native_model(self.model).tokenizer, []
+        for part in self.template.markers.split(markup, str):
+            tokens += [part] if isinstance(part, int) else tokenizer.encode_continuation(part)
+        return tokens
+
     def _write_latest(
         self, given: Messages, pictures: Pictures, n_ctx: int, max_tokens: int | None
     ) -> Prompt:
@@ -101,29 +119,43 @@ class PromptWriter:
         return Prompt(_tokenize(native_model(self.model).tokenizer, parts, pictures, n_ctx), reply)
 
     def _render(self, messages: Messages) -> tuple[Parts, ReplyFormat]:
-        continues = self.chat.continue_final_message
+        continues, variables = self.chat.continue_final_message, self._variables()
         render = functools.partial(
             self.template.render,
             messages,
             self.tools,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=continues,
-            variables=self.chat.template_variables,
+            variables=variables,
         )
         # This comes first so that bad input is refused for what it is, and not as a failed sample.
         parts = render()
 
-        variables = json.dumps(dict(self.chat.template_variables or {}), default=dict)
+        as_json = json.dumps(variables, default=dict)
         # The cache would keep large variables, such as a client's documents, in memory.
-        learn = _learn if len(variables) <= _LONGEST_CACHED_VARIABLES else _learn.__wrapped__
-        syntax, tools_as_text = learn(self.template, variables, bool(self.tools))
+        learn = _learn if len(as_json) <= _LONGEST_CACHED_VARIABLES else _learn.__wrapped__
+        syntax, tools_as_text = learn(self.template, as_json, bool(self.tools))
 
         shows_tools = self.template.capabilities.shows_tools
         if tools_as_text and shows_tools:
             parts = render(tools_as_text=True)
         elif syntax.calls and not tools_as_text and not shows_tools:
             parts = render(call_example=syntax.controls.spell(syntax.calls.example()))
-        return parts, ReplyFormat(syntax, Section.CONTENT) if continues else _after(parts, syntax)
+        reply = ReplyFormat(syntax, Section.CONTENT) if continues else _after(parts, syntax)
+        if reply.start is Section.REASONING and self.chat.skips_reasoning:
+            # The template has no switch and has opened the reasoning, so we close it again.
+            assert syntax.reasoning
+            closed = syntax.reasoning._replace(opener="")
+            parts += self.template.markers.split(syntax.controls.spell(closed.closer), str)
+            syntax = replace(syntax, at_start=closed.after, reasoning=closed)
+            reply = ReplyFormat(syntax, Section.BETWEEN)
+        return parts, reply
+
+    def _variables(self) -> dict[str, Any]:
+        """Those that stand for the reasoning effort, and the caller's own, which replace them."""
+        effort = "none" if self.chat.skips_reasoning else self.chat.reasoning_effort
+        for_effort = self.template.effort_variables[effort] if effort else {}
+        return {**for_effort, **self.template.checked_variables(self.chat.template_variables)}
 
 
 class _Learned(NamedTuple):

@@ -10,10 +10,12 @@ keeps all its reasoning, and has the content "At six.\n".
 
 import codecs
 import dataclasses
+from collections.abc import Sequence
 
 from pyllama.chat.format import PreparedChat
 from pyllama.chat.parse.parser import Delta, EndOfTurn
 from pyllama.core.model.model import Model
+from pyllama.generation.reasoning_budget import ReasoningBudget
 from pyllama.generation.result import Result
 from pyllama.generation.stops import StopFilter
 
@@ -30,23 +32,34 @@ class ChatProcessor:
         self.answer_format = chat.answer
         self._model, self._chat, self._has_stops = model, chat, bool(stops)
         self._pieces, self._end_tokens = model.pieces, model.special_tokens.endings
-        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._parser = chat.parser()
+        self._reasoning = ReasoningBudget(
+            self._parser, chat.reasoning_budget, chat.reasoning_closer
+        )
         self._content: list[str] = []  # what the stop filter has released
         self._n_withheld = 0  # how many characters the stop filter was given and has not released
         self._written = ""  # the end of the written text, which a stop string may yet cut off
 
     def push(self, token: int) -> tuple[str, list[Delta]]:
+        if token not in self._end_tokens:
+            self._reasoning.count_token()
         if token in self._end_tokens or not self._pieces[token]:
             deltas = self._push_control(token)
         else:
-            deltas = self._push_text(self._decode(self._pieces[token]))
+            deltas = self._push_text(self._decoder.decode(self._pieces[token]))
         return self._release_written(), deltas
+
+    def limit(self, wanted: int) -> int:
+        return self._reasoning.limit(wanted)
+
+    def due_tokens(self) -> Sequence[int]:
+        return self._reasoning.due_tokens(is_mid_character=bool(self._decoder.getstate()[0]))
 
     def finish(self) -> tuple[str, list[Delta]]:
         if self.stops.stopped:
             return "", []
-        deltas = self._push_text(self._decode(b"", True))
+        deltas = self._push_text(self._decoder.decode(b"", True))
         last = self._parser.finish()
         deltas += self._filter([delta for delta in last if not delta.tool_calls])
         deltas += self._release(self.stops.push(b"", final=True))
@@ -63,6 +76,7 @@ class ChatProcessor:
             text=content,
             finish_reason="tool_calls" if has_calls and reason in ("eos", "stop") else reason,
             message=message,
+            reasoning_tokens=self._reasoning.spent,
             dropped_messages=self._chat.dropped_messages,
         )
 

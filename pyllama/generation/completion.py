@@ -119,6 +119,11 @@ class Completion(_Reader[str]):
         """Whether generation has ended, so that `result()` will not wait."""
         return self._stream.outcome is not None
 
+    @property
+    def prompt_tokens(self) -> int:
+        """The length of the prompt, which is known before anything is generated."""
+        return self._stream.prompt_tokens
+
     def result(self, timeout: float | None = None) -> Result:
         """Wait for the end. A `TimeoutError` cancels nothing."""
         self._stream.wait(self._stream.end_waiters, _never, deadline_after(timeout))

@@ -21,7 +21,7 @@ from pyllama.core.media.chunks import chunk_around, chunks_in
 from pyllama.core.model.model import Model
 from pyllama.core.sampling.logprobs import Token
 from pyllama.core.sampling.sampler import Sampler, latest_logprobs
-from pyllama.errors import MovedError
+from pyllama.errors import GrammarError, MovedError
 from pyllama.generation.output import OutputProcessor, TextProcessor
 from pyllama.generation.request import PreparedRequest
 from pyllama.generation.result import FinishReason
@@ -74,8 +74,9 @@ class Generation:
         self._end_if_at_max_length()
 
         self.stream = Stream(producer, prepared.chat is not None, sampling.logprobs is not None)
+        self.stream.prompt_tokens = len(prepared.encoder_input or prepared.prompt)
         self._output = _output_processor(model, prepared)
-        self._result = ResultBuilder(prepared, self.stream, self._output, self.scorer)
+        self._result = ResultBuilder(self.stream, self._output, self.scorer)
         self._speculation = speculator.for_request(prepared, abort)
         self.sampler = Sampler(
             model, sampling, prepared.prompt, _lark=prepared.lark, _in_completion=True
@@ -114,6 +115,7 @@ class Generation:
         tokens = self.tokens
         # The first token is sampled alone, so that the reader gets it at once.
         limit = min(limit, self.max_length - len(tokens)) if len(tokens) > self.prompt_length else 1
+        limit = self._output.limit(limit)
         draft: list[int] = []
         if self._speculation:
             try:
@@ -124,29 +126,17 @@ class Generation:
 
     def take(self, drawn: Drawn) -> None:
         """Publish the tokens that a step sampled, up to the one that ends the completion."""
-        stream, output = self.stream, self._output
+        stream = self.stream
         logprobs = None if stream.logprobs is None else latest_logprobs(self.sampler)
         for index, token in enumerate(drawn.tokens):
             if self.ended:
                 break
-            details = None if logprobs is None else logprobs[index]
-            if is_end := token in self._end_tokens:
-                self._result.end_token = Token(token) if details is None else details
-            else:
-                stream.add_token(token, details)
-                self.tokens.append(token)
-            text, deltas = output.push(token)
-            stream.add_output(text, deltas)
-            if output.stops.stopped:
-                self.finish_reason = "stop"
-            elif is_end:
-                self.finish_reason = "eos"
-            else:
-                self._end_if_at_max_length()
+            self._publish(token, None if logprobs is None else logprobs[index])
         if not self.ended:
             self.error = drawn.error
         if self._speculation:
             self._speculation.observe(drawn.tokens)
+        self._write_due_tokens()
         if stream.output_waiters:
             stream.producer.will_wake(stream.output_waiters)
 
@@ -170,6 +160,35 @@ class Generation:
         # error here would keep those frames alive.
         self.error = None
         self.stream.end(outcome)
+
+    def _publish(self, token: int, details: Token | None) -> None:
+        stream, output = self.stream, self._output
+        if is_end := token in self._end_tokens:
+            self._result.end_token = Token(token) if details is None else details
+        else:
+            stream.add_token(token, details)
+            self.tokens.append(token)
+        stream.add_output(*output.push(token))
+        if output.stops.stopped:
+            self.finish_reason = "stop"
+        elif is_end:
+            self.finish_reason = "eos"
+        else:
+            self._end_if_at_max_length()
+
+    def _write_due_tokens(self) -> None:
+        """Add tokens that the model did not choose. The next step decodes them like a prompt."""
+        for token in self._output.due_tokens():
+            if self.ended:
+                break
+            try:
+                self.sampler.accept(token)
+            except ValueError:  # the caller's own grammar forbids it here, but may allow it later
+                break
+            except GrammarError as error:
+                self.error = error
+            else:
+                self._publish(token, Token(token, 0.0))
 
     def _end_if_at_max_length(self) -> None:
         if len(self.tokens) >= self.max_length and not self.scorer.unscored:

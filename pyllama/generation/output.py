@@ -25,6 +25,12 @@ class OutputProcessor(Protocol):
     def push(self, token: int) -> tuple[str, Sequence[Delta]]:
         """Take the next token. Return the text, and a chat's deltas, that can now be shown."""
 
+    def limit(self, wanted: int) -> int:
+        """How many of the `wanted` tokens may be sampled before `due_tokens` is asked again."""
+
+    def due_tokens(self) -> Sequence[int]:
+        """Tokens to write now in the model's place, as when its reasoning has to end."""
+
     def finish(self) -> tuple[str, Sequence[Delta]]:
         """Like `push`, when no more tokens will come: it releases what was held back."""
 
@@ -56,6 +62,12 @@ class TextProcessor:
         if self.stops.last_bytes and (spelling := self._model.detokenize([token], special=True)):
             return self.stops.push_control(spelling, is_end), ()
         return "", ()
+
+    def limit(self, wanted: int) -> int:
+        return wanted
+
+    def due_tokens(self) -> Sequence[int]:
+        return ()
 
     def finish(self) -> tuple[str, Sequence[Delta]]:
         return self.stops.push(b"", final=True), ()

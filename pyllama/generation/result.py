@@ -34,3 +34,7 @@ class Result:
     """One for each prompt token after the first, if `Sampling(prompt_logprobs=...)` was given."""
     end_token: Token | None = None
     """The end-of-generation token, if the model ended with one."""
+    stop_string: str | None = None
+    """The stop string that ended the text, if one did."""
+    reasoning_tokens: int = 0
+    """How many of a chat's `tokens` were reasoning, with the marker that closes it."""

@@ -2,22 +2,14 @@
 
 from pyllama.core.sampling.logprobs import Token
 from pyllama.generation.output import OutputProcessor
-from pyllama.generation.request import PreparedRequest
 from pyllama.generation.result import FinishReason, Result
 from pyllama.generation.scoring import PromptScorer
 from pyllama.generation.stream import Stream
 
 
 class ResultBuilder:
-    def __init__(
-        self,
-        prepared: PreparedRequest,
-        stream: Stream,
-        output: OutputProcessor,
-        scorer: PromptScorer,
-    ) -> None:
+    def __init__(self, stream: Stream, output: OutputProcessor, scorer: PromptScorer) -> None:
         self._stream, self._output, self._scorer = stream, output, scorer
-        self._prompt_tokens = len(prepared.encoder_input or prepared.prompt)
         self.end_token: Token | None = None
         """The end-of-generation token, which is in neither the stream's tokens nor its text."""
 
@@ -32,11 +24,12 @@ class ResultBuilder:
                 text="".join(stream.text),
                 tokens=stream.tokens.copy(),
                 finish_reason=reason,
-                prompt_tokens=self._prompt_tokens,
+                prompt_tokens=stream.prompt_tokens,
                 cached_tokens=cached_tokens,
                 logprobs=None if stream.logprobs is None else stream.logprobs.copy(),
                 prompt_logprobs=self._scorer.scores,
                 end_token=self.end_token,
+                stop_string=output.stops.found,
             )
         )
         if result.finish_reason == "eos":  # any other answer was cut off, or calls a tool

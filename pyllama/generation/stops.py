@@ -109,6 +109,12 @@ class StopFilter:
         self._decode = _Decoder("replace").decode
         self._held = ""
 
+    @property
+    def found(self) -> str | None:
+        """The stop string at which the text ended."""
+        tails = [search.tail for search in self._searches if search.found]
+        return next((stop for tail in tails for stop in self._stops if tail.startswith(stop)), None)
+
     def would_stop(self, text: str) -> bool:
         """Whether pushing this text would complete a stop string."""
         return any(stop in self._held + text for stop in self._stops)

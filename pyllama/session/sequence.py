@@ -209,8 +209,9 @@ class Sequence(ThreadBound):
         while not generation.ended:
             generation.stream.producer.wake()
             feed = generation.feed(0, cached, self.n_ctx, MAX_DRAFT)
-            generation.take(self._context.generate([feed], abort)[0])
-            cached = len(tokens) - 1  # a step decodes all that it samples but the last token
+            [drawn] = self._context.generate([feed], abort)
+            cached = len(tokens) + len(drawn.tokens) - 1  # a step decodes all but its last token
+            generation.take(drawn)
 
     def _trim(self, tokens: list[int], at_most: int) -> int:
         """Cut the context back to a cached prefix of `tokens[:at_most]`, and return its length."""

@@ -138,7 +138,7 @@ CALLING = {"role": "assistant", "tool_calls": [{"name": "book", "arguments": {"r
     [
         (READS_PARTS, user([{"type": "text", "text": text} for text in "ab"]), "ab;"),
         (READS_PARTS, user("a"), "a;"),
-        ("{{ messages[0].mood }}" + each_content(), [{**user("a")[0], "mood": "b"}], "ba"),
+        ("{{ messages[0].contnet }}" + each_content(), [{**user("a")[0], "contnet": "b"}], "ba"),
     ],
 )
 def test_what_only_some_templates_understand_reaches_them(plain, template, messages, expected):
@@ -165,12 +165,11 @@ def test_it_is_the_prompt_of_chat(plain, messages, options):
     [
         (user("a"), {}, {"enable_thinking": False}, "the variable 'enable_thinking'"),
         (user("a"), {"continue_final_message": True}, {}, "last message is the assistant's"),
-        ([{**user("a")[0], "name": "Ann"}], {}, {}, "the name 'Ann'"),
-        ([{**user("a")[0], "mood": "calm"}], {}, {}, "the field 'mood'"),
+        ([{**user("a")[0], "contnet": "calm"}], {}, {}, "the field 'contnet'"),
         (user([IMAGE]), {}, {}, "'image_url'"),
         ([{"role": "narrator", "content": "a"}], {}, {}, "unknown role 'narrator'"),
         ([{"role": "tool", "content": "a"}], {}, {}, "no earlier call"),
-        (user("a"), {"tools": [{"type": "web_search"}]}, {}, "tool 0 is"),
+        (user("a"), {"tools": [{"type": "function"}]}, {}, "tool 0 is"),
     ],
 )
 def test_it_refuses_what_chat_refuses(plain, messages, options, variables, words):

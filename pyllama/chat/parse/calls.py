@@ -1,4 +1,4 @@
-r"""Reading whole tool calls out of a finished reply.
+r"""Reading whole tool calls out of a reply.
 
 `CallReader` turns each marker of a `CallSyntax` into a regex, and matches one after the other.
 Qwen3.5 writes its arguments one by one, with no quotes:
@@ -23,7 +23,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from pyllama.chat.parse.syntax import (
     CDATA_CLOSER,
@@ -37,7 +37,6 @@ from pyllama.chat.parse.syntax import (
     ControlTokens,
     KeyValueSyntax,
     atoms,
-    without_space,
 )
 from pyllama.chat.tools import ToolParameters
 from pyllama.constraints.json_schema.arguments import Argument, arguments_of
@@ -62,6 +61,10 @@ _ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"}
 _ANY_SPACE = re.compile(r"\s*")
 
 
+Known: TypeAlias = Mapping[str | None, Argument]
+"""A tool's arguments by their names. None stands for any other name."""
+
+
 class Call(NamedTuple):
     name: str
     arguments: dict[str, object]
@@ -71,20 +74,21 @@ class ToolSchema(NamedTuple):
     """What the arguments of one tool must fit."""
 
     schema: str
-    arguments: Mapping[str | None, Argument]
+    arguments: Known
     """Each argument's own schema, to give a type to a value that is written without quotes."""
+    is_guaranteed: bool
 
     @classmethod
     def of(cls, parameters: ToolParameters, syntax: CallSyntax | None) -> "ToolSchema":
-        schema = parameters.schema
+        schema, known = parameters.schema, {}
         if syntax and syntax.key_values:
             with contextlib.suppress(GrammarError):  # a value then gets the type that it looks like
-                return cls(schema, {each.name: each for each in arguments_of(schema)})
-        return cls(schema, {})
+                known = {each.name: each for each in arguments_of(schema)}
+        return cls(schema, known, parameters.is_guaranteed)
 
 
 class CallReader:
-    """Reads the calls in one text. Its methods take a position, and return where they stopped."""
+    """Reads the calls in `text`. Its methods take a position, and return where they stopped."""
 
     def __init__(
         self,
@@ -93,7 +97,7 @@ class CallReader:
         tools: Mapping[str, ToolSchema],
         text: str,
     ) -> None:
-        self._syntax, self._controls, self._tools, self._text = syntax, controls, tools, text
+        self._syntax, self._controls, self.tools, self.text = syntax, controls, tools, text
         names = _any_regex(map(re.escape, tools))
         self._placeholders = {
             NAME: rf"(?P<name>{names})(?![\w-])",
@@ -101,8 +105,7 @@ class CallReader:
             INDEX: "[0-9]+",
             KEY: ".{1,256}?",
         }
-        quote = syntax.key_values.quote if syntax.key_values else ""
-        self._literals = _LiteralReader(text, controls.spell, quote)
+        self._regexes: dict[str, str] = {}
 
     def read(self, at: int) -> tuple[list[Call], int]:
         """The whole, valid calls that follow each other from here, and where they end."""
@@ -111,7 +114,7 @@ class CallReader:
         while prefixes:
             try:
                 try:
-                    call, at = self._call(prefixes, at)
+                    call, at = self.call(prefixes, at)
                 except ValueError:
                     call, at = self._call_as_object(prefixes, at)
             except (ValueError, RecursionError):
@@ -127,13 +130,19 @@ class CallReader:
 
     def _regex(self, marker: str) -> str:
         """A regex for a marker that may hold placeholders. A repeated name must be the same."""
-        name_group = self._placeholders[NAME]
-        before, name, rest = _marker_regex(marker, self._placeholders).partition(name_group)
-        return before + name + rest.replace(name_group, "(?P=name)")
+        if marker not in self._regexes:
+            name_group = self._placeholders[NAME]
+            before, name, rest = marker_regex(marker, self._placeholders).partition(name_group)
+            self._regexes[marker] = before + name + rest.replace(name_group, "(?P=name)")
+        return self._regexes[marker]
+
+    def _read_literal(self, at: int) -> tuple[object, int]:
+        quote = self._syntax.key_values.quote if self._syntax.key_values else ""
+        return _LiteralReader(self.text, self._controls.spell, quote).read(at)
 
     def _match(self, marker: str, at: int) -> re.Match[str] | None:
         space = _SPACE if marker.strip() else ""
-        return re.compile(space + self._regex(marker)).match(self._text, at)
+        return re.compile(space + self._regex(marker)).match(self.text, at)
 
     def _expect(self, markers: Iterable[str], at: int) -> re.Match[str]:
         """The longest match of any of the markers."""
@@ -142,15 +151,20 @@ class CallReader:
             raise ValueError("a marker is missing")
         return max(matches, key=lambda each: each.end())
 
-    def _call(self, prefixes: Iterable[str], at: int) -> tuple[Call, int]:
-        syntax = self._syntax
-        header = self._expect([prefix + each for prefix in prefixes for each in syntax.headers], at)
-        tool = self._tools[header["name"]]
+    def header(self, prefixes: Iterable[str], at: int) -> re.Match[str]:
+        """The start of a call, up to its arguments. The group "name" is the tool's."""
+        headers = self._syntax.headers
+        return self._expect([prefix + each for prefix in prefixes for each in headers], at)
+
+    def call(self, prefixes: Iterable[str], at: int) -> tuple[Call, int]:
+        """One whole and valid call in the template's own form."""
+        syntax, header = self._syntax, self.header(prefixes, at)
+        tool = self.tools[header["name"]]
         arguments: object
         if syntax.key_values:
             arguments, at = self._key_values(syntax.key_values, tool.arguments, header.end())
         else:
-            arguments, at = self._literals.read(header.end())
+            arguments, at = self._read_literal(header.end())
             at = self._expect([syntax.closer], at).end()
         if not isinstance(arguments, dict):
             raise ValueError("the arguments are not an object")
@@ -167,53 +181,58 @@ class CallReader:
             for prefix in prefixes
             if (found := _OBJECT_UP_TO_NAME.search(prefix))
         ]
-        fields, at = self._literals.read(self._expect(before_object, at).end())
+        fields, at = self._read_literal(self._expect(before_object, at).end())
         if not isinstance(fields, dict) or fields.pop("type", "function") != "function":
             raise ValueError("not a function's call")
         name, _ = fields.pop("name", None), fields.pop("id", None)
         key, arguments = fields.popitem() if fields else (None, None)
         if fields or key not in ARGUMENT_KEYS or not isinstance(name, str):
             raise ValueError("not a name and its arguments")
-        if name not in self._tools or not isinstance(arguments, dict):
+        if name not in self.tools or not isinstance(arguments, dict):
             raise ValueError("no tool takes this")
-        check_fits(self._tools[name].schema, arguments)
+        check_fits(self.tools[name].schema, arguments)
         after_object = self._syntax.closer.partition("}")[2]
         return Call(name, arguments), self._expect([after_object], at).end()
 
     def _key_values(
-        self, syntax: KeyValueSyntax, known: Mapping[str | None, Argument], at: int
+        self, syntax: KeyValueSyntax, known: Known, at: int
     ) -> tuple[dict[str, object], int]:
-        """Read arguments that are written one by one, up to the end of their call.
-
-        Only the marker after a value shows where an unquoted string ends. So each step matches a
-        value together with what follows it: either the next key, or the end of the call.
-        """
+        """Read arguments that are written one by one, up to the end of their call."""
         values: dict[str, object] = {}
-        if empty := self._match(syntax.no_arguments, at):
-            return values, empty.end()
-        key = f"{any_of(name for name in known if name)}|{_ANY_KEY}"
-        before_value = _any_regex(
-            _marker_regex(marker) + _edge_space(marker, -1)
-            for marker in syntax.before_value.values()
-        )
-        up_to_value = f"{_SPACE}(?P<key>{key}){_SPACE}(?P<before>{before_value})"
-        first = _SPACE + self._regex(syntax.before_first_key) + up_to_value
-        found = re.compile(first).match(self._text, at)
-        while found and (name := found["key"]) is not None:
-            marker = without_space(found["before"])
-            is_string = marker == without_space(syntax.before_value["string"])
-            suffixes = syntax.after_string if is_string else syntax.after_other
-            to_next_key = self._regex(suffixes.to_next_key.replace(KEY, name))
-            to_call_end = self._call_end(suffixes.to_call_end, name)
-            ending = f"(?:{to_next_key}{up_to_value}|{to_call_end})"
-            if is_string:
-                argument = known.get(name) or known.get(None)
-                values[name], found = self._string(syntax, argument, found.end(), ending)
-            else:
-                values[name], found = self._literal(found.end(), ending)
+        found = self.first_key(syntax, known, at)
+        while (name := found.groupdict().get("key")) is not None:
+            values[name], found = self.value(syntax, known, found)
+        return values, found.end()
+
+    def first_key(self, syntax: KeyValueSyntax, known: Known, at: int) -> re.Match[str]:
+        """All up to the first value, or up to the end of a call that has no group "key"."""
+        first = _SPACE + self._regex(syntax.before_first_key) + _up_to_value(syntax, known)
+        found = self._match(syntax.no_arguments, at) or re.compile(first).match(self.text, at)
         if not found:
             raise ValueError("an argument is malformed")
-        return values, found.end()
+        return found
+
+    def value(
+        self, syntax: KeyValueSyntax, known: Known, key: re.Match[str]
+    ) -> tuple[object, re.Match[str]]:
+        """The value after a key, and a match of what follows it, which is like `first_key`'s.
+
+        Only the marker after a value shows where an unquoted string ends. So a value is matched
+        together with what follows it: either the next key, or the end of the call.
+        """
+        name, is_string = key["key"], syntax.opens_string(key["before"])
+        suffixes = syntax.after_string if is_string else syntax.after_other
+        to_next_key = self._regex(suffixes.to_next_key.replace(KEY, name))
+        to_call_end = self._call_end(suffixes.to_call_end, name)
+        ending = f"(?:{to_next_key}{_up_to_value(syntax, known)}|{to_call_end})"
+        if is_string:
+            argument = known.get(name) or known.get(None)
+            value, found = self._string(syntax, argument, key.end(), ending)
+        else:
+            value, found = self._literal(key.end(), ending)
+        if not found:
+            raise ValueError("an argument is malformed")
+        return value, found
 
     def _call_end(self, marker: str, key: str) -> str:
         """A regex for the marker that follows a call's last value, whose key is `key`."""
@@ -223,13 +242,13 @@ class CallReader:
         # A string may well hold so short a marker, such as LFM2.5's `')`. So the marker counts
         # only before the next call, the end of the calls, or the end of the text.
         following = [self._syntax.separator or "", *atoms(self._syntax.end.lstrip())[:1]]
-        regexes = [_marker_regex(each) for each in following if each.strip()]
+        regexes = [marker_regex(each) for each in following if each.strip()]
         return f"{regex}(?={_SPACE}{_any_regex([*regexes, _END_OF_TEXT])})"
 
     def _literal(self, at: int, ending: str) -> tuple[object, re.Match[str] | None]:
         """A JSON or Python value, and the match of the regex `ending` after it."""
-        value, at = self._literals.read(at)
-        return value, re.compile(_SPACE + ending).match(self._text, at)
+        value, at = self._read_literal(at)
+        return value, re.compile(_SPACE + ending).match(self.text, at)
 
     def _string(
         self, syntax: KeyValueSyntax, argument: Argument | None, at: int, ending: str
@@ -243,15 +262,23 @@ class CallReader:
                     return value, found
         body = r"(?:\\.|[^\\])*?" if syntax.escapes else ".*?"
         after = _edge_space(syntax.after_string.to_call_end, 0)
-        if syntax.cdata and self._text.startswith(CDATA_OPENER, at):
+        if syntax.cdata and self.text.startswith(CDATA_OPENER, at):
             at, after = at + len(CDATA_OPENER), re.escape(CDATA_CLOSER)
-        found = re.compile(f"(?P<value>{body}){after}{ending}", re.DOTALL).match(self._text, at)
+        found = re.compile(f"(?P<value>{body}){after}{ending}", re.DOTALL).match(self.text, at)
         text = self._controls.spell(found["value"]) if found else ""
-        text = _unescape(text) if syntax.escapes else text
+        text = unescape(text) if syntax.escapes else text
         return _typed(text, argument) if syntax.is_untyped else text, found
 
 
-def _marker_regex(marker: str, placeholders: Mapping[str, str] | None = None) -> str:
+def _up_to_value(syntax: KeyValueSyntax, known: Known) -> str:
+    """A regex for a key and the marker after it, which are its groups "key" and "before"."""
+    key = f"{any_of(name for name in known if name)}|{_ANY_KEY}"
+    markers = set(syntax.before_value.values())
+    before = _any_regex(marker_regex(marker) + _edge_space(marker, -1) for marker in markers)
+    return f"{_SPACE}(?P<key>{key}){_SPACE}(?P<before>{before})"
+
+
+def marker_regex(marker: str, placeholders: Mapping[str, str] | None = None) -> str:
     """A regex for the marker with any white space between its atoms, and none at its edges."""
     visible = [atom for atom in atoms(marker) if not atom.isspace()]
     return _SPACE.join((placeholders or {}).get(atom) or re.escape(atom) for atom in visible)
@@ -287,7 +314,7 @@ class _LiteralReader:
             end = text.index(self._quote, start := at + len(self._quote))
             return self._spell(text[start:end]), end + len(self._quote)
         if found := _QUOTED.match(text, at):
-            return _unescape(self._spell(found[0][1:-1])), found.end()
+            return unescape(self._spell(found[0][1:-1])), found.end()
         if text.startswith(("[", "{"), at):
             return self._collection(at)
         if not (found := _SCALAR.match(text, at)):
@@ -332,7 +359,7 @@ class _LiteralReader:
         return _ANY_SPACE.match(self._text, at).end()  # type: ignore[union-attr]
 
 
-def _unescape(text: str) -> str:
+def unescape(text: str) -> str:
     """Undo the backslash escapes of JSON and of Python."""
 
     def character(escape: re.Match[str]) -> str:

@@ -9,19 +9,18 @@ that a marker may follow. With Qwen3's syntax:
     ".\n</thi"         Delta(reasoning=".")       "\n</thi" may be the end of the reasoning
     "nk>\n\n2 <"       Delta(content="2")         " <" may be the start of <tool_call>
     " 3\n<tool_call>"  Delta(content=" <"), Delta(content=" 3")
-    the call's text    nothing                    only at the end is a call known to be whole
+    the call's text    Delta(call_fragment=...)   `CallStream` follows it
 
-`finish()` then reads the calls with `CallReader`, and gives a `Delta` for each.
+`finish()` then reads the calls with `CallReader`, and gives a `Delta` for each whole one.
 """
 
 import enum
-import json
 import re
-import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from pyllama.chat.parse.call_stream import CallFragment, CallStream
 from pyllama.chat.parse.calls import ARGUMENT_KEYS, Call, CallReader, ToolSchema
 from pyllama.chat.parse.syntax import (
     CONTROL,
@@ -48,6 +47,8 @@ class Delta:
     """Whole calls, as in the message, each with its `index` there."""
     logprobs: tuple[Token, ...] = ()
     """The tokens that were sampled since the last piece, if `Sampling(logprobs=...)` was given."""
+    call_fragment: CallFragment | None = None
+    """A piece of a call that is being written. The call comes in `tool_calls` too, at the end."""
 
 
 @dataclass(frozen=True)
@@ -186,14 +187,21 @@ class ReplyParser:
         self._deltas: list[Delta] = []
         self._texts: dict[Section, list[str]] = {Section.REASONING: [], Section.CONTENT: []}
         self._calls: list[dict[str, Any]] = []
+        self._call_stream: CallStream | None = None  # from where the calls begin
 
     def push(self, piece: str | int) -> list[Delta]:
         """Take text, or a control token."""
         characters = self._syntax.controls.characters
         self._unread.append(piece if isinstance(piece, str) else characters.get(piece, ""))
         self._n_unread += len(piece) if isinstance(piece, str) else 0
+        if self._call_stream:
+            self._add_fragments(self._call_stream.push(self._unread[-1]))
         self._read(final=False)
         return self._take_deltas()
+
+    @property
+    def section(self) -> Section:
+        return self._section
 
     @property
     def n_held(self) -> int:
@@ -224,10 +232,11 @@ class ReplyParser:
     def finish(self) -> list[Delta]:
         """Read all that is left, with the calls, now that the reply has ended."""
         syntax, text = self._syntax, "".join(self._unread)
-        reader = syntax.calls and CallReader(syntax.calls, syntax.controls, self._tools, text)
         at = self._scan(text, 0, final=True)
-        while reader and self._section is Section.CALLS:
-            calls, at = reader.read(at)
+        while self._section is Section.CALLS:
+            stream = self._call_stream = self._call_stream or self._new_call_stream()
+            stream.close()
+            calls, at = self._reader(text).read(at)
             if not calls:  # the call is malformed or cut off, so all the rest is content
                 self._section = Section.CONTENT
                 rest = syntax.controls.before_ending(text[at:]).removesuffix(syntax.content_end)
@@ -235,7 +244,7 @@ class ReplyParser:
                 break
             self._enter(Section.CONTENT)
             for call in calls:
-                self._add_call(call)
+                self._add_call(stream, call)
             at = self._scan(text, at, final=True)
         # Trailing white space is content, except for any that the end marker starts with.
         start_of_end = next(iter(atoms(syntax.content_end)), "")
@@ -255,6 +264,17 @@ class ReplyParser:
             text = "".join(self._unread)
             rest = text[self._scan(text, 0, final) :]
             self._unread, self._n_unread = [rest], len(rest.translate(self._drop_controls))
+            if self.section is Section.CALLS:
+                self._call_stream = self._new_call_stream()
+                self._add_fragments(self._call_stream.push(rest))
+
+    def _reader(self, text: str) -> CallReader:
+        assert self._syntax.calls
+        return CallReader(self._syntax.calls, self._syntax.controls, self._tools, text)
+
+    def _new_call_stream(self) -> CallStream:
+        assert self._syntax.calls
+        return CallStream(self._syntax.calls, self._reader(""))
 
     def _scan(self, text: str, at: int, final: bool) -> int:
         """Read on until calls begin, or until what is left may be the start of a marker.
@@ -318,17 +338,16 @@ class ReplyParser:
             is_content = self._section is Section.CONTENT
             self._deltas.append(Delta(text) if is_content else Delta(reasoning=text))
 
-    def _add_call(self, call: Call) -> None:
-        index, arguments = len(self._calls), json.dumps(call.arguments, ensure_ascii=False)
-        self._calls.append(
-            {
-                # Clients match results to calls by id, so even two equal replies need their own.
-                "id": f"call_{secrets.token_hex(12)}",
-                "type": "function",
-                "function": {"name": call.name, "arguments": arguments},
-            }
-        )
+    def _add_call(self, stream: CallStream, call: Call) -> None:
+        index = len(self._calls)
+        written, fragments = stream.complete(index, call)
+        self._add_fragments(fragments)
+        function = {"name": call.name, "arguments": written.arguments}
+        self._calls.append({"id": written.id, "type": "function", "function": function})
         self._deltas.append(Delta(tool_calls=({"index": index, **self._calls[-1]},)))
+
+    def _add_fragments(self, fragments: list[CallFragment]) -> None:
+        self._deltas += [Delta(call_fragment=each) for each in fragments]
 
     def _take_deltas(self) -> list[Delta]:
         deltas, self._deltas = self._deltas, []

@@ -177,6 +177,10 @@ class KeyValueSyntax:
         """Whether "7" and 7 are written alike, so that only the schema can tell them apart."""
         return self.before_value["string"] == self.before_value["integer"]
 
+    def opens_string(self, before_value: str) -> bool:
+        """Whether a value after this marker is written as a string is."""
+        return without_space(before_value) == without_space(self.before_value["string"])
+
     def inside(self, opener: str, colon: str, closer: str) -> "KeyValueSyntax":
         """The syntax of the members of a list or an object, for a template that has a `quote`."""
         return replace(
@@ -249,6 +253,15 @@ class Syntax:
     content_end: str
     """What follows the content, with the end of the turn."""
     calls: CallSyntax | None
+
+    def end_of_reasoning(self, may_call: bool) -> str:
+        """What to write for the model, to close its reasoning and lead up to its answer."""
+        assert self.reasoning
+        content, call = self.reasoning.after
+        lead = common_start(content, call) if may_call else content
+        # Models end their reasoning with a line break before a tag such as </think>.
+        space = "" if CONTROL.match(self.reasoning.closer) else "\n"
+        return self.controls.spell(space + self.reasoning.closer + lead)
 
 
 def tags(text: str) -> list[re.Match[str]]:

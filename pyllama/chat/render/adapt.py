@@ -65,6 +65,8 @@ class Capabilities:
     """It accepts a chat in which the assistant speaks before the user."""
     user_after_result: bool = True
     """It accepts a user's message directly after a tool's result."""
+    named_roles: frozenset[str] = frozenset()
+    """The roles on whose messages it shows a participant's name."""
     empty_reply: str = ""
     """The content to give a reply that has none: a space, if it refuses an empty string."""
 
@@ -105,6 +107,7 @@ def arrange_turns(
     to write them. It runs midway, since the user's messages that it makes may need merging too.
     """
     messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
+    messages = [_with_name_shown(message, capabilities) for message in messages]
     arranged: list[Message] = []
     for message, results in _grouped_with_results(messages):
         calls = message.get("tool_calls", [])
@@ -116,6 +119,16 @@ def arrange_turns(
     if calls_to_text:
         arranged = calls_to_text(arranged)
     return list(_alternating(_with_system_placed(arranged, capabilities), capabilities))
+
+
+def _with_name_shown(message: Message, capabilities: Capabilities) -> Message:
+    """Begin the text with the participant's name, if the template would leave that out."""
+    if "name" not in message or message["role"] in ("tool", *capabilities.named_roles):
+        return message
+    unnamed = {key: value for key, value in message.items() if key != "name"}
+    if message["name"] and message["content"]:
+        unnamed["content"] = f"{message['name']}: {message['content']}"
+    return unnamed
 
 
 def _grouped_with_results(messages: list[Message]) -> list[tuple[Message, list[Message]]]:

@@ -18,6 +18,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from pyllama._support.unknown_fields import log_ignored
 from pyllama.core.model.vocabulary import MAX_TEXT
 
 Message: TypeAlias = dict[str, Any]
@@ -30,6 +31,12 @@ SYSTEM_ROLES = ("system", "developer")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
 """The keys under which callers and templates keep reasoning. The normal form has the first."""
 _NOT_FOR_THE_MODEL = ("annotations", "parsed")  # what the openai package adds about the content
+# These would change the answer, so unlike other unknown fields they cannot be ignored.
+_REFUSED_FIELDS = {
+    "audio": "give its transcript as the content",
+    "images": 'give each as a part of the content, like {"type": "image_url", ...}',
+    "prefix": "pass continue_final_message to go on with the last message",
+}
 
 
 def plain_copy(data: Any) -> Any:
@@ -80,7 +87,7 @@ def normalize_messages(messages: Any) -> list[Message]:
 def _normal_message(given: Any, index: int) -> Message:
     if not isinstance(given, dict):
         raise TypeError(f"message {index} must be a dict with a role and content")
-    role = given.get("role")
+    role = "tool" if given.get("role") == "function" else given.get("role")
     if not isinstance(role, str):
         raise ValueError(f'message {index} needs a role such as "user", not {role!r:.80}')
     if role not in ROLES:
@@ -91,8 +98,12 @@ def _normal_message(given: Any, index: int) -> Message:
         key: value
         for key, value in given.items()
         if value is not None and key not in _NOT_FOR_THE_MODEL
-    }
+    } | {"role": role}
+    for key in filter(message.get, _REFUSED_FIELDS):
+        raise ValueError(f"message {index} has {key!r}, which is not read; {_REFUSED_FIELDS[key]}")
 
+    if older_call := message.pop("function_call", None):  # OpenAI's form from before tools
+        message["tool_calls"] = message.get("tool_calls") or [older_call]
     if not message.get("tool_calls"):
         message.pop("tool_calls", None)
     elif not isinstance(message["tool_calls"], list):
@@ -131,7 +142,8 @@ def _text_of_part(part: Any, index: int) -> str:
     is_text = isinstance(part, dict) and kind in ("text", "refusal")
     if is_text and isinstance(text := part.get(kind), str):
         return text
-    hint = "; a picture needs Model(path, mmproj=...)" if "image" in str(kind)[:20] else ""
+    is_picture = "image" in str(kind)[:20]
+    hint = "; a picture needs Model(path, mmproj=...), or --mmproj" if is_picture else ""
     raise ValueError(
         f"message {index} has a part, {kind!r:.80}, that a prompt cannot hold; "
         'give only parts like {"type": "text", "text": "Hi"}' + hint
@@ -153,10 +165,9 @@ def _normal_call(call: Any, index: int) -> dict[str, Any]:
         )
     arguments = arguments_object(function.get("arguments"))
     if arguments is None:
-        raise ValueError(
-            f"in message {index}, the arguments of {function['name']!r:.80} must be a JSON "
-            f"object, not {function['arguments']!r:.80}"
-        )
+        # A call that was cut off stays in a client's history, so refusing it would end the chat
+        # for good. Templates need an object, and this one shows the model what it wrote.
+        arguments = {"invalid_arguments": function["arguments"]}
     function = {"name": function["name"], "arguments": json.dumps(arguments, ensure_ascii=False)}
     return {"id": call.get("id"), "type": "function", "function": function}
 
@@ -201,14 +212,31 @@ def _link_results(messages: list[Message]) -> None:
                 )
 
 
+def is_built_in(tool: Any) -> bool:
+    """Whether this is a provider's own tool, and neither a function nor a mistaken try at one."""
+    return (
+        isinstance(tool, dict)
+        and isinstance(tool.get("type"), str)
+        and tool["type"] not in ("function", "custom", "object")
+        and "function" not in tool
+        and ("name" not in tool or tool.keys().isdisjoint(("parameters", "input_schema")))
+    )
+
+
 def normalize_tools(tools: Any) -> list[Tool]:
-    """New tools, each {"type": "function", "function": {"name": ...}} with no null field."""
+    """New tools, each {"type": "function", "function": {"name": ...}} with no null field.
+
+    A provider's own tool, such as {"type": "web_search"}, is left out, since nothing here runs it.
+    """
     if tools is None:
         return []
     if isinstance(tools, str) or not isinstance(tools, Sequence):
         raise TypeError(f"tools must be a list, not a {type(tools).__name__}")
     normal: dict[str, Tool] = {}
     for index, tool in enumerate(plain_copy(list(tools))):
+        if is_built_in(tool):
+            log_ignored("the built-in tool", tool["type"])
+            continue
         function = {key: value for key, value in _function_of(tool).items() if value is not None}
         name = function.get("name")
         if not name or function.pop("type", tool.get("type", "function")) != "function":

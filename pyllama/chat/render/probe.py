@@ -25,6 +25,7 @@ from pyllama.chat.render.adapt import (
     adapt_fields,
     with_optional_fields,
 )
+from pyllama.chat.render.effort import Variables, effort_variables
 from pyllama.chat.render.escaping import TAG
 from pyllama.chat.render.messages import REASONING_KEYS, Message, plain_copy
 from pyllama.chat.render.sandbox import CompiledTemplate
@@ -60,6 +61,12 @@ _SYSTEM, _LATER_SYSTEM = _message("system", "zq_system"), _message("system", "zq
 _USER, _NEXT_USER = _message("user", "zq_question"), _message("user", "zq_again")
 _REPLY, _NEXT_REPLY = _message("assistant", "zq_answer"), _message("assistant", "zq_more")
 _ONE_CALL = [_USER, *_calls_and_results(1)]
+_CHAT_WITH_ROLE = {
+    "system": [_SYSTEM, _USER],
+    "user": [_USER],
+    "assistant": [_USER, _REPLY, _NEXT_USER],
+    "tool": _ONE_CALL,
+}
 # A word may follow the opening tag, as in Gemma 4's "<|channel>thought".
 _AROUND_THOUGHT = re.compile(rf"((?:{TAG.pattern})\w*?)\s*zq_thought\s*({TAG.pattern})")
 _THINK_CLOSER = re.compile(r"([<\[])/([\w:|]*think[\w:]*[>\]])", re.IGNORECASE)
@@ -77,6 +84,7 @@ def probe(template: CompiledTemplate) -> Capabilities:
         prober.find_text_beside_calls()
     prober.find_turns()
     prober.find_parts()
+    prober.find_names()
     return prober.found
 
 
@@ -88,6 +96,13 @@ def probe_call_form(
     return find_call_form(prompt, "zq_tool", markers)
 
 
+def probe_efforts(template: CompiledTemplate, capabilities: Capabilities) -> dict[str, Variables]:
+    """For each value of `reasoning_effort`, the variables that tell it to this template."""
+    return effort_variables(
+        template, lambda variables: _Prober(template, capabilities, variables).render([_USER])
+    )
+
+
 def reasoning_tags_mentioned_in(source: str) -> ReasoningTags | None:
     """The pair of tags, if the template's source has a closing tag like </think> anywhere."""
     found = _THINK_CLOSER.search(source)
@@ -97,8 +112,11 @@ def reasoning_tags_mentioned_in(source: str) -> ReasoningTags | None:
 class _Prober:
     """A "trial" in these methods is some fields of `Capabilities`, to use in place of `found`'s."""
 
-    def __init__(self, template: CompiledTemplate, found: Capabilities) -> None:
+    def __init__(
+        self, template: CompiledTemplate, found: Capabilities, variables: Variables | None = None
+    ) -> None:
         self._template, self.found = template, found
+        self._variables = {"bos_token": "", "eos_token": "", **(variables or {})}
 
     def record(self, **fields: Any) -> None:
         self.found = replace(self.found, **fields)
@@ -112,9 +130,8 @@ class _Prober:
         tools = _TOOLS if with_tools else [] if capabilities.needs_tool_list else None
         variables = plain_copy({"messages": adapt_fields(chat, capabilities), "tools": tools})
         try:
-            return self._template.run(
-                variables | {"add_generation_prompt": as_prompt, "bos_token": "", "eos_token": ""}
-            )
+            variables["add_generation_prompt"] = as_prompt
+            return self._template.run(variables | self._variables)
         except Exception:
             return ""
 
@@ -208,17 +225,19 @@ class _Prober:
 
     def find_parts(self) -> None:
         """Find the roles whose content is shown from a list of parts, but not from a string."""
-        chats = {
-            "system": [_SYSTEM, _USER],
-            "user": [_USER],
-            "assistant": [_USER, _REPLY, _NEXT_USER],
-            "tool": _ONE_CALL,
-        }
         assumed = self.found.needs_parts
         roles = frozenset(
             role
-            for role, chat in chats.items()
+            for role, chat in _CHAT_WITH_ROLE.items()
             if not self.shows(chat, needs_parts=assumed - {role})
             and self.shows(chat, needs_parts=assumed | {role})
         )
         self.record(needs_parts=roles)
+
+    def find_names(self) -> None:
+        def shows_name(role: str) -> bool:
+            chat = _CHAT_WITH_ROLE[role]
+            named = [{**each, "name": "zq_name"} if each["role"] == role else each for each in chat]
+            return self.shows(named, "zq_name")
+
+        self.record(named_roles=frozenset(filter(shows_name, ("system", "user", "assistant"))))

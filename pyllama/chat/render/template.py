@@ -16,20 +16,18 @@ It gets there in these steps:
 3. Write as text whatever the template cannot do for tools (`tools_as_text.py`).
 4. Arrange the turns and the fields as the template needs them (`adapt.py`).
 5. Hide the markers that the caller's texts spell (`escaping.py`), and run Jinja (`sandbox.py`).
-6. Refuse the chat if the template left some of it out (`_Rendering.omitted`). Qwen3's never writes
-   a participant's name, so {"role": "user", "name": "Ann", ...} gives the error "the chat template
-   has no place for the name 'Ann' on a user message".
+6. Refuse the chat if the template left some of it out all the same (`_Rendering.omitted`).
 7. Turn the markers in the output into tokens (`core/model/markers.py`).
 """
 
-import difflib
 import functools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from pyllama._support.checks import instance
+from pyllama._support.unknown_fields import log_ignored, near_miss
 from pyllama.chat.options import Messages, Tools
 from pyllama.chat.render.adapt import THINK, adapt_fields, arrange_turns, with_optional_fields
 from pyllama.chat.render.escaping import Escaper, ReservedTexts, secret_number
@@ -41,7 +39,12 @@ from pyllama.chat.render.messages import (
     normalize_tools,
     plain_copy,
 )
-from pyllama.chat.render.probe import probe, probe_call_form, reasoning_tags_mentioned_in
+from pyllama.chat.render.probe import (
+    probe,
+    probe_call_form,
+    probe_efforts,
+    reasoning_tags_mentioned_in,
+)
 from pyllama.chat.render.sandbox import CompiledTemplate
 from pyllama.chat.render.tools_as_text import (
     CallForm,
@@ -74,12 +77,14 @@ class ChatTemplate:
         except Exception as error:
             raise ValueError(f"{_CANNOT_RENDER}: {error}") from error
         self.capabilities = found = probe(self.compiled)
+        self.effort_variables = probe_efforts(self.compiled, found)
+        """For each value of `reasoning_effort`, the variables that tell it to this template."""
         self.mentioned_reasoning_tags = reasoning_tags_mentioned_in(source)
-        self._markers = Markers(vocabulary, source)
-        self._reserved = ReservedTexts(self._markers, source)
+        self.markers = Markers(vocabulary, source)
+        self._reserved = ReservedTexts(self.markers, source)
         self._call_form = form = CallForm()
         if found.shows_tools and not found.writes_calls:
-            self._call_form = form = probe_call_form(self.compiled, found, self._markers.tokens)
+            self._call_form = form = probe_call_form(self.compiled, found, self.markers.tokens)
         self.handles_tools = found.shows_tools and (found.writes_calls or form.is_explained)
         """Whether it lists tools and knows how they are called, and so needs no instructions."""
 
@@ -111,9 +116,13 @@ class ChatTemplate:
         """
         # They are copied together, because the limit on size holds for their sum.
         chat, offered, variables = plain_copy(
-            [normalize_messages(messages), normalize_tools(tools), self._checked(variables)]
+            [
+                normalize_messages(messages),
+                normalize_tools(tools),
+                self.checked_variables(variables),
+            ]
         )
-        self._check_fields(chat)
+        self._drop_unknown_fields(chat)
         if continue_final_message and (chat[-1]["role"] != "assistant" or "tool_calls" in chat[-1]):
             raise ValueError(
                 "continue_final_message cannot work unless the last message is the assistant's "
@@ -134,9 +143,9 @@ class ChatTemplate:
             text = run.text(chat, listed)
         if omitted := run.omitted(chat, listed):
             _refuse(omitted, "leave it out, or use another template")
-        return self._markers.split(text, escaper.unescape)
+        return self.markers.split(text, escaper.unescape)
 
-    def _checked(self, variables: Any) -> Mapping[str, Any]:
+    def checked_variables(self, variables: Any) -> Mapping[str, Any]:
         """The caller's variables, each of which the template must read."""
         if variables is None:
             return {}
@@ -147,16 +156,24 @@ class ChatTemplate:
                 raise ValueError(f"{name} is no template variable; pass it as an argument")
             if name not in self.compiled.variables:
                 known = self.compiled.variables - _SUPPLIED_VARIABLES
-                _refuse(f"the variable {name!r:.80}", _advice_on_name(name, known))
+                meant = near_miss(name, known)
+                advice = f"did you mean {meant!r}?" if meant else "leave it out"
+                _refuse(f"the variable {name!r:.80}", advice)
         return variables
 
-    def _check_fields(self, messages: list[Message]) -> None:
-        """Refuse a field that is neither one of OpenAI's nor named anywhere in the template."""
+    def _drop_unknown_fields(self, messages: list[Message]) -> None:
+        """Take out each field that is neither one of OpenAI's nor named anywhere in the template.
+
+        Clients send a past reply back with notes of their own, such as "id" or "finish_reason".
+        """
+        known = self.compiled.keys.union(_KNOWN_FIELDS)
+        meant = functools.cache(lambda key: near_miss(str(key), _KNOWN_FIELDS))
         for index, message in enumerate(messages):
-            for key, value in message.items():
-                if value and key not in _KNOWN_FIELDS and key not in self.compiled.keys:
-                    advice = _advice_on_name(str(key), _KNOWN_FIELDS)
-                    _refuse(f"the field {key!r:.80} of message {index}", advice)
+            for key in message.keys() - known:
+                if message.pop(key) and meant(key):
+                    where = f"the field {key!r:.80} of message {index}"
+                    _refuse(where, f"did you mean {meant(key)!r}?")
+                log_ignored("a message's field", key)
 
     def _with_reasoning_read(self, message: Message, trust: Trust, is_continued: bool) -> Message:
         """Recognise a past reply that was sent back whole, as in "<think>Hm.</think>Yes.".
@@ -218,11 +235,6 @@ _cached_template = functools.lru_cache(maxsize=16)(ChatTemplate)
 
 def _refuse(what: str, advice: str) -> NoReturn:
     raise ValueError(f"the chat template has no place for {what}; {advice}")
-
-
-def _advice_on_name(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name[:80], sorted(known), n=1)
-    return f"did you mean {close[0]!r}?" if close else "leave it out"
 
 
 class _Rendering:
