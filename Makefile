@@ -34,7 +34,7 @@ AS_PREFIX = -DBUILD_SHARED_LIBS=ON -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RP
 .PHONY: run test lint docs redis install-other llama-source real-models llama-server
 .PHONY: portable-llama wheel
 .PHONY: test-slow test-install test-ray test-wheel test-real test-whisper test-tools test-vulkan gpu-check
-.PHONY: test-asan test-tsan
+.PHONY: test-agents test-asan test-tsan
 
 run: $(VENV)/.hub
 	@$(VENV)/bin/pyllama run --max-tokens 64 -- "$$PROMPT_TEXT"
@@ -42,7 +42,7 @@ run: $(VENV)/.hub
 test: $(VENV)/.test $(SOURCE) redis
 	$(PARALLEL_PYTEST) $(PYTEST_ARGS)
 
-test-slow: $(VENV)/.test $(SOURCE) redis
+test-slow: $(VENV)/.test $(SOURCE) redis .cache/ai-sdk/.installed
 	$(PARALLEL_PYTEST) -m slow $(PYTEST_ARGS)
 
 test-install: $(VENV)/.test
@@ -50,6 +50,20 @@ test-install: $(VENV)/.test
 
 test-ray: $(VENV)/.test redis
 	$(VENV)/bin/python -m pytest -m ray tests/server/test_ray.py $(PYTEST_ARGS)
+
+# Other people's clients from npm, at the versions that docs/clients.md names.
+ai-sdk := ai@6.0.347 @ai-sdk/openai@3.0.141 @ai-sdk/anthropic@3.0.146 \
+	@ai-sdk/openai-compatible@2.0.92 zod@4.6.7
+agents := opencode-ai@1.19.5 @openai/codex@0.177.4 @anthropic-ai/claude-code@2.1.358
+.cache/ai-sdk/.installed .cache/agents/.installed: .cache/%/.installed:
+	mkdir -p $(@D)
+	npm install --silent --ignore-scripts --prefix $(@D) $($*)
+	@touch $@
+
+# In a network of their own, which has only loopback, so that they can reach nothing but the server.
+test-agents: $(VENV)/.test .cache/agents/.installed
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
+		$(VENV)/bin/python -m pytest -m agents tests/server/test_coding_agents.py $(PYTEST_ARGS)
 
 # The binding again, with a sanitizer. It uses this environment's packages and its llama.cpp.
 $(VENV)/sanitized/%/.built: $(VENV)/.test

@@ -41,6 +41,12 @@ def converted(name):
     return path if path.exists() else missing(f"{path} is not there; `make test-real` converts it")
 
 
+def npm_packages(name, target):
+    path = Path(__file__).parents[1] / ".cache" / name
+    is_there = (path / ".installed").exists()
+    return path if is_there else missing(f"{path} is not there; `make {target}` installs it")
+
+
 def whisper_prefix():
     return _for_whisper("whisper/include/whisper.h").parents[1]
 

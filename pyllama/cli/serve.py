@@ -72,7 +72,7 @@ _FOR_THE_ENGINE = (
 )
 @click.pass_context
 def serve(context: click.Context, /, **options: Any) -> None:
-    """Serve OpenAI's API over HTTP.
+    """Serve OpenAI's and Anthropic's APIs over HTTP.
 
     With --embedder or --reranker but no --model, only those are served.
     """

@@ -294,6 +294,10 @@ class Engine(Unique):
             )
 
 
+def has_store(engine: Engine) -> bool:
+    return engine._store_io is not None  # noqa: SLF001
+
+
 def start_request(engine: Engine, request: Request) -> Completion:
     """What `submit` and `chat` do, for the protocols, which make their own `Request`."""
     return engine._start(request)  # noqa: SLF001

@@ -1,4 +1,8 @@
-"""Reading a JSON body into a Pydantic model. A field that the model does not list is refused.
+"""Reading a JSON body into a Pydantic model.
+
+A field that the model does not list is ignored and logged, since clients send hints and labels of
+their own. It is an error only if it is a near miss of a listed field, or is known to ask for
+something that would change the answer.
 
 Pydantic makes an error object for each wrong item and each unknown key, which can take a thousand
 times the memory of the body. So give every list the type `Items`, which stops at the first wrong
@@ -6,15 +10,17 @@ item, or mark it `SkipValidation` and check it where it is used.
 """
 
 import abc
-import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, ClassVar, Self, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from pyllama._support.unknown_fields import log_ignored, near_miss
 from pyllama.protocols.errors import ApiError
 from pyllama.protocols.exchange import Exchange, Service
 from pyllama.protocols.json_text import Json, integer_if_whole, read_json
+
+MAX_FIELDS = 256
 
 Item = TypeVar("Item")
 Items: TypeAlias = Annotated[list[Item], Field(fail_fast=True)]
@@ -23,10 +29,16 @@ Items: TypeAlias = Annotated[list[Item], Field(fail_fast=True)]
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
-    IGNORED: ClassVar[frozenset[str]] = frozenset()
-    """Fields that are accepted and ask nothing of the answer."""
+    IGNORED: ClassVar[frozenset[str]] = frozenset(
+        {"models", "n_keep", "reasoning_format", "repetition_penalty_range", "speed"}
+    )
+    """Other servers' fields, which would be taken for near misses of ours."""
+    REFUSED: ClassVar[Mapping[str, str]] = {}
+    """Fields that we cannot honour, and that it would be wrong to ignore, each with advice."""
     SYNONYMS: ClassVar[Mapping[str, str]] = {}
     """Other spellings of a field, each with the field's name in JSON."""
+
+    model: str | None = Field(None, description="Any name: the model that is served answers.")
 
     @classmethod
     def read(cls, data: bytes) -> Self:
@@ -53,17 +65,30 @@ class Body(BaseModel):
         """The fields that are neither null nor ignored, with each synonym replaced."""
         usual = {name: field.alias or name for name, field in cls.model_fields.items()}
         known = {*usual.values()}
+        if len(given) > MAX_FIELDS:
+            raise ApiError(400, f"the body is past the limit of {MAX_FIELDS} fields")
         fields: Json = {}
         for spelling, value in given.items():
-            if value is None or spelling in cls.IGNORED:
+            if value is None:
                 continue
             name = cls.SYNONYMS.get(spelling) or usual.get(spelling, spelling)
             if name not in known:
-                raise _unsupported(spelling[:80], known)
+                cls._ignore_or_refuse(spelling, value, known)
+                continue
             value = integer_if_whole(value)
             if fields.setdefault(name, value) is not value and fields[name] != value:
                 raise ApiError(400, f'"{spelling}" differs from another spelling of it; keep one')
         return fields
+
+    @classmethod
+    def _ignore_or_refuse(cls, name: str, value: object, known: set[str]) -> None:
+        if name in cls.REFUSED:
+            if value:
+                raise unsupported(name, cls.REFUSED[name])
+        elif name not in cls.IGNORED and (meant := near_miss(name, [*known, *cls.SYNONYMS])):
+            raise unsupported(name[:80], f"did you mean {meant!r}?")
+        else:
+            log_ignored("the field", name)
 
 
 class GenerationBody(Body):
@@ -76,7 +101,13 @@ class GenerationBody(Body):
         """This may tokenize, so call it off the event loop too."""
 
 
-def _unsupported(name: str, known: Iterable[str]) -> ApiError:
-    similar = difflib.get_close_matches(name, known, n=1, cutoff=0.85)
-    advice = f"did you mean {similar[0]!r}?" if similar else "leave it out"
+class QueryBody(Body):
+    """A body that the model's tokenizer or template answers, with no generation."""
+
+    @abc.abstractmethod
+    def answer(self, service: Service) -> Json:
+        """Call this off the event loop."""
+
+
+def unsupported(name: str, advice: str) -> ApiError:
     return ApiError(400, f'"{name}" is not supported; {advice}', "unsupported_parameter", name)

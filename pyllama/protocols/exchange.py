@@ -14,7 +14,8 @@ from pyllama.generation.completion import Completion
 from pyllama.generation.request import Request
 from pyllama.generation.result import Result
 from pyllama.protocols.errors import ApiError, shutting_down
-from pyllama.protocols.json_text import Json
+from pyllama.protocols.json_text import Json, json_text
+from pyllama.protocols.recent_items import RecentItems
 
 if TYPE_CHECKING:
     from pyllama.chat import Delta
@@ -47,6 +48,7 @@ class Service:
         self.engine, self.model = engine, engine.model
         self.name = name or self.model.path.stem
         self.max_tokens, self._stop = max_tokens, stop
+        self.recent_items = RecentItems()
         self._sampling, self._variables = sampling or {}, template_variables or {}
 
     def request(
@@ -78,7 +80,8 @@ class Exchange(abc.ABC):
     def whole(self, results: Sequence[Result]) -> Json: ...
 
     @abc.abstractmethod
-    def opening(self) -> bytes: ...
+    def opening(self, prompt_tokens: Sequence[int]) -> bytes:
+        """`prompt_tokens` has the length of each request's prompt."""
 
     @abc.abstractmethod
     def on_event(self, index: int, event: Event) -> bytes:
@@ -91,6 +94,12 @@ class Exchange(abc.ABC):
     def on_error(self, error: ApiError) -> bytes: ...
 
 
+def server_sent(data: Json, is_named: bool = False) -> bytes:
+    """One event of a stream. Some protocols repeat its "type" as the event's name."""
+    name = f"event: {data['type']}\n" if is_named else ""
+    return f"{name}data: {json_text(data)}\n\n".encode()
+
+
 def start_all(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
     """If the engine refuses one of the requests, those before it are cancelled."""
     with contextlib.ExitStack() as started:
@@ -100,9 +109,13 @@ def start_all(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
 
 
 async def events_of(completion: Completion) -> AsyncIterator[Event]:
+    is_in_call = False
     with contextlib.suppress(ValueError):  # an invalid answer, which `result_of` raises below
         async for delta in completion.stream_deltas():
-            yield delta
+            if delta.call_fragment:
+                is_in_call = not delta.call_fragment.is_last
+            # A call that is cut off ends up as content, but the client has had it as a call.
+            yield replace(delta, content="") if is_in_call and delta.content else delta
     yield await result_of(completion)
 
 

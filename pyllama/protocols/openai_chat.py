@@ -1,40 +1,66 @@
 """OpenAI's `/v1/chat/completions`."""
 
-import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from pyllama.chat.options import Chat
+from pyllama.chat.parse.call_stream import CallFragment
+from pyllama.chat.parse.parser import Delta
 from pyllama.core.sampling.logprobs import Token
+from pyllama.generation.request import Request
 from pyllama.generation.result import Result
 from pyllama.protocols.bodies import Items
+from pyllama.protocols.chat_fields import ChatFields
 from pyllama.protocols.exchange import Exchange, Service
 from pyllama.protocols.json_text import Json
-from pyllama.protocols.openai_common import ChoicesBody, ChoicesExchange, TopLogprobs, finite
+from pyllama.protocols.openai_common import (
+    ChoicesBody,
+    ChoicesExchange,
+    TopLogprobs,
+    logprob_entries,
+)
 
-if TYPE_CHECKING:
-    from pyllama.chat import Delta
 
-_REASONING_OFF = [("enable_thinking", False), ("reasoning_effort", "none")]
+class ChatBody(ChatFields, ChoicesBody):
+    SYNONYMS: ClassVar[Mapping[str, str]] = {**ChatFields.SYNONYMS, **ChoicesBody.SYNONYMS}
+    REFUSED: ClassVar[Mapping[str, str]] = {
+        **ChatFields.REFUSED,
+        "audio": "the model writes only text",
+        "moderation": "nothing is moderated here",
+        "documents": "put their text into a message",
+        **dict.fromkeys(["system", "instructions"], 'send a message with the role "system"'),
+    }
 
-
-class ChatBody(ChoicesBody):
     messages: Items[Json] = Field(min_length=1)
-    tools: Items[Json] | None = None
+    tools: Items[Json] = Field(default_factory=list)
     tool_choice: str | Json = "auto"
+    functions: Items[Json] = Field(default_factory=list, description="The older form of tools.")
+    function_call: str | Json = "auto"
     parallel_tool_calls: bool = True
     response_format: Json | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs | None = None
-    chat_template_kwargs: Json = Field(default_factory=dict)
-    reasoning_effort: str | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
-    drop_oldest: bool = False
     modalities: Items[Literal["text"]] | None = None
-    verbosity: Literal["medium"] = "medium"
+
+    def chat_arguments(self, service: Service) -> dict[str, Any]:
+        if self.functions and self.tools:
+            raise ValueError('"functions" is the older form of "tools"; send only one of them')
+        choice = self.tool_choice
+        if self.functions:
+            older = self.function_call
+            choice = older if isinstance(older, str) else {"function": older}
+        return {
+            "messages": self.messages,
+            "tools": self.tools or [{"function": each} for each in self.functions] or None,
+            "tool_choice": choice,
+            # The older form of a reply has a place for only one call.
+            "parallel_tool_calls": self.parallel_tool_calls and not self.functions,
+            "response_format": self.response_format,
+            "continue_final_message": self.continue_final_message,
+        }
 
     def translate(self, service: Service) -> Exchange:
         if self.top_logprobs and not self.logprobs:
@@ -43,63 +69,70 @@ class ChatBody(ChoicesBody):
             raise ValueError(
                 '"add_generation_prompt" must be the opposite of "continue_final_message"'
             )
-        chat = Chat(
-            self.messages,
-            tools=self.tools or None,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            response_format=self.response_format,
-            continue_final_message=self.continue_final_message,
-            template_variables=self._template_variables(service),
-            drop_oldest=self.drop_oldest,
-        )
-        top = (self.top_logprobs or 0) if self.logprobs else None
-        requests = self.requests(service, [chat], service.max_tokens, logprobs=top)
-        return _ChatExchange(service, self, requests)
-
-    def _template_variables(self, service: Service) -> Json:
-        variables = dict(self.chat_template_kwargs)
-        if self.reasoning_effort:
-            variables["reasoning_effort"] = self.reasoning_effort
-        if variables and not re.search("think|thought|reason", service.model.chat_template or ""):
-            # A variable that the template never reads is refused. But a model that cannot reason
-            # already does what a request to turn reasoning off asks for.
-            return dict(each for each in variables.items() if each not in _REASONING_OFF)
-        return variables
+        top = self.top_logprobs or self.n_probs if self.logprobs or self.n_probs else None
+        first = self.request(service, self.chat(service), service.max_tokens, logprobs=top)
+        exchange = _FunctionsExchange if self.functions else _ChatExchange
+        return exchange(service, self, self.choices(first))
 
 
 class _ChatExchange(ChoicesExchange):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def whole_choice(self, index: int, result: Result) -> Json:
-        return {"message": result.message, "logprobs": self._logprobs(result.logprobs)}
+    def __init__(self, service: Service, body: ChoicesBody, requests: Sequence[Request]) -> None:
+        super().__init__(service, body, requests)
+        self._call_ids: list[list[str]] = [[] for _ in requests]  # those begun in each stream
 
-    def opening(self) -> bytes:
+    def whole_choice(self, index: int, result: Result) -> Json:
+        assert result.message
+        message = self._with_calls_in_form(result.message)
+        return {"message": message, "logprobs": self._logprobs(result.logprobs)}
+
+    def opening(self, prompt_tokens: Sequence[int]) -> bytes:
         """The role comes in a chunk of its own, as from OpenAI, since some clients skip that."""
         role = {"delta": {"role": "assistant"}, "logprobs": None}
         return b"".join(self.chunk(index, role) for index in range(self.n))
 
-    def delta_choice(self, index: int, delta: "Delta") -> Json:
+    def delta_choice(self, index: int, delta: Delta) -> Json | None:
         parts = {
             "content": delta.content,
             "reasoning_content": delta.reasoning,
-            "tool_calls": delta.tool_calls,
+            "tool_calls": delta.call_fragment and [self._call(index, delta.call_fragment)],
         }
-        given = {name: value for name, value in parts.items() if value}
+        given = self._with_calls_in_form({name: value for name, value in parts.items() if value})
+        if not given and not delta.logprobs:
+            return None
         return {"delta": given, "logprobs": self._logprobs(delta.logprobs or None)}
 
     def last_choice(self, index: int, rest: Result) -> Json:
         return {"delta": {}, "logprobs": self._logprobs(rest.logprobs)}
 
+    def _call(self, index: int, fragment: CallFragment) -> Json:
+        """Only a call's first chunk has its id and name, since clients join those like text."""
+        ids, function = self._call_ids[index], {"arguments": fragment.arguments}
+        if ids[-1:] == [fragment.id]:
+            return {"index": len(ids) - 1, "function": function}
+        ids.append(fragment.id)
+        function = {"name": fragment.name} | function
+        return {"index": len(ids) - 1, "id": fragment.id, "type": "function", "function": function}
+
+    def _with_calls_in_form(self, message: Json) -> Json:
+        """A message or a delta, with its calls in the form that the request used."""
+        return message
+
     def _logprobs(self, tokens: Sequence[Token] | None) -> Json | None:
-        if tokens is None:
-            return None
-        return {"content": [self._entry_with_top(token) for token in tokens]}
+        return None if tokens is None else {"content": logprob_entries(self.model, tokens)}
 
-    def _entry_with_top(self, token: Token) -> Json:
-        top = [self._entry(*each) for each in token.top]
-        return self._entry(token.id, token.logprob) | {"top_logprobs": top}
 
-    def _entry(self, token: int, logprob: float | None) -> Json:
-        data = list(self.pieces[token]) or None
-        return {"token": self.spelling(token), "logprob": finite(logprob), "bytes": data}
+class _FunctionsExchange(_ChatExchange):
+    """Answers a request that had "functions"."""
+
+    FINISH_REASONS: ClassVar[Mapping[str, str]] = {
+        **ChoicesExchange.FINISH_REASONS,
+        "tool_calls": "function_call",
+    }
+
+    def _with_calls_in_form(self, message: Json) -> Json:
+        older = dict(message)
+        for call in older.pop("tool_calls", ()):
+            older["function_call"] = call["function"]
+        return older

@@ -1,6 +1,7 @@
 """OpenAI's `/v1/completions`, which continues prompts that have no chat template."""
 
 import codecs
+import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
@@ -16,6 +17,7 @@ from pyllama.protocols.openai_common import (
     ChoicesExchange,
     TopLogprobs,
     finite,
+    spelling,
 )
 from pyllama.protocols.prompts import Echo, Parts, each_prompt, read_prompt
 
@@ -47,13 +49,16 @@ class CompletionBody(ChoicesBody):
             prompts = [prompt.tokens for prompt in read]
             if self.echo:
                 echoes = [prompt.echo(service.model) for prompt in read]
-        requests = self.requests(
+        top = self.n_probs or self.logprobs
+        first = self.request(
             service,
-            prompts,
+            prompts[0],
             _DEFAULT_MAX_TOKENS if service.max_tokens is None else service.max_tokens,
-            logprobs=self.logprobs,
-            prompt_logprobs=self.logprobs if self.echo else None,
+            logprobs=top,
+            prompt_logprobs=top if self.echo else None,
         )
+        requests = self.choices(first)
+        requests += [dataclasses.replace(r, input=each) for each in prompts[1:] for r in requests]
         return _CompletionExchange(service, self, requests, echoes)
 
     def _infill_prompt(self, service: Service, parts: Parts) -> list[int]:
@@ -132,7 +137,7 @@ class _CompletionExchange(ChoicesExchange):
         tokens = [*prompt, *generated]
         offsets = [written.offset_of_next(self.pieces[token.id]) for token in generated]
         logprobs = {
-            "tokens": [self.spelling(token.id) for token in tokens],
+            "tokens": [spelling(self.model, token.id) for token in tokens],
             "token_logprobs": [finite(token.logprob) for token in tokens],
             "top_logprobs": [self._top(token) for token in tokens],
             "text_offset": [*(written.echo.offsets if prompt else ()), *offsets],
@@ -144,4 +149,4 @@ class _CompletionExchange(ChoicesExchange):
             return None
         # Two tokens may be spelled alike. The least likely go in first, so that the likelier stays.
         ranked = sorted({*token.top, (token.id, token.logprob)}, key=lambda each: each[1])
-        return {self.spelling(id_): finite(logprob) for id_, logprob in ranked}
+        return {spelling(self.model, id_): finite(logprob) for id_, logprob in ranked}

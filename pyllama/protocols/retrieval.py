@@ -8,15 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, SkipValidation
 
-from pyllama.protocols.bodies import Items
+from pyllama.protocols.bodies import Body, Items
 from pyllama.protocols.errors import ApiError
 from pyllama.protocols.json_text import Json
-from pyllama.protocols.openai_common import OpenAIBody
 
 MAX_INPUTS = 2048
 
 
-class EmbeddingBody(OpenAIBody):
+class EmbeddingBody(Body):
     input: SkipValidation[str | list[str]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -60,7 +59,7 @@ class Document(BaseModel):
     text: str
 
 
-class RerankBody(OpenAIBody):
+class RerankBody(Body):
     query: str
     documents: Items[str | Document] = Field(min_length=1, max_length=MAX_INPUTS)
     top_n: int | None = Field(None, ge=1)

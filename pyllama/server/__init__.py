@@ -1,4 +1,4 @@
-"""OpenAI's HTTP API on an `Engine` (docs/server.md)."""
+"""OpenAI's and Anthropic's HTTP APIs on an `Engine` (docs/server.md)."""
 
 from typing import TYPE_CHECKING
 

@@ -15,8 +15,8 @@ from starlette.responses import Response
 
 from pyllama import Completion, Context, Engine, Sampling
 from pyllama.protocols import errors
-from pyllama.protocols.bodies import Body, GenerationBody
-from pyllama.protocols.endpoints import ENDPOINTS
+from pyllama.protocols.bodies import Body, GenerationBody, QueryBody
+from pyllama.protocols.endpoints import ENDPOINTS, QUERIES
 from pyllama.protocols.errors import ApiError
 from pyllama.protocols.exchange import Exchange, Service, start_all
 from pyllama.protocols.openai_common import list_object, model_object
@@ -32,11 +32,11 @@ Value = TypeVar("Value")
 SomeBody = TypeVar("SomeBody", bound=Body)
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
-    kind: {"description": "OpenAI's error object", "content": {"application/json": {}}}
+    kind: {"description": "The protocol's error object", "content": {"application/json": {}}}
     for kind in ("4XX", "5XX")
 }
 _EVENTS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
-_BODIES: list[type[Body]] = [*ENDPOINTS.values(), EmbeddingBody, RerankBody]
+_BODIES: list[type[Body]] = [*ENDPOINTS.values(), *QUERIES.values(), EmbeddingBody, RerankBody]
 _SCHEMA_PLACE = "#/components/schemas/{model}"
 
 
@@ -53,7 +53,7 @@ def create_app(
     max_requests: int = 1024,
     max_body_bytes: int = MAX_BODY_BYTES,
 ) -> FastAPI:
-    """An ASGI application that speaks OpenAI's API, to run or to mount in your own.
+    """An ASGI application that speaks OpenAI's and Anthropic's APIs, to run or to mount.
 
     The engine stays yours to close. The application takes over the `embedder` and the `reranker`.
     `name` is what the engine's model is called, and `sampling` has the defaults of its requests,
@@ -96,6 +96,8 @@ def create_app(
         names.append((ranking := Reranker(reranker)).name)
     for path, body in ENDPOINTS.items():
         _add_generation_route(app, path, body, service)
+    for path, query in QUERIES.items():
+        _add_query_route(app, path, query, service)
     _add_retrieval_routes(app, embedding, ranking)
     # A Ray replica's health check uses this too.
     app.state.health = Health(engine, [each for each in (embedding, ranking) if each])
@@ -125,9 +127,7 @@ def _add_generation_route(
         exchange = body.translate(served)
         return exchange, start_all(served.engine, exchange.requests)
 
-    name = path.removeprefix("/v1/").replace("/", "_")
-
-    @app.post(path, name=name, responses=_EVENTS, openapi_extra=_takes(kind))
+    @app.post(path, name=_route_name(path), responses=_EVENTS, openapi_extra=_takes(kind))
     async def generate(request: Request) -> Response:
         body = await _read(request, kind)
         # Rendering a chat or compiling a schema would hold up every stream on the event loop.
@@ -138,6 +138,21 @@ def _add_generation_route(
             return await whole_response(exchange, completions)
         except Exception as error:
             raise errors.failure(error) from None
+
+
+def _add_query_route(
+    app: FastAPI, path: str, kind: type[QueryBody], service: Service | None
+) -> None:
+    def respond(body: QueryBody) -> Response:
+        return json_response(body.answer(_served(service, "model that writes text")))
+
+    @app.post(path, name=_route_name(path), openapi_extra=_takes(kind))
+    async def query(request: Request) -> Response:
+        return await _or_refusal(asyncio.to_thread(respond, await _read(request, kind)))
+
+
+def _route_name(path: str) -> str:
+    return re.sub("[/-]", "_", path.removeprefix("/v1").removeprefix("/"))
 
 
 def _add_retrieval_routes(
@@ -225,5 +240,7 @@ async def _or_refusal(work: Awaitable[Value]) -> Value:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return error_response(ApiError(error.status_code, error.detail), error.headers)
-    return error_response(errors.failure(error))
+        return error_response(
+            request.scope, ApiError(error.status_code, error.detail), error.headers
+        )
+    return error_response(request.scope, errors.failure(error))

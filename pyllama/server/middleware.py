@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pyllama.protocols.errors import ApiError, overloaded
-from pyllama.server.responses import error_response
+from pyllama.server.responses import error_response, route_path
 from pyllama.server.web_pages import WebPageGuard
 
 MAX_BODY_BYTES = 32 << 20
@@ -18,7 +18,7 @@ CLIENT_TIMEOUT = 60.0
 
 
 def _is_health_check(scope: Scope) -> bool:
-    return bool(scope["path"].removeprefix(scope.get("root_path", "")) == "/health")
+    return route_path(scope) == "/health"
 
 
 def _digest(key: bytes) -> bytes:
@@ -38,7 +38,7 @@ class RequireKey:
             given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
             if not hmac.compare_digest(_digest(given.encode("latin-1")), self._digest):
                 message = 'the API key is missing or wrong; send "Authorization: Bearer KEY"'
-                app = error_response(ApiError(401, message, "invalid_api_key"))
+                app = error_response(scope, ApiError(401, message, "invalid_api_key"))
         await app(scope, receive, send)
 
 
@@ -51,7 +51,7 @@ class RefuseWebPages:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_guarded = scope["type"] == "http" and not _is_health_check(scope)
         refusal = self._guard.refusal(scope) if is_guarded else None
-        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
+        await (error_response(scope, refusal) if refusal else self._app)(scope, receive, send)
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -90,7 +90,7 @@ class LimitRequests:
             body = await read_body(Request(scope, receive), self._max_body_bytes)
             await self._run_until_disconnect(scope, body, receive, send)
         except ApiError as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(scope, error)(scope, receive, send)
         finally:
             self._free_places += 1
 

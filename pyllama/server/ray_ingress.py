@@ -1,4 +1,4 @@
-"""OpenAI's API under Ray Serve: each request goes to its conversation's replica.
+"""The server under Ray Serve: each request goes to its conversation's replica.
 
 Serve itself routes by a header, while OpenAI's clients name the conversation in the body.
 """
@@ -14,11 +14,10 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from pyllama.protocols.endpoints import conversation_of
+from pyllama.protocols.endpoints import conversation_of, error_event
 from pyllama.protocols.errors import ApiError, overloaded
-from pyllama.protocols.openai_common import error_event
 from pyllama.server.middleware import MAX_BODY_BYTES, read_body
-from pyllama.server.responses import error_response
+from pyllama.server.responses import error_response, route_path
 
 # What the replica's application reads of a request. Its check of `Host` needs the last two.
 _SCOPE = ["type", "method", "scheme", "path", "root_path", "query_string", "headers"]
@@ -38,15 +37,16 @@ class _Ingress:
             start = await anext(messages)
             headers = {name.decode(): value.decode("latin-1") for name, value in start["headers"]}
             if headers.get("content-type", "").startswith("text/event-stream"):
-                return StreamingResponse(_events(messages), start["status"], headers)
+                events = _events(messages, route_path(request.scope))
+                return StreamingResponse(events, start["status"], headers)
             content = b"".join([message["body"] async for message in messages])
             return Response(content, start["status"], headers)
         except ApiError as error:
-            return error_response(error)
+            return error_response(request.scope, error)
         except BackPressureError:
-            return error_response(overloaded())
+            return error_response(request.scope, overloaded())
         except (RayError, RayServeException):
-            return error_response(_replica_lost())
+            return error_response(request.scope, _replica_lost())
 
 
 def _session_of(body: bytes) -> str | None:
@@ -55,12 +55,12 @@ def _session_of(body: bytes) -> str | None:
     return name and hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
 
 
-async def _events(messages: Any) -> AsyncIterator[bytes]:
+async def _events(messages: Any, path: str) -> AsyncIterator[bytes]:
     try:
         async for message in messages:
             yield message["body"]
     except RayError:
-        yield error_event(_replica_lost())
+        yield error_event(path, _replica_lost())
     finally:
         messages.cancel()
 

@@ -8,10 +8,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pyllama import Completion, Result
+from pyllama.protocols.endpoints import error_object
 from pyllama.protocols.errors import ApiError, failure
 from pyllama.protocols.exchange import Exchange, events_of, result_of
 from pyllama.protocols.json_text import json_text
-from pyllama.protocols.openai_common import error_object
 
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -31,9 +31,16 @@ def json_response(
     return Response(json_text(body), status, headers, "application/json")
 
 
-def error_response(error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
+def route_path(scope: Scope) -> str:
+    """The request's path, without that at which the application is mounted."""
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
+
+
+def error_response(
+    scope: Scope, error: ApiError, headers: Mapping[str, str] | None = None
+) -> Response:
     headers = headers or _ERROR_HEADERS.get(error.status)
-    return json_response(error_object(error), error.status, headers)
+    return json_response(error_object(route_path(scope), error), error.status, headers)
 
 
 async def whole_response(exchange: Exchange, completions: Sequence[Completion]) -> Response:
@@ -54,7 +61,8 @@ class EventStream(Response):
         with _cancelled_on_exit(self._completions):
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             try:
-                await self._send_part(send, self._exchange.opening())
+                lengths = [each.prompt_tokens for each in self._completions]
+                await self._send_part(send, self._exchange.opening(lengths))
                 async with asyncio.TaskGroup() as group:
                     indices = range(len(self._completions))
                     tasks = [group.create_task(self._send_events(send, each)) for each in indices]

@@ -12,7 +12,6 @@ from pyllama.chat.options import Chat, ChatOptions
 from pyllama.cli.batch_file import Entry
 from pyllama.cli.batch_run import results_in_order
 from pyllama.protocols import plain
-from pyllama.protocols.endpoints import ENDPOINTS
 from pyllama.protocols.exchange import Service
 from pyllama.protocols.openai_chat import ChatBody
 from pyllama.stores import MemoryStore
@@ -20,7 +19,7 @@ from tests.chatting import user
 from tests.components import require_module
 from tests.server.serving import on_a_thread
 
-CHAT, COMPLETIONS = ENDPOINTS
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HI = {"messages": [user("Hi")], "max_tokens": 5, "seed": 1}
 HELLO = {"prompt": "Hello", "max_tokens": 5, "seed": 1}
 

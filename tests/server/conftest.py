@@ -26,3 +26,13 @@ def reranker_path(tmp_path_factory):
 
     path = tmp_path_factory.mktemp("reranker") / "reranker.gguf"
     return with_head(write_model(path, "encoder", metadata=FRAMED))[0].path
+
+
+@pytest.fixture(scope="session")
+def tides(tmp_path_factory):
+    """`pyllama serve` on the scripted model of tide_model.py."""
+    from tests.server.tide_model import write_tide_model
+    from tests.server.serving import process
+
+    with process("-m", write_tide_model(tmp_path_factory.mktemp("tides") / "tides.gguf")) as server:
+        yield server

@@ -67,3 +67,14 @@ def events(lines):
 
 def metric(server, name):
     return float(re.search(rf"^pyllama_{name} (.*)", server.http.get("/metrics").text, re.M)[1])
+
+
+def named_events(response):
+    """The data of each event, whose name must be its type."""
+    assert response.status_code == 200, response.text
+    found = []
+    for event in response.text.split("\n\n")[:-1]:
+        name, data = event.split("\n")
+        found.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {found[-1]['type']}"
+    return found

@@ -3,12 +3,10 @@
 import pytest
 
 from pyllama import Context, Engine, Model, Sampling, Session
-from pyllama.protocols.openai_chat import ChatBody
-from pyllama.protocols.openai_completions import CompletionBody
 from tests.chatting import REASONING_TEMPLATE, user
 from tests.components import require_module
 from tests.pictures import data_url, picture
-from tests.server.serving import events, on_a_thread, openai
+from tests.server.serving import events, on_a_thread
 
 create_app = require_module("pyllama.server.app").create_app
 
@@ -41,22 +39,6 @@ def alone(model, count=8, **settings):
     with Session(model, 256, n_threads=1) as session:
         session.advance("a")
         return session.complete(count, Sampling(**settings)).result().text
-
-
-@pytest.mark.parametrize(
-    ("body", "theirs", "refused"),
-    [
-        (
-            ChatBody,
-            openai.types.chat.completion_create_params,
-            {"audio", "function_call", "functions", "web_search_options", "moderation"},
-        ),
-        (CompletionBody, openai.types.completion_create_params, set()),
-    ],
-)
-def test_every_field_of_openai_is_taken_or_knowingly_refused(body, theirs, refused):
-    names = theirs.CompletionCreateParamsStreaming.__annotations__.keys()
-    assert names - body.model_fields.keys() - body.IGNORED - {"max_completion_tokens"} == refused
 
 
 def test_choices_differ_and_a_seed_repeats_them(server, tiny):
@@ -119,11 +101,6 @@ def test_harmless_fields_are_accepted(server):
     assert post(server, CHAT, **fields).status_code == 200
 
 
-def test_a_prompt_cache_key_with_no_store_is_accepted_and_the_operator_is_told(server):
-    with pytest.warns(UserWarning, match="no store"):
-        assert post(server, CHAT, prompt_cache_key="k").status_code == 200
-
-
 def test_reasoning_and_template_variables(tiny_with):
     model = tiny_with(metadata={"tokenizer.chat_template": REASONING_TEMPLATE})
     with Engine(model, n_threads=1) as engine, on_a_thread(create_app(engine)) as server:
@@ -158,8 +135,8 @@ def test_a_picture_is_seen_and_a_url_is_not_opened(vision_paths):
         (CHAT, {"messages": [user("a" * 300)]}, "context_length_exceeded"),
         (TEXT, {"prompt": ["a", "a" * 300]}, "context_length_exceeded"),
         ("/v1/embeddings", {"input": "a" * 300}, "context_length_exceeded"),
-        (CHAT, {"functions": [{}]}, "unsupported_parameter"),
-        (CHAT, {"samplers": ["top_k"]}, "unsupported_parameter"),
+        (CHAT, {"maxTokens": 1}, "unsupported_parameter"),
+        (CHAT, {"guided_json": {"const": 1}}, "unsupported_parameter"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
         (CHAT, {"messages": [{"role": "wizard", "content": "a"}]}, "wizard"),
         (CHAT, {"max_completion_tokens": 9}, "differs"),

@@ -1,0 +1,112 @@
+"""What the bodies of the three chat protocols share, beyond the fields of any completion."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, ClassVar, NoReturn
+
+from pydantic import BaseModel, Field
+
+from pyllama._support.unknown_fields import log_ignored, near_miss
+from pyllama.chat.format import prepare, variables_read
+from pyllama.chat.options import Chat
+from pyllama.protocols.completion_fields import CompletionFields
+from pyllama.protocols.exchange import Service
+from pyllama.protocols.json_text import Json
+
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+
+
+class Reasoning(BaseModel):
+    """OpenAI's object, with OpenRouter's `max_tokens` and `enabled`."""
+
+    effort: str | None = None
+    summary: str | None = None
+    max_tokens: int | None = None
+    enabled: bool | None = None
+
+
+class ChatFields(CompletionFields):
+    SYNONYMS: ClassVar[Mapping[str, str]] = {
+        **CompletionFields.SYNONYMS,
+        "template_variables": "chat_template_kwargs",
+        **dict.fromkeys(
+            ["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"],
+            "reasoning_budget",
+        ),
+    }
+
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    reasoning: Reasoning = Reasoning()
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = Field(None, ge=-1, description="-1 is no limit.")
+    drop_oldest: bool = False
+
+    @abc.abstractmethod
+    def chat_arguments(self, service: Service) -> dict[str, Any]:
+        """The arguments of `Chat` that the protocol's own fields stand for."""
+
+    def chat(self, service: Service) -> Chat:
+        arguments = self.chat_arguments(service)
+        variables = self._variables(service, with_tools=bool(arguments["tools"]))
+        budget = self.reasoning_budget
+        budget = self.reasoning.max_tokens if budget is None else budget
+        shared: dict[str, Any] = {
+            "reasoning_effort": self._effort(variables),
+            "reasoning_budget": None if budget == -1 else budget,
+            "template_variables": variables,
+            "drop_oldest": self.drop_oldest,
+        }
+        return Chat(**shared | arguments)
+
+    def count_tokens(self, service: Service) -> int:
+        """The length of the whole prompt, even if it would not fit."""
+        return len(prepare(service.model, self.chat(service)).prompt)
+
+    def _effort(self, variables: Json) -> str | None:
+        """Clients also turn reasoning off through a variable that this template may not have."""
+        unread = [name for name in THINKING_SWITCHES if name not in variables]
+        switches = [self.reasoning.enabled, *map(self.chat_template_kwargs.get, unread)]
+        is_on = next((each for each in switches if isinstance(each, bool)), None)
+        by_switch = None if is_on is None else "medium" if is_on else "none"
+        return self.reasoning_effort or self.reasoning.effort or by_switch
+
+    def _variables(self, service: Service, with_tools: bool) -> Json:
+        """The template's variables, less the hints that are meant for other families' templates.
+
+        Any other variable that the template does not read is refused later, since it may be text.
+        """
+        given = self.chat_template_kwargs
+        read = variables_read(service.model, with_tools) if given else frozenset()
+        kept = {}
+        for name, value in given.items():
+            is_hint = isinstance(value, bool) or name == "reasoning_effort"
+            if name in read or not is_hint or near_miss(name, read):
+                kept[name] = value
+            elif name not in THINKING_SWITCHES:
+                log_ignored("the template variable", name)
+        return kept
+
+
+def function_tool(name: object, tool: Json, parameters: object) -> Json:
+    """A tool in the form that `chat` takes, with the description and strictness of `tool`."""
+    function = {"name": name, "description": tool.get("description"), "parameters": parameters}
+    return {"type": "function", "function": function | {"strict": tool.get("strict") or None}}
+
+
+def function_call(id_: object, name: object, arguments: object) -> Json:
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def picture_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def refuse_kind(where: str, given: object, advice: str) -> NoReturn:
+    """For an item or a block that is malformed, or of a type that no prompt can hold."""
+    kind = given.get("type") if isinstance(given, dict) else None
+    what = f"{given!r:.80}" if kind is None else f"the type {kind!r:.80}"
+    raise ValueError(f"{where} has {what}, which is not supported in that form; {advice}")
