@@ -101,6 +101,7 @@ class NativeModel:
         head = "cls.weight" if self.architecture == "jina-bert-v2" else "cls.output.weight"
         ranks = self.setting("pooling_type") == str(lib.LLAMA_POOLING_TYPE_RANK)
         self.classifies = not vocab_only and (ranks or not self.causal) and file.has_tensor(head)
+        self.has_long_rope = not vocab_only and file.has_tensor("rope_factors_long.weight")
         self.has_position_table = (
             not vocab_only
             and (not self.causal or self.architecture in ("bert", "starcoder"))
