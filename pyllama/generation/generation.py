@@ -21,7 +21,7 @@ from pyllama.core.media.chunks import chunk_around, chunks_in
 from pyllama.core.model.model import Model
 from pyllama.core.sampling.logprobs import Token
 from pyllama.core.sampling.sampler import Sampler, latest_logprobs
-from pyllama.errors import GrammarError, MovedError
+from pyllama.errors import ContextFullError, GrammarError, MovedError
 from pyllama.generation.output import OutputProcessor, TextProcessor
 from pyllama.generation.request import PreparedRequest
 from pyllama.generation.result import FinishReason
@@ -139,6 +139,13 @@ class Generation:
         self._write_due_tokens()
         if stream.output_waiters:
             stream.producer.will_wake(stream.output_waiters)
+
+    def run_out_of_room(self, error: ContextFullError) -> None:
+        """The cache cannot grow. An answer ends where it is, and a prompt fails with the error."""
+        if len(self.tokens) > self.prompt_length:
+            self.finish_reason = "context_full"
+        else:
+            self.error = error
 
     def finish(self) -> None:
         """End the stream with a `Result` or an error. The stream ends even if this method fails.
