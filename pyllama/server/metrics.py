@@ -15,6 +15,7 @@ _GAUGES = {
     "queued": "requests_queued",
     "running": "requests_running",
     "parked": "requests_parked",
+    "cells": "cells",
     "cells_used": "cells_used",
     "parked_bytes": "parked_bytes",
     "tokens_per_second": "tokens_per_second",
