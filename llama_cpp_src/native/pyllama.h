@@ -49,6 +49,7 @@ struct pyllama_model {
 struct pyllama_context {
     struct llama_context * raw;
     int32_t max_length;  // the most tokens that one sequence can have
+    int32_t n_cells;     // the cells that a sequence can draw on
     int32_t n_sequences;
     bool can_generate;
     // These record what raw calls have set, which the context cannot describe in a saved state.
@@ -159,6 +160,10 @@ struct pyllama_context * pyllama_context_new(struct pyllama_model * model,
                                              struct llama_context_params params,
                                              struct pyllama_context_options options);
 void pyllama_context_free(struct pyllama_context * context);
+// Replaces `raw`, which must never have been lent out, by a context of another size. The sequences
+// keep their tokens, and with `keep_cache` their cells, even if it fails.
+void pyllama_context_resize(struct pyllama_context * context, uint32_t n_ctx, bool keep_cache,
+                            size_t compute_bytes);
 void pyllama_context_set_adapters(struct pyllama_context * context,
                                   struct llama_adapter_lora ** adapters, float * scales,
                                   size_t count, bool keep_caches);

@@ -19,9 +19,14 @@ about them after a failure.
 from typing import NamedTuple
 
 from pyllama._support.logs import logger
+from pyllama.core.context.growing import GrowingContext
 from pyllama.core.context.shared_cache import SharedCache
 from pyllama.engine.job import Job, SavedCache
 from pyllama.engine.store_io import StoreIO
+
+# The cache grows rather than evict until it has this many cells, or room for this many sequences
+# like its longest. So a few agents that take turns keep their histories, and small jobs stay small.
+KEPT_CELLS, KEPT_SEQUENCES = 4096, 4
 
 _log = logger.getChild("engine")
 
@@ -37,12 +42,12 @@ class CacheManager:
     def __init__(
         self,
         memory: SharedCache,
-        cells: int,
+        context: GrowingContext,
         sequences: int,
         max_swapped_bytes: int,
         store_io: StoreIO | None = None,
     ) -> None:
-        self.memory, self.cells = memory, cells
+        self.memory, self.context = memory, context
         self.swapped_bytes = 0
         self._max_swapped_bytes, self._store_io = max_swapped_bytes, store_io
         self._empty = list(reversed(range(sequences)))
@@ -53,6 +58,10 @@ class CacheManager:
         # For each sequence, the store key and the fingerprint of the last job that had it.
         self._keys: dict[int, str | None] = {}
         self._fingerprints = [b""] * sequences
+
+    @property
+    def cells(self) -> int:
+        return self.context.cells
 
     def used(self) -> int:
         """The cells in use. A cell that several sequences share counts once."""
@@ -121,6 +130,16 @@ class CacheManager:
         if not preempted:
             self._detach(job)
             self.drop_saved(job)
+
+    def grow_or_evict(self, cells: int) -> bool:
+        """Take one step towards room for this many cells. Return False if there is none to take.
+
+        Growing spares the idle sequences, but they alone must not make the cache ever larger.
+        """
+        longest = max(self.memory.all_cached())
+        if cells <= max(KEPT_CELLS, KEPT_SEQUENCES * longest) and self.context.try_reserve(cells):
+            return True
+        return self.evict() or self.context.try_reserve(cells)
 
     def evict(self) -> bool:
         """Empty the least recently used idle sequence. Return False if none is idle."""

@@ -16,9 +16,8 @@ from pyllama._support.threads import Workers
 from pyllama.chat.options import Chat, ChatOptions, Messages
 from pyllama.core.context.native import check_micro_batch
 from pyllama.core.context.shared_cache import SharedCache, SharedContext
-from pyllama.core.context.trained_length import trained_length
 from pyllama.core.model.adapter import Adapters, AdapterSet
-from pyllama.core.model.model import Model, native_model
+from pyllama.core.model.model import Model
 from pyllama.core.params import ComputeParams, with_checkpoints
 from pyllama.core.sampling.sampling import Sampling
 from pyllama.core.system import release_threads
@@ -29,10 +28,11 @@ from pyllama.engine.runner import Runner
 from pyllama.engine.scheduler import Scheduler
 from pyllama.engine.stats import EngineStats
 from pyllama.engine.store_io import StoreIO, store_key
-from pyllama.errors import ClosedError, ContextFullError, OverloadedError
+from pyllama.errors import ClosedError, OverloadedError
 from pyllama.generation.completion import Completion
+from pyllama.generation.fitting import prepare_to_fit
 from pyllama.generation.generation import Generation
-from pyllama.generation.request import PreparedRequest, Request, prepare
+from pyllama.generation.request import PreparedRequest, Request
 from pyllama.generation.speculation.speculator import Speculate, Speculator
 from pyllama.ownership import Unique
 from pyllama.stores import Store
@@ -49,6 +49,7 @@ class Engine(Unique):
     """Serves requests from any threads and event loops, decoding them together in one context.
 
     `n_ctx` is the budget of tokens that all sequences share, and `max_sequences` run at once.
+    With no `n_ctx`, the cache grows as requests need it.
     """
 
     def __init__(
@@ -76,24 +77,29 @@ class Engine(Unique):
             raise TypeError(f"an Engine chooses {fixed[0]} itself; set max_sequences and n_ctx")
 
         params = with_checkpoints(context_params)
-        params.update(kv_unified=True, swa_full=layout.swa_full)
-        with SharedContext(model, n_ctx, layout.sequences, n_threads, **params) as context:
+        params.update(
+            n_seq_max=layout.sequences,
+            n_threads=n_threads,
+            kv_unified=True,
+            swa_full=layout.swa_full,
+        )
+        with SharedContext(model, n_ctx, layout.max_running, params) as context:
             if not context.can_generate:
                 raise ValueError(
                     "an Engine needs a model that generates text with no encoder; use a Session "
                     "for T5, and a Context with embeddings=True to embed or rank"
                 )
-            self._n_ctx = min(n_ctx or context.n_ctx, context.n_ctx)
-            trained = trained_length(native_model(model), params)
-            self._max_length = min(self._n_ctx, context.max_length, trained or self._n_ctx)
-            self._speculator.attach(context, layout.max_running, params | {"n_threads": n_threads})
+            self._capacity = capacity = context.capacity
+            # `n_ctx` is for all requests together, so it does not ask for longer ones.
+            capacity.max_length = min(capacity.max_length, capacity.trained_length or sys.maxsize)
+            self._speculator.attach(context, layout.max_running, params)
             self._model = context.model
             self._adapters = AdapterSet(self._model, context.adapters)
             self._n_ubatch = context.n_ubatch
             self._store_io = None if store is None else StoreIO(store)
             cache = CacheManager(
                 SharedCache(context),
-                self._n_ctx,
+                context,
                 layout.sequences,
                 max_parked_bytes,
                 self._store_io,
@@ -112,12 +118,13 @@ class Engine(Unique):
 
     @property
     def n_ctx(self) -> int:
-        return self._n_ctx
+        """The most tokens of all requests together. `stats().cells` is what is allocated."""
+        return self._capacity.max_cells
 
     @property
     def max_length(self) -> int:
         """The most tokens of one request, with its answer: `n_ctx`, up to the trained length."""
-        return self._max_length
+        return self._capacity.max_length
 
     @property
     def fault(self) -> BaseException | None:
@@ -183,15 +190,11 @@ class Engine(Unique):
         submitted = time.monotonic()
         self._check_capacity()  # so that an overloaded engine spends no time on tokenizing
         try:
-            prepared = prepare(request, self._model, self._max_length)
+            prepared = prepare_to_fit(request, self._model, self._capacity)
             return self._enqueue(self._make_job(prepared, submitted))
         except ClosedError:
             self._check_open()  # so that the error names the engine, not its handle on the model
             raise
-        except ContextFullError as error:
-            if self._max_length == self._n_ctx:
-                raise
-            raise _past_trained_length(error) from None
 
     def _make_job(self, prepared: PreparedRequest, submitted: float) -> Job:
         runner, request, key = self._runner, prepared.request, None
@@ -203,7 +206,7 @@ class Engine(Unique):
         elif request.conversation is not None:
             warn_no_effect("conversation", "on an Engine with no store")
         generation = Generation(
-            self._model, prepared, self._max_length, runner.producer, self._speculator, runner.abort
+            self._model, prepared, self.max_length, runner.producer, self._speculator, runner.abort
         )
         check_micro_batch(generation.media, self._n_ubatch)
         return Job(generation, adapters, key, submitted)
@@ -236,6 +239,7 @@ class Engine(Unique):
             queued=max(len(runner.unfinished) - running - parked, 0),
             running=running,
             parked=parked,
+            cells=self._capacity.cells,
             parked_bytes=scheduler.cache.swapped_bytes,
             times_parked=scheduler.total_preemptions,
             drafted_tokens=self._speculator.counts.drafted,
@@ -301,12 +305,3 @@ def has_store(engine: Engine) -> bool:
 def start_request(engine: Engine, request: Request) -> Completion:
     """What `submit` and `chat` do, for the protocols, which make their own `Request`."""
     return engine._start(request)  # noqa: SLF001
-
-
-def _past_trained_length(error: ContextFullError) -> ContextFullError:
-    """The same error for a limit that the model sets, where a larger `n_ctx` would not help."""
-    return ContextFullError(
-        f"{error.problem}, which is the length that the model was trained on",
-        [*error.remedies, "use a model with a longer context"],
-        [name for name in error.arguments if name != "n_ctx"],
-    )

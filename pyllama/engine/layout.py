@@ -29,7 +29,9 @@ def choose_layout(model: Model, n_ctx: int | None, max_sequences: int | None) ->
     In most models a sequence takes no memory but that of its tokens. A recurrent model reserves a
     state for each sequence, and a sliding-window model a window, so these get fewer.
     """
-    cells, window = context_size(n_ctx, model.n_ctx_train), model.sliding_window
+    # A cache that grows is laid out for one sequence of the trained length.
+    cells = context_size(0 if n_ctx is None else n_ctx, model.n_ctx_train)
+    window = model.sliding_window
     affordable = MAX_SEQUENCES
     if model.is_recurrent:
         affordable = FEWEST_DEFAULT_SEQUENCES
@@ -40,4 +42,5 @@ def choose_layout(model: Model, n_ctx: int | None, max_sequences: int | None) ->
         max_sequences = min(affordable, DEFAULT_SEQUENCES)
     max_running = integer("max_sequences", max_sequences, 1, MAX_SEQUENCES)
     sequences = max(min(2 * max_running, affordable, MAX_SEQUENCES), max_running)
-    return Layout(max_running, sequences, swa_full=not 0 < window * sequences < cells)
+    small_windows = window > 0 and (n_ctx is None or window * sequences < cells)
+    return Layout(max_running, sequences, swa_full=not small_windows)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from pyllama._support.prefix import common_prefix
+from pyllama.core.context.capacity import Capacity
 from pyllama.core.context.state import State
 from pyllama.core.model.fingerprint import Fingerprint
 from pyllama.engine.job import Job, JobState, SavedCache
@@ -24,13 +25,13 @@ class Lookups:
         post: Callable[[Callable[[], None]], object],
         done: Callable[[Job], object],
         timeout: float,
-        cells: int,
+        capacity: Capacity,
     ) -> None:
         self.hits = self.misses = 0
         self.next_deadline: float | None = None
         """When `update` must be called next, even if the engine is otherwise idle."""
         self._store_io, self._post, self._done = store_io, post, done
-        self._timeout, self._cells = timeout, cells
+        self._timeout, self._capacity = timeout, capacity
         self._looked_up: set[Job] = set()  # a job's conversation is read once at most
         self._reading: set[Job] = set()  # those whose reads have not returned
         self._timed_out: set[Job] = set()  # those of `_reading` that have stopped waiting
@@ -46,8 +47,8 @@ class Lookups:
         """
         tokens, deadlines = 0, []
         for job in upcoming:
-            if tokens > 2 * self._cells:  # or a long queue would fill memory with stored states
-                break
+            if tokens > 2 * self._capacity.cells:
+                break  # or a long queue would fill memory with stored states
             tokens += len(job.tokens)
             if job.key is None or job.state is JobState.PREEMPTED:
                 continue
@@ -95,7 +96,7 @@ class Lookups:
             return
         stored = state.tokens if state else []
         reusable = min(common_prefix(stored, job.tokens), job.generation.reusable)
-        if state and reusable and len(stored) <= self._cells:
+        if state and reusable and len(stored) <= self._capacity.max_cells:
             job.saved = SavedCache(state, len(stored), reusable, swapped_out=False)
             self.hits += 1
             self._end_wait(job)

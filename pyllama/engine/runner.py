@@ -34,6 +34,7 @@ from pyllama.engine.pacing import Pacer
 from pyllama.engine.scheduler import Scheduled, Scheduler
 from pyllama.engine.stats import Counters
 from pyllama.engine.store_io import StoreIO
+from pyllama.errors import ContextFullError
 from pyllama.generation.stream import Producer
 
 # Requests often come in a burst. So an engine that wakes from idle pauses before its first step,
@@ -69,7 +70,7 @@ class Runner:
         self._store_io = store_io
         self._encoder = PictureEncoder(model, self.inbox.put, self._finish)
         self.lookups = store_io and Lookups(
-            store_io, self.inbox.put, self._encoder.add, store_timeout, self._cache.cells
+            store_io, self.inbox.put, self._encoder.add, store_timeout, context.capacity
         )
         self._pacer = Pacer(context.n_ubatch)
         self._pause = LONGEST_PAUSE
@@ -168,7 +169,14 @@ class Runner:
         streams = sum(job.streaming_since is not None for job in scheduler.running)
         jobs = len(scheduler.running) + len(scheduler.waiting)
         budget = self._pacer.budget(streams, jobs, scheduler.backlog())
-        if batch := scheduler.schedule(started, budget):
+        try:
+            batch = scheduler.schedule(started, budget)
+        except ContextFullError as error:
+            [job] = scheduler.running
+            job.generation.run_out_of_room(error.with_traceback(None))
+            self._finish(job)
+            return True
+        if batch:
             self._run_batch(batch, started)
         return bool(batch or scheduler.running)
 

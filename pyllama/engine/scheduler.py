@@ -15,8 +15,12 @@ prefill budget of 8 tokens, the next three batches are:
 A job is preempted for one of two reasons. If the answers outgrow the cache, the youngest job goes
 to the front of the waiting queue. If a stream has used up its time slice and a waiting job does
 not fit, that stream goes to the back.
+
+Where the cache can grow and memory is plentiful, it grows instead. A job that runs alone may take
+nearly all the memory. If even that is too little, `schedule` raises `ContextFullError` for it.
 """
 
+import contextlib
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import islice
@@ -25,6 +29,7 @@ from typing import NamedTuple
 from pyllama.core.media.chunks import chunk_around
 from pyllama.engine.cache import CacheManager, Prefix
 from pyllama.engine.job import Job, JobState
+from pyllama.errors import ContextFullError
 
 # The CPU attends to a prompt in tiles of this many tokens, and to a part of a tile far more slowly.
 TILE = 64
@@ -195,9 +200,11 @@ class Scheduler:
         if job.saved and not prefix.length:  # it is restored whole, and only then cut back
             needed = max(needed, job.saved.length)
         while True:
+            if not self.running:
+                return True  # waiting would gain it nothing
             if len(self.running) < self.max_running:
                 promised = self._total_pending() + sum(map(_headroom, self.running))
-                if cache.used_by_running(prefix) + promised + needed <= cache.cells:
+                if cache.context.try_reserve(cache.used_by_running(prefix) + promised + needed):
                     return True
             if not (overdue := self._most_overdue(now)):
                 return False
@@ -211,17 +218,23 @@ class Scheduler:
         job.move_to(JobState.ADMITTED)
         job.streaming_since = None
         if to_restore:
-            # This preempts no one: `_preempt_until_fits` has found that evicting is enough.
-            self._free_cells(extra=max(to_restore.length - len(job.tokens), 0))
-            self.cache.restore(job)
+            # A stored conversation may be too long for the memory, and the job's prompt not.
+            with contextlib.suppress(ContextFullError):
+                self._free_cells(extra=max(to_restore.length - len(job.tokens), 0))
+                if job.state is JobState.ADMITTED:
+                    self.cache.restore(job)
         self.cache.drop_saved(job)
         self._free_cells()
 
     def _free_cells(self, extra: int = 0) -> None:
-        """Evict, or else preempt, until all pending tokens and `extra` more fit in the cache."""
+        """Grow, evict or else preempt, until all pending tokens and `extra` more fit."""
         cache = self.cache
-        while cache.used() + extra + self._total_pending() > cache.cells:
-            if not cache.evict():
+        while (cells := cache.used() + extra + self._total_pending()) > cache.cells:
+            if cache.grow_or_evict(cells):
+                continue
+            if len(self.running) == 1:
+                cache.context.reserve(cells)
+            else:
                 self._preempt(youngest := self.running[-1])
                 self.waiting.move_to_end(youngest, last=False)
 

@@ -18,7 +18,7 @@ class EngineStats:
     parked: int
     """Requests that have started, were preempted, and wait to go on."""
     cells_used: int
-    """How much of `n_ctx` is in use, including by finished requests that are still cached."""
+    """How many of `cells` are in use, including by finished requests that are still cached."""
     parked_bytes: int
     """The memory that holds the caches of parked requests, outside the context."""
     finished: int
@@ -45,6 +45,8 @@ class EngineStats:
     """Guesses that `speculate` sent to the model to be checked."""
     accepted_tokens: int = 0
     """Those of `drafted_tokens` that were right."""
+    cells: int = 0
+    """The tokens that the cache has room for now. It grows up to `n_ctx`."""
 
 
 class Counters:

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from pyllama._support.checks import Logits, Prompt, integer
+from pyllama._support.checks import Logits, Prompt, instance, integer
 from pyllama._support.prefix import common_prefix
 from pyllama.core.context.abort import Abort
 from pyllama.core.context.batch import Batch
-from pyllama.core.context.context import Context
+from pyllama.core.context.growing import GrowingContext
 from pyllama.core.context.state import State
 from pyllama.core.context.step import Drawn
 from pyllama.core.media.chunks import chunk_around, chunks_in, refuse_cut
@@ -51,7 +51,7 @@ class Sequence(ThreadBound):
     ) -> None:
         super().__init__()
         self.__ownership__.name = "Session"  # for error messages, as users never see this class
-        self._context = self.adopt(Context(model, n_ctx, **with_checkpoints(params)))
+        self._context = self.adopt(GrowingContext(model, n_ctx, 1, with_checkpoints(params)))
         try:
             if not self._can_generate(params):
                 raise ValueError(
@@ -62,9 +62,8 @@ class Sequence(ThreadBound):
             self._context.close()
             raise
         self.model = self._context.model
-        # The context's size is rounded up, which must not take a session past the trained length.
-        max_length = self._context.max_length
-        self.n_ctx = min(n_ctx or self.model.n_ctx_train or max_length, max_length)
+        self.capacity = self._context.capacity
+        self.n_ctx = self.capacity.max_length
         self._current = Current([])
 
     def _can_generate(self, params: Mapping[str, Any]) -> bool:
@@ -84,12 +83,12 @@ class Sequence(ThreadBound):
         tokens = self._current.tokens
         more = self.model.prompt_tokens(prompt, first=not tokens, limit=self.n_ctx)
         if len(tokens) + len(more) > self.n_ctx:
-            raise ContextFullError(
+            problem = (
                 f"the session's {len(tokens)} tokens and {len(more)} more make "
-                f"{len(tokens) + len(more)}, and n_ctx is {self.n_ctx}",
-                ["truncate or remove some"],
-                ["n_ctx"],
+                f"{len(tokens) + len(more)}, and n_ctx is {self.n_ctx}"
             )
+            error = ContextFullError(problem, ["truncate or remove some"], ["n_ctx"])
+            raise self.capacity.explain(error)
         if more:
             self._set_tokens(tokens + more, abort)
 
@@ -135,14 +134,15 @@ class Sequence(ThreadBound):
         return self._context.memory.save(0, self._current.logits)
 
     def restore(self, state: State, abort: Abort | None = None) -> None:
-        if isinstance(state, State) and len(state.tokens) > self.n_ctx:
+        tokens = instance("state", state, State).tokens
+        if len(tokens) > self.n_ctx:
             raise ContextFullError(
-                f"the state has {len(state.tokens)} tokens, and n_ctx is {self.n_ctx}",
+                f"the state has {len(tokens)} tokens, and n_ctx is {self.n_ctx}",
                 ["restore it into a larger session"],
             )
+        self._context.reserve(len(tokens))
         memory = self._context.memory
         memory.restore(state, 0)
-        tokens = state.tokens
         if memory.cached(0) == len(tokens):
             self._current = Current(tokens, state.logits)
         else:  # it was saved by another llama.cpp, or with another cache layout
@@ -176,6 +176,7 @@ class Sequence(ThreadBound):
         for each in continuations:
             logprobs = [float(next_logprobs[token]) for token in each[:1]]
             if len(each) > 1:
+                self._context.reserve(len(prompt) + len(each) - 1)
                 cached = self._trim(prompt, len(prompt))
                 if cached < len(prompt):
                     # A recurrent model could not go back to the prompt's end. Asking for logits
@@ -193,6 +194,7 @@ class Sequence(ThreadBound):
     def generate(self, generation: Generation, abort: Abort) -> None:
         """Run a completion that was made from the present tokens, until it ends or is aborted."""
         tokens, logits = generation.tokens, self._current.logits
+        self._context.reserve(len(tokens))
         self._current = Current(tokens)  # the very list that the generation appends to
         if logits is None or generation.scorer.unscored:
             generation.cached_tokens = cached = self._trim(tokens, generation.reusable)
@@ -208,7 +210,12 @@ class Sequence(ThreadBound):
         cached = self._trim(tokens, len(tokens) - 1)
         while not generation.ended:
             generation.stream.producer.wake()
-            feed = generation.feed(0, cached, self.n_ctx, MAX_DRAFT)
+            try:
+                self._context.reserve(len(tokens))
+            except ContextFullError as error:
+                return generation.run_out_of_room(error)
+            # The last token that a step samples is not decoded, so it needs no cell.
+            feed = generation.feed(0, cached, self._context.cells - len(tokens) + 1, MAX_DRAFT)
             [drawn] = self._context.generate([feed], abort)
             cached = len(tokens) + len(drawn.tokens) - 1  # a step decodes all but its last token
             generation.take(drawn)
@@ -224,6 +231,7 @@ class Sequence(ThreadBound):
 
     def _set_tokens(self, tokens: list[int], abort: Abort | None) -> None:
         """Decode what the context lacks of the tokens, and only then make them the session's."""
+        self._context.reserve(len(tokens))
         cached = self._trim(tokens, max(len(tokens) - 1, 0))  # the last is decoded for its logits
         logits = None
         if tokens:

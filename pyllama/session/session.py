@@ -21,8 +21,9 @@ from pyllama.core.sampling.sampling import Sampling
 from pyllama.core.system import release_threads
 from pyllama.errors import AbortedError, BusyError, ClosedError
 from pyllama.generation.completion import Completion
+from pyllama.generation.fitting import prepare_to_fit
 from pyllama.generation.generation import Generation
-from pyllama.generation.request import PreparedRequest, Request, prepare
+from pyllama.generation.request import PreparedRequest, Request
 from pyllama.generation.speculation.speculator import Speculate, Speculator
 from pyllama.generation.stream import Producer, Stream
 from pyllama.ownership import Mutex, Unique
@@ -71,7 +72,7 @@ class Session(Unique):
 
     @property
     def n_ctx(self) -> int:
-        """The most tokens it holds."""
+        """The most tokens it holds. Unless that was given, its cache grows as they come."""
         return self._n_ctx
 
     @property
@@ -192,7 +193,7 @@ class Session(Unique):
         request = Request(Chat(messages, **options), max_tokens, sampling, stop)
 
         def start(sequence: Sequence) -> Completion:
-            return self._start(sequence, prepare(request, sequence.model, self._n_ctx))
+            return self._start(sequence, prepare_to_fit(request, sequence.model, sequence.capacity))
 
         return self._call(start)
 

@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -197,10 +198,13 @@ def test_a_stuck_store_delays_neither_unnamed_nor_resident_conversations(tiny):
         assert all(each.result(PATIENCE).tokens for each in waiting)
 
 
+SMALL_CACHE = SimpleNamespace(cells=100, max_cells=100)
+
+
 def test_a_queue_waits_for_a_failing_store_once_and_not_once_each():
     answers = queue.SimpleQueue()
     failing = store_io.StoreIO(FakeStore(_fail))
-    lookups = Lookups(failing, answers.put, lambda job: None, timeout=5, cells=100)
+    lookups = Lookups(failing, answers.put, lambda job: None, 5, SMALL_CACHE)
     first, second = (make_job([1, 2], 9, "key") for _ in range(2))
     lookups.update([first], set(), now=0)
     answers.get(timeout=PATIENCE)()
@@ -210,7 +214,7 @@ def test_a_queue_waits_for_a_failing_store_once_and_not_once_each():
 
 def test_a_conversation_that_is_evicted_while_its_job_waits_is_read_once():
     answers, done = queue.SimpleQueue(), []
-    lookups = Lookups(store_io.StoreIO(FakeStore()), answers.put, done.append, timeout=5, cells=100)
+    lookups = Lookups(store_io.StoreIO(FakeStore()), answers.put, done.append, 5, SMALL_CACHE)
     job = make_job([1, 2], 9, "key")
     lookups.update([job], {"key"}, now=0)
     assert job.state is JobState.WAITING

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pyllama import ContextFullError
 from pyllama._support.prefix import common_prefix
 from pyllama.engine.cache import CacheManager
 from pyllama.engine.job import JobState
@@ -16,17 +17,34 @@ from tests.engine.jobs import make_job
 RUNNING_STATES = {JobState.ADMITTED, JobState.RUNNING}
 
 
+class SimulatedContext:
+    """Grows by what is asked for: to `plenty` cells if it is only tried, and else to `most`."""
+
+    def __init__(self, cells, plenty, most):
+        self.cells, self.plenty, self.most = cells, plenty, most
+
+    def try_reserve(self, cells):
+        if cells <= self.plenty:
+            self.reserve(cells)
+        return cells <= self.cells
+
+    def reserve(self, cells):
+        if cells > self.most:
+            raise ContextFullError
+        self.cells = max(self.cells, cells)
+
+
 class SimulatedCache:
     """Answers as a context's memory does, and refuses to hold more than its cells."""
 
-    def __init__(self, capacity, sequences, recurrent):
-        self.capacity, self.recurrent = capacity, recurrent
+    def __init__(self, context, sequences, recurrent):
+        self.context, self.recurrent = context, recurrent
         self.sequences = [[] for _ in range(sequences)]  # each a list of (token, cell)
         self._new_cell = itertools.count()
 
     def put(self, seq, tokens):
         self.sequences[seq] += [(token, next(self._new_cell)) for token in tokens]
-        assert self.cells(range(len(self.sequences))) <= self.capacity
+        assert self.cells(range(len(self.sequences))) <= self.context.cells
 
     def tokens(self, seq):
         return [token for token, _ in self.sequences[seq]]
@@ -69,15 +87,20 @@ class SimulatedCache:
 class Simulation:
     """Does what the engine's thread does, and checks the budgets at every step."""
 
-    def __init__(self, cells, max_running, spare=0, chunk=8, recurrent=False, saves=True, burst=1):
-        self.memory = SimulatedCache(cells, max_running + spare, recurrent)
-        self.cache = CacheManager(self.memory, cells, max_running + spare, 10**6 * saves)
+    def __init__(
+        self, cells, max_running, spare=0, chunk=8, recurrent=False, saves=True, burst=1, grows=None
+    ):
+        """`grows` has the shares of `cells` that the cache starts with and that are plentiful."""
+        first, plenty = (int(cells * share) for share in grows or (1, 1))
+        self.context = SimulatedContext(first, plenty, cells)
+        self.memory = SimulatedCache(self.context, max_running + spare, recurrent)
+        self.cache = CacheManager(self.memory, self.context, max_running + spare, 10**6 * saves)
         self.scheduler = Scheduler(self.cache, max_running)
         self.chunk, self.burst = chunk, burst
         self.finished, self.now, self.decoded = [], 0.0, 0
 
     def submit(self, prompt, count, fingerprint=b""):
-        max_length = min(len(prompt) + count, self.cache.cells)
+        max_length = min(len(prompt) + count, self.context.most)
         job = make_job(prompt, max_length, fingerprint=fingerprint)
         self.scheduler.add(job)
         return job
@@ -142,6 +165,7 @@ SIMULATIONS = st.builds(
     recurrent=st.booleans(),
     saves=st.booleans(),
     burst=st.integers(1, 20),
+    grows=st.sampled_from([None, (0.1, 0.5), (0.1, 1), (0.3, 0.3)]),
 )
 
 
@@ -171,7 +195,7 @@ def test_budgets_hold_and_every_request_ends(simulation, events):
 def test_no_one_starves_in_an_endless_flood(simulation, flood):
     for prompt in flood:
         simulation.submit(prompt, 5)
-    large = simulation.submit([2] * (simulation.cache.cells - 10), 10)
+    large = simulation.submit([2] * (simulation.context.most - 10), 10)
     for prompt in itertools.islice(itertools.cycle(flood), 2000):
         if large in simulation.finished:
             return

@@ -17,13 +17,13 @@ from pyllama.session import sequence
     ],
 )
 def test_a_copy_of_a_copy_is_made_as_the_original_was(tiny, monkeypatch, settings):
-    made, context = [], sequence.Context
+    made, context = [], sequence.GrowingContext
 
-    def recorded(model, n_ctx, **params):
+    def recorded(model, n_ctx, max_running, params):
         made.append({"n_ctx": n_ctx, "adapters": {}, **params})
-        return context(model, n_ctx, **params)
+        return context(model, n_ctx, max_running, params)
 
-    monkeypatch.setattr(sequence, "Context", recorded)
+    monkeypatch.setattr(sequence, "GrowingContext", recorded)
     session = Session(tiny, n_threads=1, **settings)
     session.advance([5] * session.n_ctx)
     clone = session.deep_copy().deep_copy()

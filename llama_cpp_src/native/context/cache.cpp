@@ -15,10 +15,19 @@ Cache::Cache(llama_context * context, const llama_context_params & params,
                 llama_model_is_hybrid(llama_get_model(context))),
       unified(params.kv_unified),
       sequences(llama_n_seq_max(context)),
-      checkpoints(context, sequences, media, recurrent || window > 0 ? max_checkpoint_bytes : 0,
-                  on_gpu),
-      small_window(window > 0 && unified && !params.swa_full &&
-                   window * sequences.size() + llama_n_ubatch(context) < llama_n_ctx(context)) {}
+      checkpoints(this->context, sequences, media,
+                  recurrent || window > 0 ? max_checkpoint_bytes : 0, on_gpu),
+      swa_full(params.swa_full) {}
+
+void Cache::follow(llama_context * next) {
+    context = next;
+    memory = next ? llama_get_memory(next) : nullptr;
+}
+
+bool Cache::small_window() const {
+    return window > 0 && unified && !swa_full &&
+           window * sequences.size() + llama_n_ubatch(context) < llama_n_ctx(context);
+}
 
 Sequence & Cache::sequence(int32_t seq) {
     if (seq < 0 || size_t(seq) >= sequences.size()) {
@@ -66,7 +75,7 @@ bool Cache::rewind_to_checkpoint(int32_t seq, int32_t length) {
     const int32_t loaded = checkpoints.load(seq, length);
     if (loaded == 0) return false;
     // Where the windowed layers are full-size, loading has given the window cells of its own.
-    if (window > 0 && !small_window) held.share_at_most(std::max(loaded - window, 0));
+    if (window > 0 && !small_window()) held.share_at_most(std::max(loaded - window, 0));
     // The checkpoint did not cover the layers with full attention, which are cut in the usual way.
     return llama_memory_seq_rm(memory, seq, media.position(held.tokens, loaded), -1) &&
            length_in_memory(seq) == loaded;
@@ -99,11 +108,21 @@ void Cache::copy(int32_t source, int32_t target, int32_t length) {
         set_cached(target, length_in_memory(target));
     }
     truncate(target, length);
-    // llama.cpp never reuses a cell that two sequences have, even after it has left both windows,
-    // so shared cells would fill small windowed layers. Reloading gives the target its own.
-    if (small_window && source != target && sequences[target].cached > 0 &&
-        !load_partial_state(context, target, partial_state(context, target))) {
-        rewind(target, 0);
+    if (source != target) unshare_window(target);
+}
+
+// llama.cpp never reuses a cell that two sequences have, even after it has left both windows, so
+// shared cells would fill small windowed layers. Reloading gives the sequence its own.
+void Cache::unshare_window(int32_t seq) {
+    if (sequences[seq].cached > 0 && small_window() &&
+        !load_partial_state(context, seq, partial_state(context, seq))) {
+        rewind(seq, 0);
+    }
+}
+
+void Cache::unshare_windows() {
+    for (size_t seq = 0; seq < sequences.size(); seq++) {
+        if (!sequences[seq].shared.empty()) unshare_window(seq);
     }
 }
 

@@ -24,6 +24,10 @@ public:
     Cache(llama_context * context, const llama_context_params & params, size_t max_checkpoint_bytes,
           bool on_gpu);
     Cache(const Cache &) = delete;
+    // Moves to another llama_context, or to none. The caller then loads the cells, or calls `clear`.
+    void follow(llama_context * next);
+    // For cells that were loaded into a larger cache, whose windowed layers may not have grown.
+    void unshare_windows();
 
     Sequence & sequence(int32_t seq);
     // How many of the sequence's tokens the next decode will find in the cache.
@@ -47,11 +51,11 @@ public:
     // Records that other sequences may have all the cells that this one has now.
     void mark_shared(int32_t seq);
 
-    llama_context * const context;
-    const llama_memory_t memory;  // null if the model only encodes
-    const int32_t window;         // the length of sliding-window attention, or 0
-    const bool recurrent;         // a hybrid model counts too
-    const bool unified;           // all sequences take their cells from one pool
+    llama_context * context;
+    llama_memory_t memory;  // null if the model only encodes
+    const int32_t window;   // the length of sliding-window attention, or 0
+    const bool recurrent;   // a hybrid model counts too
+    const bool unified;     // all sequences take their cells from one pool
     std::vector<Sequence> sequences;
     MediaTable media;
     Checkpoints checkpoints;
@@ -62,9 +66,11 @@ public:
 private:
     void set_cached(int32_t seq, int32_t count);
     bool rewind_to_checkpoint(int32_t seq, int32_t length);
-
     // Whether the windowed layers have room for little more than each sequence's window.
-    const bool small_window;
+    bool small_window() const;
+    void unshare_window(int32_t seq);
+
+    const bool swa_full;
     int64_t next_block = 0;
 };
 

@@ -40,7 +40,7 @@ bool load_partial_state(llama_context * context, int32_t seq, const std::vector<
            llama_state_seq_set_data_ext(context, state.data(), state.size(), seq, PARTIAL);
 }
 
-Checkpoints::Checkpoints(llama_context * context, const std::vector<Sequence> & sequences,
+Checkpoints::Checkpoints(llama_context * const & context, const std::vector<Sequence> & sequences,
                          const MediaTable & media, size_t max_bytes, bool on_gpu)
     : context(context), sequences(sequences), media(media), max_bytes(max_bytes),
       period(on_gpu ? GPU_PERIOD : CPU_PERIOD), by_sequence(sequences.size()) {}

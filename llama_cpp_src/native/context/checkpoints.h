@@ -37,7 +37,7 @@ public:
     };
 
     // With a `max_bytes` of 0, no checkpoint is ever taken.
-    Checkpoints(llama_context * context, const std::vector<Sequence> & sequences,
+    Checkpoints(llama_context * const & context, const std::vector<Sequence> & sequences,
                 const MediaTable & media, size_t max_bytes, bool on_gpu);
 
     // Adds to `planned` the checkpoints to take inside a run, which starts at `first_entry`.
@@ -73,7 +73,7 @@ private:
     void keep(int32_t seq, int32_t length, Kind kind, std::vector<uint8_t> state);
     size_t total_bytes() const;
 
-    llama_context * const context;
+    llama_context * const & context;  // the Cache's, which a resize replaces
     const std::vector<Sequence> & sequences;
     const MediaTable & media;
     const size_t max_bytes;

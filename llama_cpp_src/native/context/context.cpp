@@ -19,18 +19,18 @@ constexpr size_t SHORT_BATCH = 8;
 // A Python function through which `pyllama.testing` stops a thread inside the graph, or null.
 std::atomic<PyObject *> breakpoint{nullptr};
 
-llama_context * create(const Model & model, const llama_context_params & params) {
-    std::lock_guard hold(adapter_list_lock());
-    if (llama_context * context = llama_init_from_model(model.raw, params)) return context;
-    throw PythonError("NativeError", "cannot create a context with these settings",
-                      Call::current()->logged_errors());
-}
-
 PythonError aborted() {
     return PythonError("AbortedError", "aborted; the context is as before the call");
 }
 
 }  // namespace
+
+llama_context * Context::create(const Model & model, const llama_context_params & params) {
+    std::lock_guard hold(adapter_list_lock());
+    if (llama_context * context = llama_init_from_model(model.raw, params)) return context;
+    throw PythonError("NativeError", "cannot create a context with these settings",
+                      Call::current()->logged_errors());
+}
 
 Context::Context(const Model & model, llama_context_params params,
                  const pyllama_context_options & options)
@@ -40,16 +40,15 @@ Context::Context(const Model & model, llama_context_params params,
       cache(owned.get(), params, options.max_checkpoint_bytes, model.on_gpu),
       logits(cache, model.n_vocab),
       loans(*this, cache, logits, params.embeddings),
-      native_batch(owned.get()),
-      threads(owned.get(), options.adaptive_threads && !model.on_gpu),
+      params(params),
+      threads(cache.context, options.adaptive_threads && !model.on_gpu),
       reserved(options.compute_bytes),
-      n_batch(llama_n_batch(owned.get())),
       n_ubatch(llama_n_ubatch(owned.get())),
+      longest(options.longest),
       for_embeddings(params.embeddings),
       has_encoder(llama_model_has_encoder(model.raw)),
       embeds_in_parts(options.pools_last_token),
       takes_gpu_lock(options.serialize && model.on_gpu) {
-    raw = owned.get();
     n_sequences = cache.sequences.size();
     can_generate = cache.memory && !for_embeddings && !has_encoder;
     // Reading past the end of a table of positions aborts inside the graph. BERT and StarCoder have
@@ -63,8 +62,16 @@ Context::Context(const Model & model, llama_context_params params,
                      llama_memory_can_shift(cache.memory) &&
                      (params.type_k == GGML_TYPE_F16 || params.type_k == GGML_TYPE_F32);
     max_position = position_table ? model.trained_length : MAX_POSITION;
-    max_length = std::min<int64_t>(max_position, llama_n_ctx_seq(raw));
-    if (options.longest > 0) max_length = std::min(max_length, options.longest);
+    follow_context();
+}
+
+// Ties everything to the llama_context that has just been made.
+void Context::follow_context() {
+    cache.follow(raw = owned.get());
+    native_batch.emplace(raw);
+    n_cells = llama_n_ctx_seq(raw);
+    max_length = std::min(max_position, n_cells);
+    if (longest > 0) max_length = std::min(max_length, longest);
     if (for_embeddings && !embeds_in_parts) max_length = std::min<int64_t>(max_length, n_ubatch);
     llama_set_abort_callback(raw, between_operations, this);
 }
@@ -117,7 +124,7 @@ void Context::compute(const Entry * first, size_t count, bool encode, bool inter
         set_causal(!first->media || !first->media->non_causal);
         planning_thread = std::this_thread::get_id();
         if (will_replan) planning.lock();
-        status = native_batch.process(first, count, encode);
+        status = native_batch->process(first, count, encode);
         threads.after_compute();
         if (takes_gpu_lock) llama_synchronize(raw);  // the GPU must be done before the lock is free
     } catch (const std::exception &) {

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -32,7 +33,7 @@ struct LastStep {
 
 class Context final : public pyllama_context, FreedAtExit {
     // It comes first so that it is made before the parts that refer to it, and freed after them.
-    const std::unique_ptr<llama_context, void (*)(llama_context *)> owned;
+    std::unique_ptr<llama_context, void (*)(llama_context *)> owned;
 
 public:
     Context(const Model & model, llama_context_params params, const pyllama_context_options &);
@@ -50,8 +51,10 @@ public:
     void shift(int32_t seq, int32_t start, int32_t stop, int32_t delta, int32_t divisor);
     void restore(int32_t seq, const llama_token * tokens, int32_t count, const uint8_t * state,
                  size_t size);
-    void set_adapters(llama_adapter_lora ** adapters, float * scales, size_t count,
-                      bool keep_caches);
+    void set_adapters(llama_adapter_lora ** wanted, float * scales, size_t count, bool keep_caches);
+
+    // resize.cpp
+    void resize(uint32_t n_ctx, bool keep_cache, size_t compute_bytes);
 
     const Model & model;
     Cache cache;
@@ -67,6 +70,8 @@ private:
     };
 
     // context.cpp
+    static llama_context * create(const Model & model, const llama_context_params & params);
+    void follow_context();
     static bool between_operations(void * context);
     bool should_abort() const;
     void compute(const Entry * first, size_t count, bool encode, bool interruptible);
@@ -84,15 +89,26 @@ private:
     void finish_raw_edits();
     bool can_shift(int32_t seq) const;
 
+    // resize.cpp
+    void open();
+    void close();
+    void require_open() const;
+
     // The arguments that would let a sequence be longer: none, if the model has no more positions.
     PythonError::Strings length_arguments() const {
         return max_length < max_position ? PythonError::Strings{"n_ctx"} : PythonError::Strings{};
     }
 
-    versions::NativeBatch native_batch;
+    // What it takes to make the llama_context again.
+    llama_context_params params;
+    std::vector<llama_adapter_lora *> adapters;
+    std::vector<float> adapter_scales;
+
+    std::optional<versions::NativeBatch> native_batch;
     Threads threads;
     ReservedMemory reserved;
-    const size_t n_batch, n_ubatch;
+    const size_t n_ubatch;
+    const int32_t longest;  // a further limit on a sequence's length, or 0
     const bool for_embeddings, has_encoder;
     const bool embeds_in_parts;  // a text for `embed` need not fit in one micro-batch
     const bool takes_gpu_lock;

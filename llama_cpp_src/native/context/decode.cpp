@@ -22,6 +22,7 @@ constexpr size_t EMBEDDING_PACK = 512;
 }  // namespace
 
 void Context::require_generation() const {
+    require_open();
     if (for_embeddings) {
         throw PythonError("ValueError", "this context was made for embeddings: call embed(), or "
                           "make one without embeddings=True");
@@ -187,7 +188,7 @@ void Context::embed(const llama_token * tokens, const int32_t * lengths, size_t 
             text++, seq++;
         } while (seq < max_texts && text < n_texts && pack.size() + lengths[text] <= pack_size);
         drop_caches();
-        const size_t part = embeds_in_parts ? std::min(n_ubatch, n_batch) : pack.size();
+        const size_t part = embeds_in_parts ? n_ubatch : pack.size();
         for (size_t start = 0; start < pack.size(); start += part) {
             const size_t count = std::min(part, pack.size() - start);
             compute(&pack[start], count, /*encode=*/has_encoder, /*interruptible=*/true);

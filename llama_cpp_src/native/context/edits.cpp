@@ -139,9 +139,12 @@ void Context::restore(int32_t seq, const llama_token * tokens, int32_t count, co
 }
 
 // With `keep_caches`, the caller knows which sequences go with which adapters, as the engine does.
-void Context::set_adapters(llama_adapter_lora ** adapters, float * scales, size_t count,
+void Context::set_adapters(llama_adapter_lora ** wanted, float * scales, size_t count,
                            bool keep_caches) {
-    llama_set_adapters_lora(raw, adapters, count, scales);
+    adapters.assign(wanted, wanted + count);
+    adapter_scales.assign(scales, scales + count);
+    require_open();
+    llama_set_adapters_lora(raw, wanted, count, scales);
     will_replan = true;
     if (keep_caches) return;
     raw_adapters = false;

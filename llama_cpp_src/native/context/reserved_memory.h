@@ -15,6 +15,12 @@ public:
     ReservedMemory(const ReservedMemory &) = delete;
     ~ReservedMemory() { total -= left; }
 
+    // For a new buffer that has replaced the old.
+    void renew(size_t bytes) {
+        total += bytes - left;
+        whole = left = bytes;
+    }
+
     // A batch that fills half a micro-batch writes to about half the buffer, and so on.
     void used(size_t tokens, size_t n_ubatch) {
         const size_t unwritten = whole / n_ubatch * (n_ubatch - std::min(tokens, n_ubatch));
@@ -26,8 +32,7 @@ public:
     static inline std::atomic<size_t> total{0};
 
 private:
-    const size_t whole;
-    size_t left;
+    size_t whole, left;
 };
 
 }  // namespace pyllama

@@ -11,10 +11,14 @@ namespace pyllama {
 class Threads {
 public:
     // Unless `adaptive` is set, the context keeps the thread counts that it was made with.
-    Threads(llama_context * context, bool adaptive)
+    Threads(llama_context * const & context, bool adaptive)
         : context(context), adaptive(adaptive && llama_n_threads(context) > 1),
           policy(llama_n_threads(context)) {}
 
+    // Gives a new llama_context the count that the one before it had come to.
+    void follow_context() {
+        if (adaptive) llama_set_n_threads(context, policy.count(), policy.count());
+    }
     void before_compute();
     void after_compute();
 
@@ -28,7 +32,7 @@ private:
     void apply();
     void look_for_free_cores();
 
-    llama_context * const context;
+    llama_context * const & context;  // the Cache's, which a resize replaces
     bool adaptive;
     bool started = false;
     ThreadPolicy policy;

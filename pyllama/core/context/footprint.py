@@ -13,7 +13,7 @@ The check for a context has two steps, because measuring is slow:
 import contextlib
 import math
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from pyllama._support.block import block, holding
@@ -32,53 +32,92 @@ _STATE_PER_WIDTH = 1024 * _FLOAT  # a generous size for a recurrent layer's stat
 _RECORD_PER_CELL = 64  # the bytes in which llama.cpp notes a cell's position and sequences
 
 # Two threads that each make a large context must not both count on the same free memory.
-_making = PerProcess(threading.RLock)
+allocating = PerProcess(threading.RLock)
+
+
+class Footprint:
+    """The memory that a context with these settings takes. With an `n_ctx` of 0, there is none."""
+
+    def __init__(self, model: NativeModel, values: dict[str, Any]) -> None:
+        self._model, self._values = model, values
+        self.n_ctx: int = values["n_ctx"]
+        self.cache_estimate = _attention_estimate(model, values)
+        self.cache_estimate += _recurrent_estimate(model, values)
+        flash = values.get("flash_attn") != lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        self.host_compute = 0 if model.on_gpu else _compute_estimate(model, values, flash)
+        """The size of the compute buffers in the host's memory: an estimate, until it is measured.
+
+        Nothing is written to those before the first decode, so the kernel still counts them as
+        free, and the context has to record them as reserved.
+        """
+        self._records = _cells(values) * _RECORD_PER_CELL
+        others = _compute_estimate(model, values, False) + _output_size(model, values)
+        self._at_most = (self.cache_estimate + self._records + others) * _ESTIMATE_MARGIN
+        self._measured: list[Buffers] | None = None
+        self._is_measured = False
+
+    def check(self) -> None:
+        """Raise unless it fits."""
+        for place in self._tight_places(lambda place: place.free):
+            # An estimate that may be too high must not refuse a context.
+            cache, compute = self.size_in(place, _cache_estimate_is_exact(self._model))
+            if cache + compute > place.free:
+                raise NativeError(
+                    f"cannot create a context: a cache of {_cells(self._values)} cells takes "
+                    f"{megabytes(cache)} and computing takes {megabytes(compute)}, but only "
+                    f"{place}; {_advice(self._model, self._values, place, cache > compute)}"
+                )
+
+    def fits_in_place_of(self, old: "Footprint", share: float, beside: int = 0) -> bool:
+        """Whether it fits in this share of the memory that is available once `old` is freed.
+
+        `beside` is how many more bytes the host has to hold meanwhile.
+        """
+
+        def room(place: Place, freed: int = 0) -> float:
+            return (place.free + freed) * share - (beside if place.gpu is None else 0)
+
+        return all(
+            sum(self.size_in(place)) <= room(place, sum(old.size_in(place)))
+            for place in self._tight_places(room)
+        )
+
+    def _tight_places(self, room: Callable[[Place], float]) -> list[Place]:
+        """Where it does not clearly fit. A dry run reads the vocabulary, so it is only for them."""
+        model = self._model
+        places = [host(), *(gpus() if model.on_gpu else ())]
+        if len(places) > 2 and not model.params.get("tensor_split"):
+            # llama.cpp divides layers among GPUs by their free memory, which has changed since the
+            # load. So the dry run's shares are not the real ones, and a full GPU must refuse by
+            # itself.
+            del places[1:]
+        return [place for place in places if self._at_most > room(place)]
+
+    def size_in(self, place: Place, trust_estimate: bool = True) -> tuple[int, int]:
+        """The bytes of cache and of compute buffers that lie there."""
+        if not self.n_ctx:
+            return 0, 0
+        if not self._is_measured:
+            self._measured, self._is_measured = _measure(self._model, self._values), True
+        known = self.cache_estimate if trust_estimate and not self._model.on_gpu else 0
+        measured = self._measured or [Buffers(None, False, 0, known, self.host_compute)]
+        self.host_compute = sum(buffers.compute for buffers in measured if buffers.gpu is None)
+        own = [buffers for buffers in measured if place.holds(buffers)]
+        cache, compute = sum(each.cache for each in own), sum(each.compute for each in own)
+        if place.gpu is not None:
+            return cache, compute
+        outputs = _output_size(self._model, self._values, sum(each.compute for each in measured))
+        return cache + self._records, compute + outputs
 
 
 @block
 def room_for_context(model: NativeModel, values: dict[str, Any]) -> Generator[int, None, None]:
-    """Raise unless the context fits. Make the context inside this block.
-
-    The block gives the size of the context's compute buffers in the host's memory. Nothing is
-    written to those before the first decode, so the kernel still counts them as free, and the
-    caller has to record them as reserved.
-    """
-    cache = _attention_estimate(model, values) + _recurrent_estimate(model, values)
-    with holding(_making.get()) if cache > _SMALL else contextlib.nullcontext():
-        yield _check_context_fits(model, values, cache)
-
-
-def _check_context_fits(model: NativeModel, values: dict[str, Any], cache: int) -> int:
-    """`cache` is the estimate of the cache. Returns the size of the host's compute buffers."""
-    places = [host(), *(gpus() if model.on_gpu else ())]
-    flash = values.get("flash_attn") != lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
-    compute = 0 if model.on_gpu else _compute_estimate(model, values, flash)
-    records = _cells(values) * _RECORD_PER_CELL
-    most = cache + records + _compute_estimate(model, values, False) + _output_size(model, values)
-    if all(most * _ESTIMATE_MARGIN <= place.free for place in places):
-        return compute  # a dry run reads the vocabulary again, which is too slow for every context
-
-    measured = _measure(model, values)
-    if measured is None:
-        exact = _cache_estimate_is_exact(model) and not model.on_gpu
-        known = cache if exact else 0  # an estimate that may be too high must not refuse a context
-        measured = [Buffers(None, mappable=False, weights=0, cache=known, compute=compute)]
-    if len(places) > 2 and not model.params.get("tensor_split"):
-        # llama.cpp divides layers among GPUs by their free memory, which has changed since the
-        # load. So the dry run's shares are not the real ones, and a full GPU must refuse by itself.
-        del places[1:]
-    outputs = _output_size(model, values, sum(buffers.compute for buffers in measured))
-    for place in places:
-        own = [buffers for buffers in measured if place.holds(buffers)]
-        cache = sum(buffers.cache for buffers in own) + (records if place.gpu is None else 0)
-        compute = sum(buffers.compute for buffers in own) + (outputs if place.gpu is None else 0)
-        if cache + compute > place.free:
-            raise NativeError(
-                f"cannot create a context: a cache of {_cells(values)} cells takes "
-                f"{megabytes(cache)} and computing takes {megabytes(compute)}, but only {place}; "
-                + _advice(model, values, place, cache > compute)
-            )
-    return sum(buffers.compute for buffers in measured if buffers.gpu is None)
+    """Raise unless the context fits. Make it inside this block, which gives its `host_compute`."""
+    footprint = Footprint(model, values)
+    is_large = footprint.cache_estimate > _SMALL
+    with holding(allocating.get()) if is_large else contextlib.nullcontext():
+        footprint.check()
+        yield footprint.host_compute
 
 
 def _advice(model: NativeModel, values: dict[str, Any], place: Place, mostly_cache: bool) -> str:

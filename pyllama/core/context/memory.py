@@ -170,7 +170,7 @@ class Memory(Part):
     def keep(self, native: NativeContext, seq: int) -> None:
         """Remove every other sequence."""
         lib.pyllama_query_length(native.pointer, integer("seq", seq))  # raises for a bad `seq`
-        for other in set(range(lib.llama_n_seq_max(native.raw))) - {seq}:
+        for other in set(range(native.pointer.n_sequences)) - {seq}:
             lib.pyllama_memory_remove(native.pointer, other, 0, INT32_MAX, False)
 
     def clear(self) -> None:

@@ -29,7 +29,6 @@ def check_micro_batch(chunks: Iterable[MediaChunk], n_ubatch: int) -> None:
 class NativeContext(LogitsSource):
     def __init__(self, pointer: pyllama_context_p, model: NativeModel, layout: bytes) -> None:
         self.pointer, self.model, self.layout = pointer, model, layout
-        self.raw: llama_context_p = pointer.raw
         self.free = partial(lib.pyllama_context_free, pointer)
         self.can_generate: bool = pointer.can_generate
         self.fingerprints = fingerprint_with(model, ())
@@ -37,6 +36,12 @@ class NativeContext(LogitsSource):
         # By id, the chunks that C++ has pointers to. `add_media` drops those that no sequence has.
         self.media: dict[int, MediaChunk] = {}
         self._most_logits = 0  # the most rows of logits that one batch has asked for
+
+    @property
+    def raw(self) -> llama_context_p:
+        """It is read each time, because growing replaces it."""
+        raw: llama_context_p = self.pointer.raw
+        return raw
 
     @property
     def fingerprint(self) -> bytes:

@@ -18,7 +18,7 @@ from pyllama.core.context.footprint import CACHE_PADDING
 from pyllama.core.model.native import NativeModel, check_gpu_is_usable
 from pyllama.raw import build, lib
 
-_DEFAULT_CONTEXT_CAP = 4096
+DEFAULT_CONTEXT = 4096
 _EMBEDDING_CONTEXT_CAP = 8192
 _EMBEDDING_SEQUENCES = 32
 _EMBEDDING_MICRO_BATCH = 512  # for a model that can read a text in several micro-batches
@@ -26,9 +26,9 @@ _EMBEDDING_MICRO_BATCH = 512  # for a model that can read a text in several micr
 
 def context_size(n_ctx: int | None, n_ctx_train: int) -> int:
     """The number of cells for a caller's `n_ctx`: None is the default, and 0 the trained length."""
-    trained = n_ctx_train or _DEFAULT_CONTEXT_CAP
+    trained = n_ctx_train or DEFAULT_CONTEXT
     if n_ctx is None:
-        n_ctx = min(trained, _DEFAULT_CONTEXT_CAP)
+        n_ctx = min(trained, DEFAULT_CONTEXT)
     n_ctx = parameters.CONTEXT["n_ctx"]("n_ctx", n_ctx) or min(trained, parameters.MAX_CONTEXT)
     # llama.cpp would round up too, but only after it has capped n_batch by the smaller number.
     return int(-(-n_ctx // CACHE_PADDING) * CACHE_PADDING)
@@ -176,14 +176,19 @@ def _not_for_this_model(model: NativeModel, asked: dict[str, Any]) -> Iterator[t
                 yield name, "this model has no RoPE"
 
 
+def long_rope_threshold(model: NativeModel) -> int:
+    """In a cache of more cells than this, a LongRoPE model uses other frequencies. Else it is 0."""
+    if not model.has_long_rope:
+        return 0
+    return int(model.setting("rope.scaling.original_context_length") or model.n_ctx_train)
+
+
 def cache_layout(model: NativeModel, values: dict[str, Any]) -> bytes:
     """A hash of everything but the weights that decides which bytes are cached for given tokens.
 
     A saved state carries this hash, and its cache is used only by a context with the same one.
     """
-    # A LongRoPE model uses other frequencies when a sequence may outgrow its original length.
-    original = model.setting("rope.scaling.original_context_length")
     per_sequence = values["n_ctx"] // (1 if values["kv_unified"] else values["n_seq_max"])
-    extended = original is not None and per_sequence > int(original)
+    extended = 0 < long_rope_threshold(model) < per_sequence
     settings = [values.get(name) for name in parameters.CacheParams.__annotations__]
     return xxhash.xxh3_128_digest(repr([build.identity, extended, settings]).encode())

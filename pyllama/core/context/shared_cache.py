@@ -10,7 +10,7 @@ A sequence that is copied from another shares the cells of their common prefix. 
 from array import array
 from collections.abc import Iterable
 
-from pyllama.core.context.context import Context
+from pyllama.core.context.growing import GrowingContext
 from pyllama.core.context.memory import Memory
 from pyllama.core.context.native import NativeContext
 from pyllama.core.context.state import State
@@ -19,7 +19,7 @@ from pyllama.ownership import borrows
 from pyllama.raw import ffi, lib
 
 
-class SharedContext(Context):
+class SharedContext(GrowingContext):
     """A context whose sequences may each have been computed with different adapters.
 
     The caller must remember which, and apply those adapters before it decodes in a sequence.

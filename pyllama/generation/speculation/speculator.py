@@ -8,7 +8,7 @@ from pyllama._support.exit import exit_waits_for
 from pyllama._support.no_effect import warn_no_effect
 from pyllama._support.prefix import common_prefix
 from pyllama.core.context.abort import Abort
-from pyllama.core.context.context import Context
+from pyllama.core.context.growing import GrowingContext
 from pyllama.core.model.model import Model
 from pyllama.core.sampling.sampler import Sampler, forced_draft
 from pyllama.core.sampling.sampling import Sampling
@@ -95,14 +95,14 @@ class Speculator:
         self._draft_model: DraftModel | None = None
         self.counts = DraftCounts()
 
-    def attach(self, context: Context, streams: int, settings: Mapping[str, Any]) -> None:
+    def attach(self, context: GrowingContext, streams: int, settings: Mapping[str, Any]) -> None:
         """Make the draft model's context, if there is a draft model, for up to `streams` at once.
 
         `context` is the main model's. It adopts the new one, so the two move and close together.
         """
         if isinstance(draft := self._speculate, Model):
             sequences = min(streams, _MAX_DRAFT_SEQUENCES)
-            draft_context = DraftContext(draft, context.n_ctx, sequences, settings)
+            draft_context = DraftContext(draft, context.capacity.max_cells, sequences, settings)
             context.adopt(draft_context.context)
             with context.model as model:
                 self._draft_model = DraftModel(draft_context, model, draft)
