@@ -94,7 +94,10 @@ class ChatTemplate:
         for_tools = model.metadata.get("tokenizer.chat_template.tool_use") if with_tools else None
         source = source or for_tools or model.metadata.get("tokenizer.chat_template")
         if not source:
-            raise ValueError("this model has no chat template; pass one as template=")
+            raise ValueError(
+                "this model has no chat template; load it with one, as in "
+                "Model(path, chat_template=text), or --chat-template FILE on the command line"
+            )
         return _cached_template(instance("template", source, str), model.vocabulary)
 
     def render(
