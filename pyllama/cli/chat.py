@@ -39,7 +39,10 @@ def chat(system: str | None, save: Path | None, **options: Any) -> None:
         saved.set_system_message(system)
     with shared.load_model(options) as model:
         if model.chat_template is None:
-            raise ValueError(f"{model.path} has no chat template; use it with `pyllama run`")
+            raise ValueError(
+                f"{model.path} has no chat template; give one with --chat-template FILE, "
+                "or continue plain text with `pyllama run`"
+            )
         sampling = shared.sampling(options, model)
         # Find a bad grammar, or a file that cannot be written, before the user types anything.
         Sampler(model, sampling).close()

@@ -79,6 +79,25 @@ def model_name(default: str | None = DEFAULT_MODEL) -> Callable[[Command], Comma
     )
 
 
+def _check_template(
+    context: click.Context, parameter: click.Parameter, source: str | None
+) -> str | None:
+    if source is not None:
+        from pyllama.chat.given_template import check_template
+
+        try:
+            check_template(source)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+    return source
+
+
+chat_template = click.option(
+    "--chat-template",
+    type=FileText(),
+    callback=_check_template,
+    help="A Jinja chat template.  [default: the model's own]",
+)
 mmproj = click.option(
     "--mmproj",
     metavar="FILE",
@@ -111,6 +130,7 @@ def generation(max_tokens: int | None) -> Callable[[Command], Command]:
     return _together(
         model_name(),
         mmproj,
+        chat_template,
         integer(
             "-n",
             "--max-tokens",
@@ -206,7 +226,10 @@ def load_model(options: dict[str, Any]) -> "Model":
     from pyllama import Model
 
     source, mmproj = options["model"], options["mmproj"]
-    params: dict[str, Any] = {"n_gpu_layers": options["gpu_layers"]}
+    params: dict[str, Any] = {
+        "chat_template": options["chat_template"],
+        "n_gpu_layers": options["gpu_layers"],
+    }
     if options["mmap"]:  # use_extra_bufts would repack the weights, which copies them to memory
         params |= {"use_mmap": True, "use_extra_bufts": False}
     mmproj_is_local = mmproj and Path(mmproj).expanduser().exists()

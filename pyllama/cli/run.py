@@ -20,7 +20,7 @@ from pyllama.cli.text import Text, checked, open_text
 def run(context: click.Context, /, prompt: str | None, **options: Any) -> None:
     """Stream the continuation of PROMPT, or of standard input.
 
-    With --image, PROMPT is a question about the pictures, put in the model's chat format.
+    With --image or --chat-template, PROMPT is a user's message, put in the chat format.
     """
     if prompt is None or prompt == "-":
         prompt = _read_prompt()
@@ -39,7 +39,7 @@ def run(context: click.Context, /, prompt: str | None, **options: Any) -> None:
             "sampling": shared.sampling(options, model),
             "stop": options["stop"],
         }
-        if images and model.chat_template:
+        if (images or options["chat_template"]) and model.chat_template:
             content = [*images, {"type": "text", "text": prompt}]
             completion = session.chat([{"role": "user", "content": content}], **settings)
         else:

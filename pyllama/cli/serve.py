@@ -21,6 +21,7 @@ _FOR_THE_ENGINE = (
     "filename",
     "revision",
     "mmproj",
+    "chat_template",
     "name",
     "context_size",
     "max_sequences",
@@ -31,6 +32,7 @@ _FOR_THE_ENGINE = (
 @click.command(cls=Command)
 @shared.model_name()
 @shared.mmproj
+@shared.chat_template
 @click.option("--embedder", metavar="FILE_OR_REPO", help="A model for /v1/embeddings.")
 @click.option("--reranker", metavar="FILE_OR_REPO", help="A model for /v1/rerank.")
 @click.option("--name", help="What the model is called in answers.  [default: its file's name]")
@@ -125,6 +127,6 @@ def _context(options: dict[str, Any], source: str | None, **params: Any) -> "Con
 
     if source is None:
         return None
-    named_alone = {"model": source, "filename": None, "revision": None, "mmproj": None}
+    named_alone = dict.fromkeys(_FOR_THE_ENGINE) | {"model": source}
     with shared.load_model(options | named_alone) as model:
         return Context(model, n_threads=options["threads"], embeddings=True, **params)

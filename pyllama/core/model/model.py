@@ -33,10 +33,19 @@ class _HubParams(parameters.ModelParams, total=False):
     progress: Callable[[float], object] | None
     max_image_tokens: int | None
     kv_overrides: Overrides | None
+    chat_template: str | None
 
 
 # The parameters that `Model.__init__` checks itself, because `parameters.MODEL` does not have them.
-_OWN_PARAMS = ("progress", "max_image_tokens", "kv_overrides")
+_OWN_PARAMS = ("progress", "max_image_tokens", "kv_overrides", "chat_template")
+
+
+def _check_template(source: str | None) -> None:
+    if source is not None:
+        # `chat` is a layer above this one, and its Jinja is slow to import.
+        from pyllama.chat.given_template import check_template
+
+        check_template(source)
 
 
 def _without_mmap_by_default(values: dict[str, Any]) -> dict[str, Any]:
@@ -59,6 +68,7 @@ class Model(SharedHandle[NativeModel]):
     `progress` is called with a fraction as loading goes on; an exception in it stops the load.
     `mmproj` is the file of a vision model's projector. `max_image_tokens` limits a picture's
     tokens, for projectors that go by its size. `kv_overrides` replace values of the metadata.
+    `chat_template` is the text of a Jinja template, which replaces the file's own.
     """
 
     def __init__(
@@ -69,11 +79,13 @@ class Model(SharedHandle[NativeModel]):
         mmproj: PathLike | None = None,
         max_image_tokens: int | None = None,
         kv_overrides: Overrides | None = None,
+        chat_template: str | None = None,
         **params: Unpack[parameters.ModelParams],
     ) -> None:
         values = parameters.checked("Model", params, parameters.MODEL, *_OWN_PARAMS, "mmproj")
         if progress is not None and not callable(progress):
             raise TypeError(f"progress must be a function of one float, not {progress!r:.80}")
+        _check_template(chat_template)
         values = _without_mmap_by_default(values)
         struct = parameters.fill(lib.llama_model_default_params(), values)
         overrides = checked_overrides(kv_overrides)
@@ -101,6 +113,8 @@ class Model(SharedHandle[NativeModel]):
                 native.read(file, values, overrides)
                 file.check_unchanged()
                 native.warn_of_unused_params()
+                if chat_template is not None:
+                    native.replace_chat_template(chat_template)
                 if mmproj is not None:
                     on_gpu = native.on_gpu and values.get("n_gpu_layers") != 0
                     native.projector = Projector(
@@ -132,6 +146,7 @@ class Model(SharedHandle[NativeModel]):
         # A bad parameter is refused before the download, and not after it.
         own: dict[str, parameters.Check] = dict.fromkeys(_OWN_PARAMS, lambda *_: None)
         parameters.checked("Model", params, parameters.MODEL | own)
+        _check_template(params.get("chat_template"))
         if not isinstance(mmproj, bool | str):
             raise TypeError(f"mmproj must be True, False or a file's name, not {mmproj!r:.80}")
         path = fetch(repo, filename, quantize, revision=revision)
@@ -238,7 +253,7 @@ class Model(SharedHandle[NativeModel]):
     @property
     @reads
     def chat_template(self, native: NativeModel) -> str | None:
-        """The file's Jinja template, if it has one."""
+        """The Jinja template that it was given, or else the file's, if that has one."""
         return native.metadata.get("tokenizer.chat_template")
 
     @reads

@@ -108,6 +108,14 @@ class NativeModel:
             and file.has_tensor("position_embd.weight")
         )
 
+    def replace_chat_template(self, source: str) -> None:
+        """Use this template for all chats, also where the file has a second one for tools.
+
+        The fingerprint stays: a template chooses tokens, and changes nothing that they compute.
+        """
+        self.metadata["tokenizer.chat_template"] = source
+        self.metadata.pop("tokenizer.chat_template.tool_use", None)
+
     def setting(self, key: str) -> str | None:
         """The metadata under the architecture's name: `llama.block_count` for "block_count"."""
         return self.metadata.get(f"{self.architecture}.{key}")
