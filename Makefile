@@ -163,9 +163,12 @@ test-wheel: $(VENV)/.test wheel
 	$(VENV)/bin/python -m pytest -m wheel tests/install $(PYTEST_ARGS)
 
 # On Mesa's software Vulkan device (Debian's mesa-vulkan-drivers), which shows behaviour, not speed.
+# Named twice, the device counts as two GPUs.
+VULKAN_PYTEST = VK_ICD_FILENAMES=$(firstword $(wildcard /usr/share/vulkan/icd.d/lvp_icd*)) \
+	.cache/venv-9222/bin/python -m pytest -m gpu tests/gpu
 test-vulkan: install-other
-	GGML_VK_VISIBLE_DEVICES=0 VK_ICD_FILENAMES=$(firstword $(wildcard /usr/share/vulkan/icd.d/lvp_icd*)) \
-		.cache/venv-9222/bin/python -m pytest -m gpu tests/gpu $(PYTEST_ARGS)
+	GGML_VK_VISIBLE_DEVICES=0 $(VULKAN_PYTEST) -k 'not two_gpus' $(PYTEST_ARGS)
+	GGML_VK_VISIBLE_DEVICES=0,0 $(VULKAN_PYTEST) -k two_gpus $(PYTEST_ARGS)
 
 # The same on a real GPU, and then the engine against llama-server, both on one build.
 gpu-check: $(SOURCE)

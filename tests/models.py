@@ -51,6 +51,35 @@ def write_model(path, kind="plain", seed=0, metadata=None, *, sentencepiece=Fals
     return write_gguf(path, architecture, fields, weights)
 
 
+def write_deep_model(path, layers, feed_forward, experts=0):
+    """Write a llama with many wide layers, or a mixture of experts, and return its path."""
+    random = RandomWeights(0)
+    shape = llama_shape() | {"block_count": layers, "feed_forward_length": feed_forward}
+    shape["context_length"] = 2**17
+    weights = _without(llama_weights(random), "blk.")
+    wide, narrow = (feed_forward, WIDTH), (WIDTH, feed_forward)
+    for layer in range(layers):
+        own = {
+            name.removeprefix("blk.0."): tensor
+            for name, tensor in llama_weights(random).items()
+            if name.startswith(("blk.0.attn_", "blk.0.ffn_norm"))
+        }
+        for name, size in {"ffn_gate": wide, "ffn_up": wide, "ffn_down": narrow}.items():
+            if experts:
+                own[f"{name}_exps.weight"] = np.stack(
+                    [random.matrix(*size) for _ in range(experts)]
+                )
+            else:
+                own[f"{name}.weight"] = random.matrix(*size)
+        if experts:
+            own["ffn_gate_inp.weight"] = random.matrix(experts, WIDTH)
+        weights |= {f"blk.{layer}.{name}": tensor for name, tensor in own.items()}
+    if experts:  # all are used, so that rounding cannot change which
+        shape |= {"expert_count": experts, "expert_used_count": experts}
+    fields = {f"llama.{key}": value for key, value in shape.items()}
+    return write_gguf(path, "llama", fields | vocabulary.vocabulary_metadata(), weights)
+
+
 def write_lora(path, base_path, seed=0, *, merged_path=None, scale=1.0):
     """Write an adapter for a tiny model that has attention, and return its path.
 

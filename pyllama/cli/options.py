@@ -116,7 +116,16 @@ compute = _together(
         "-c", "--context-size", low=1, help="In tokens.  [default: the model's own, at most 4096]"
     ),
     integer("--threads", low=1, help="[default: the CPUs that it may use]"),
-    integer("--gpu-layers", low=-1, help="Layers on the GPU: 0 for none, -1 for all."),
+    integer(
+        "--gpu-layers",
+        low=-1,
+        help="Layers on the GPU: 0 for none, -1 for all.  [default: as many as fit]",
+    ),
+    integer(
+        "--n-cpu-moe",
+        low=-1,
+        help="Layers whose experts stay on the CPU: -1 for all.  [default: as few as must]",
+    ),
     click.option(
         "--mmap",
         is_flag=True,
@@ -229,7 +238,10 @@ def load_model(options: dict[str, Any]) -> "Model":
     params: dict[str, Any] = {
         "chat_template": options["chat_template"],
         "n_gpu_layers": options["gpu_layers"],
+        "n_cpu_moe": options["n_cpu_moe"],
     }
+    if options["gpu_layers"] is None:
+        params["fit_ctx"] = options["context_size"]
     if options["mmap"]:  # use_extra_bufts would repack the weights, which copies them to memory
         params |= {"use_mmap": True, "use_extra_bufts": False}
     mmproj_is_local = mmproj and Path(mmproj).expanduser().exists()

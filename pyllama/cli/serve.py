@@ -24,6 +24,7 @@ _FOR_THE_ENGINE = (
     "chat_template",
     "name",
     "context_size",
+    "n_cpu_moe",
     "max_sequences",
     "store",
 )

@@ -40,8 +40,7 @@ class Place(NamedTuple):
 
     def holds(self, buffers: Buffers) -> bool:
         if self.gpu is None and buffers.gpu is not None:
-            # The buffers of an integrated GPU take up the host's memory.
-            return lib.ggml_backend_dev_type(buffers.gpu) == lib.GGML_BACKEND_DEVICE_TYPE_IGPU
+            return is_integrated(buffers.gpu)  # its buffers take up the host's memory
         return buffers.gpu == self.gpu
 
     def __str__(self) -> str:
@@ -74,6 +73,10 @@ def gpus() -> Iterator[Place]:
 def _is_gpu(device: ggml_backend_device_p) -> bool:
     kinds = lib.GGML_BACKEND_DEVICE_TYPE_GPU, lib.GGML_BACKEND_DEVICE_TYPE_IGPU
     return bool(device) and lib.ggml_backend_dev_type(device) in kinds
+
+
+def is_integrated(gpu: ggml_backend_device_p | None) -> bool:
+    return gpu is not None and lib.ggml_backend_dev_type(gpu) == lib.GGML_BACKEND_DEVICE_TYPE_IGPU
 
 
 def dry_run(
@@ -123,7 +126,7 @@ def check_weights_fit(file: GgufFile, params: Mapping[str, Any], overrides: Over
 
 def _advice(params: Mapping[str, Any], place: Place) -> str:
     if place.gpu is not None:
-        return "lower n_gpu_layers, or use a smaller model"
+        return "lower n_gpu_layers (--gpu-layers on the command line), or leave it out to fit them"
     unlocked = ", and without use_mlock" if params.get("use_mlock") else ""
     return (
         "use a smaller model, or run this one from its file with use_mmap=True and "

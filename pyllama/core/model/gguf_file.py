@@ -16,17 +16,18 @@ import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from queue import SimpleQueue
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from pyllama._support.failures import detached
 from pyllama._support.system.machine import OPEN_FILES
 from pyllama._support.threads import Workers
 from pyllama.core.model.fingerprint import Fingerprint
+from pyllama.core.model.overrides import Overrides
 from pyllama.errors import ModelLoadError
-from pyllama.raw import lib
+from pyllama.raw import ffi, lib
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -84,6 +85,27 @@ class GgufFile:
 
     def has_tensor(self, tensor: str) -> bool:
         return any(lib.pyllama_file_has_tensor(name, tensor.encode()) for name in self.names)
+
+    def counts(self, keys: Iterable[str], overrides: Overrides) -> list[int]:
+        """Counts that the metadata has under the architecture's name, before the model is loaded.
+
+        For "block_count" that may be `llama.block_count`. One that cannot be read is 0.
+        """
+        settings: Any = ffi.new("struct gguf_init_params *", {"no_alloc": True})
+        if not (header := lib.gguf_init_from_file(self.names[0], settings[0])):
+            return [0 for _ in keys]
+        header = ffi.gc(header, lib.gguf_free)
+
+        def value(key: str) -> object:
+            if key in overrides or (index := lib.gguf_find_key(header, key.encode())) < 0:
+                return overrides.get(key)
+            if (kind := lib.gguf_get_kv_type(header, index)) == lib.GGUF_TYPE_STRING:
+                return str(ffi.string(lib.gguf_get_val_str(header, index)), errors="replace")
+            return lib.gguf_get_val_u32(header, index) if kind == lib.GGUF_TYPE_UINT32 else None
+
+        architecture = value("general.architecture")
+        found = [value(f"{architecture}.{key}") for key in keys]
+        return [max(each, 0) if isinstance(each, int) else 0 for each in found]
 
     def check_unchanged(self) -> None:
         """Raise if a part has changed since it was opened. Call this after the last read."""

@@ -15,7 +15,8 @@ from pyllama.core.loans import lend
 from pyllama.core.model.footprint import check_weights_fit
 from pyllama.core.model.gguf_file import PathLike, open_gguf
 from pyllama.core.model.native import NativeModel, check_gpu_is_usable, read_string
-from pyllama.core.model.overrides import Overrides, checked_overrides, native_overrides
+from pyllama.core.model.overrides import Overrides, checked_overrides
+from pyllama.core.model.placement import place
 from pyllama.core.model.projector import Projector
 from pyllama.core.model.prompts import prompt_tokens
 from pyllama.core.model.vocabulary import SpecialTokens
@@ -69,6 +70,9 @@ class Model(SharedHandle[NativeModel]):
     `mmproj` is the file of a vision model's projector. `max_image_tokens` limits a picture's
     tokens, for projectors that go by its size. `kv_overrides` replace values of the metadata.
     `chat_template` is the text of a Jinja template, which replaces the file's own.
+
+    Without `n_gpu_layers`, a GPU gets as much of the model as leaves room for a context of
+    `fit_ctx` tokens. `n_cpu_moe` keeps the experts of that many layers on the CPU.
     """
 
     def __init__(
@@ -87,9 +91,7 @@ class Model(SharedHandle[NativeModel]):
             raise TypeError(f"progress must be a function of one float, not {progress!r:.80}")
         _check_template(chat_template)
         values = _without_mmap_by_default(values)
-        struct = parameters.fill(lib.llama_model_default_params(), values)
         overrides = checked_overrides(kv_overrides)
-        struct.kv_overrides = entries = native_overrides(overrides)
         image_tokens = 0  # the projector's own limit
         if max_image_tokens is not None:
             image_tokens = integer("max_image_tokens", max_image_tokens, 1, 2**16)
@@ -100,23 +102,22 @@ class Model(SharedHandle[NativeModel]):
         elif mmproj is not None:
             os.stat(os.fspath(mmproj))  # report a missing projector before the long load
         check_gpu_is_usable()
-        callback = 0 if progress is None else id(progress)  # C++ takes an object by its address
         with open_gguf(path) as file:
             self._path = file.path
-            check_weights_fit(file, values, overrides)
+            placed, projector_on_gpu = place(file, values, overrides, mmproj)
+            check_weights_fit(file, placed, overrides)
             if not values.get("vocab_only"):
                 file.start_fingerprint()
-            native = NativeModel(lib.pyllama_model_load(file.names[0], struct, callback))
+            native = NativeModel.load(file, placed, overrides, progress)
             super().__init__(native, free_native)
             try:
-                del entries  # `struct` only points to them, so they had to outlive the load
-                native.read(file, values, overrides)
+                native.read(file, placed, overrides)
                 file.check_unchanged()
-                native.warn_of_unused_params()
+                native.warn_of_unused_params(values)
                 if chat_template is not None:
                     native.replace_chat_template(chat_template)
                 if mmproj is not None:
-                    on_gpu = native.on_gpu and values.get("n_gpu_layers") != 0
+                    on_gpu = native.on_gpu and projector_on_gpu
                     native.projector = Projector(
                         native.pointer, native.fingerprint, mmproj, on_gpu, image_tokens
                     )

@@ -3,17 +3,18 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from pyllama._support.no_effect import warn_no_effect
 from pyllama._support.system.machine import lockable_memory
 from pyllama.core.media.chunks import MediaChunk
 from pyllama.core.model.fingerprint import Fingerprint
 from pyllama.core.model.gguf_file import GgufFile
-from pyllama.core.model.overrides import Overrides, applied_overrides
+from pyllama.core.model.overrides import Overrides, applied_overrides, native_overrides
 from pyllama.core.model.projector import Projector
 from pyllama.core.model.tokenizer import Tokenizer
 from pyllama.core.model.vocabulary import Vocabulary
+from pyllama.core.params import fill
 from pyllama.errors import ForkError, ModelLoadError
 from pyllama.raw import ffi, lib
 from pyllama.raw.types import llama_model_p, pyllama_model_p
@@ -44,6 +45,19 @@ class NativeModel:
         self.raw: llama_model_p = pointer.raw
         self.free = partial(lib.pyllama_model_free, pointer)
         self.projector: Projector | None = None
+
+    @classmethod
+    def load(
+        cls,
+        file: GgufFile,
+        params: Mapping[str, Any],
+        overrides: Overrides,
+        progress: Callable[[float], object] | None,
+    ) -> Self:
+        struct = fill(lib.llama_model_default_params(), params)
+        struct.kv_overrides = _entries = native_overrides(overrides)  # `_entries` keeps them alive
+        callback = 0 if progress is None else id(progress)  # C++ takes an object by its address
+        return cls(lib.pyllama_model_load(file.names[0], struct, callback))
 
     def read(self, file: GgufFile, params: Mapping[str, Any], overrides: Overrides) -> None:
         """Check the loaded model, and copy the facts about it into attributes.
@@ -142,15 +156,14 @@ class NativeModel:
                     "this picture's tokens are another model's or projector's; give the Image again"
                 )
 
-    def warn_of_unused_params(self) -> None:
+    def warn_of_unused_params(self, given: Mapping[str, Any]) -> None:
         """Warn of each parameter that asked for something which this load could not give."""
-        given = self.params
         for_gpu = ["main_gpu", "tensor_split", "no_host"]
         if given.get("split_mode") == lib.LLAMA_SPLIT_MODE_ROW:
             for_gpu.append("split_mode")
         reasons = {}
         if self.vocab_only:
-            for_weights = [*for_gpu, "use_mlock", "check_tensors"]
+            for_weights = [*for_gpu, "n_cpu_moe", "fit_ctx", "use_mlock", "check_tensors"]
             reasons = dict.fromkeys(for_weights, "vocab_only=True loads no weights")
         elif not self.on_gpu:
             # Programs ask for all layers to mean "use a GPU if there is one", which is no mistake.
@@ -160,5 +173,9 @@ class NativeModel:
             limit = lockable_memory() if given.get("use_mlock") else None
             if limit is not None and limit < lib.llama_model_size(self.raw):
                 reasons["use_mlock"] = f"this process may lock {limit} bytes; raise `ulimit -l`"
+        if self.setting("expert_count") in (None, "0"):
+            reasons.setdefault("n_cpu_moe", "this model is not a mixture of experts")
+        if "n_gpu_layers" in given:
+            reasons.setdefault("fit_ctx", "n_gpu_layers is given, so the layers are not fitted")
         for name in filter(given.get, reasons):
             warn_no_effect(name, f"here: {reasons[name]}")
