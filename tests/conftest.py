@@ -78,12 +78,12 @@ def tiny_paths(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vision_paths(tmp_path_factory):
-    """A tiny model and its projector for each of `VISION_KINDS`, by kind."""
+    """A tiny model and its projector for each of `VISION_KINDS` and for Gemma 4, by kind."""
     from pyllama.testing.models.projector import VISION_KINDS
     from tests.pictures import write_vision_pair
 
     folder = tmp_path_factory.mktemp("vision")
-    return {kind: write_vision_pair(folder, kind) for kind in VISION_KINDS}
+    return {kind: write_vision_pair(folder, kind) for kind in (*VISION_KINDS, "gemma4")}
 
 
 @pytest.fixture

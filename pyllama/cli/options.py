@@ -98,11 +98,14 @@ chat_template = click.option(
     callback=_check_template,
     help="A Jinja chat template.  [default: the model's own]",
 )
-mmproj = click.option(
-    "--mmproj",
-    metavar="FILE",
-    help="A vision model's projector: a GGUF file, or one of the repository.  "
-    "[default: the repository's own]",
+mmproj = _together(
+    click.option(
+        "--mmproj",
+        metavar="FILE",
+        help="A vision model's projector: a GGUF file, or one of the repository.  "
+        "[default: the repository's own]",
+    ),
+    integer("--max-image-tokens", low=1, high=2**16, help="Pictures are scaled to at most that."),
 )
 image = click.option(
     "--image",
@@ -238,6 +241,7 @@ def load_model(options: dict[str, Any]) -> "Model":
     params: dict[str, Any] = {
         "chat_template": options["chat_template"],
         "n_gpu_layers": options["gpu_layers"],
+        "max_image_tokens": options["max_image_tokens"],
         "n_cpu_moe": options["n_cpu_moe"],
     }
     if options["gpu_layers"] is None:

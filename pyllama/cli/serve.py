@@ -21,6 +21,7 @@ _FOR_THE_ENGINE = (
     "filename",
     "revision",
     "mmproj",
+    "max_image_tokens",
     "chat_template",
     "name",
     "context_size",

@@ -32,3 +32,13 @@ def test_a_saved_chat_keeps_its_picture(cli, seeing, tmp_path):
     header = json.loads(saved.read_bytes().partition(b"\n")[0])
     assert (header["version"], len(header["messages"])) == (2, 4)
     assert header["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/")
+
+
+def test_a_photo_for_a_model_that_sees_it_whole(cli, vision_paths, tmp_path):
+    path, projector = vision_paths["gemma4"]
+    PIL.Image.fromarray(picture(1, 800, 600)).save(photo := tmp_path / "photo.jpg")
+    options = "-m", path, "--mmproj", projector, "--image", photo, "-n", 2, "a"
+    assert cli("run", *options).exit_code == 0
+    assert cli("run", *options, "--max-image-tokens", 1120).exit_code == 0
+    assert "--context-size" in cli("run", *options, "-c", 256).stderr
+    assert cli("run", *options, "-c", 400, "--max-image-tokens", 300).exit_code == 0

@@ -102,6 +102,9 @@ pyllama_model * pyllama_model_load(const char * path, llama_model_params params,
 void pyllama_projector_load(pyllama_model * visible, const char * path, int32_t n_threads,
                             bool use_gpu, int32_t max_image_tokens) {
     Model & model = *static_cast<Model *>(visible);
+    // A projector is loaded again to change its limit, and a GPU may have no room for two.
+    model.projector = nullptr;
+    model.own_projector.reset();
     model.projector = load_or_refuse(path, [&] {
         model.own_projector =
             std::make_unique<Projector>(model.raw, path, n_threads, use_gpu, max_image_tokens);

@@ -13,11 +13,16 @@ a *layout* of text tokens and chunks. For SmolVLM and a picture of one tile, the
 
 `encode` is slow, and computes the chunks' embeddings. It runs only when a chunk is to be decoded,
 so a picture whose tokens are already cached is never encoded again.
+
+With some projectors a chunk is *non-causal*: its tokens all attend to each other, so a context must
+decode them in one micro-batch. Gemma 4 makes up to 1,120 tokens of a photo, and the default
+micro-batch takes 512. Such a projector is given that as its limit, and mtmd scales pictures to it.
 """
 
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
+import numpy as np
 import xxhash
 
 from pyllama._support.system.machine import usable_cpus
@@ -25,7 +30,7 @@ from pyllama.core.media.chunks import MediaChunk, Shape
 from pyllama.core.media.image import Image
 from pyllama.core.model.fingerprint import Fingerprint
 from pyllama.core.model.footprint import check_file_fits
-from pyllama.core.model.gguf_file import PathLike, open_gguf
+from pyllama.core.model.gguf_file import GgufFile, PathLike, open_gguf
 from pyllama.core.params import MAX_THREADS
 from pyllama.errors import ModelLoadError, NativeError
 from pyllama.raw import build, ffi, lib
@@ -35,6 +40,7 @@ Part: TypeAlias = list[int] | Shape
 """Text tokens, or a chunk of a picture."""
 
 _LAYOUTS_KEPT = 256
+_THUMBNAIL, _PHOTO = 64, 2048  # the sides of the pictures that show how a projector scales
 
 
 class Projector:
@@ -46,28 +52,59 @@ class Projector:
         use_gpu: bool,
         max_image_tokens: int,
     ) -> None:
+        """`max_image_tokens` is 0 if the caller gave none."""
+        self._model = model
+        self.width: int = lib.llama_model_n_embd_inp(model.raw)
+        self._layouts: dict[bytes, list[Part]] = {}  # by the picture's digest
         with open_gguf(path) as file:
             check_file_fits(file, use_gpu)
-            threads = min(usable_cpus(), MAX_THREADS)
-            lib.pyllama_projector_load(model, file.names[0], threads, use_gpu, max_image_tokens)
             self.fingerprint = model_fingerprint.followed_by(*file.fingerprint())
+            self._load(file, use_gpu, max_image_tokens)
+            self.micro_batch = self._fit_micro_batch(file, use_gpu, max_image_tokens)
+            """The default `n_ubatch`, or more if a non-causal chunk may need more."""
             file.check_unchanged()
-        self._model, self._raw = model, model.projector
+
+    def _load(self, file: GgufFile, use_gpu: bool, max_image_tokens: int) -> None:
+        threads = min(usable_cpus(), MAX_THREADS)
+        lib.pyllama_projector_load(self._model, file.names[0], threads, use_gpu, max_image_tokens)
+        self._raw = self._model.projector
         if not lib.mtmd_support_vision(self._raw):
             raise ModelLoadError(
                 f"{file.path} is a projector for audio alone, which only pyllama.checked offers"
             )
-        self.width: int = lib.llama_model_n_embd_inp(model.raw)
         self._mrope = lib.mtmd_decode_use_mrope(self._raw)
         # Beside the pixels, these decide how a picture is split, so they go into each chunk's hash.
         self._split_settings = f"{build.identity} {max_image_tokens}".encode()
-        self._layouts: dict[bytes, list[Part]] = {}  # by the picture's digest
+
+    def _fit_micro_batch(self, file: GgufFile, use_gpu: bool, max_image_tokens: int) -> int:
+        """Limit pictures to the default micro-batch if need be. Returns the one that they need.
+
+        mtmd takes a limit only while it loads, and tells its own only by splitting a picture. Nor
+        can every projector be given one: it would replace a lower limit too.
+        """
+        default: int = lib.llama_context_default_params().n_ubatch
+        if not lib.mtmd_decode_use_non_causal(self._raw, ffi.NULL):
+            return default
+        photo = self._largest_chunk(_PHOTO)
+        if photo == self._largest_chunk(_THUMBNAIL):  # as in Gemma 3, the size is fixed
+            return max(default, photo)
+        if not max_image_tokens and photo > default:
+            self._load(file, use_gpu, default)
+        return max(default, max_image_tokens)
+
+    def _largest_chunk(self, side: int) -> int:
+        _, parts = self._split(Image(np.zeros((side, side, 3), np.uint8)))
+        return max(part.size for part, _ in parts if isinstance(part, Shape))
 
     def tokens(self, image: Image) -> list[int]:
         """The picture's chunks, among the tokens that its model wants around them."""
         _, digest = image.__native__()
         if not (layout := self._layouts.get(digest)):
             layout = [part for part, _ in self._split(image)[1]]
+            # mtmd scales no side below one token, so a very thin picture can pass the limit.
+            whole = [part.size for part in layout if isinstance(part, Shape) and part.non_causal]
+            if max(whole, default=0) > self.micro_batch:
+                raise _refusal(image)
             if len(self._layouts) >= _LAYOUTS_KEPT:
                 self._layouts.clear()
             self._layouts[digest] = layout
@@ -107,17 +144,16 @@ class Projector:
         text: Any = ffi.new("mtmd_input_text *", {"text": marker, "parse_special": True})
         if hasattr(text, "text_len"):  # older versions of llama.cpp have no such field
             text.text_len = len(ffi.string(marker))
-        refusal = f"the projector cannot take a picture of {image.width}x{image.height}; resize it"
         try:
             status = lib.mtmd_tokenize(self._raw, chunks, text, [bitmap], 1)
         except NativeError as error:
-            raise ValueError(refusal) from error
+            raise _refusal(image) from error
         count = 0 if status else lib.mtmd_input_chunks_size(chunks)
         listed = [lib.mtmd_input_chunks_get(chunks, index) for index in range(count)]
         parts = [(self._describe(raw, digest, index), raw) for index, raw in enumerate(listed)]
         sizes = [part.size for part, _ in parts if isinstance(part, Shape)]
         if not sizes or not all(sizes):
-            raise ValueError(refusal)
+            raise _refusal(image)
         return chunks, parts
 
     def _describe(self, raw: Any, digest: bytes, index: int) -> Part:
@@ -138,3 +174,10 @@ class Projector:
             lib.mtmd_decode_use_non_causal(self._raw, raw),
             bytes(ffi.buffer(positions)),
         )
+
+
+def _refusal(image: Image) -> ValueError:
+    return ValueError(
+        f"the projector cannot take a picture of {image.width}x{image.height}; "
+        "crop or resize it to the shape of a photo"
+    )

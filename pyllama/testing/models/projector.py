@@ -26,6 +26,9 @@ _KINDS = {
     "qwen35": ("qwen35", "qwen2vl_merger", _QWEN_MARKERS),
 }
 VISION_KINDS = tuple(_KINDS)
+# Non-causal, and a larger picture takes more cells. It is not listed, because mtmd scales even the
+# smallest picture to 70 cells or more, which is too many for small contexts.
+_KINDS["gemma4"] = ("gemma3", "gemma4v", ("<|image>", "<image|>"))
 
 _VISION_WIDTH, _VISION_FEED_FORWARD = 32, 64
 _PATCH, _MERGE = 4, 2  # a cell is 2 by 2 patches of 4 by 4 pixels
@@ -112,6 +115,14 @@ def _gemma3(random: RandomWeights) -> _Part:
     return shape, weights
 
 
+def _gemma4(random: RandomWeights) -> _Part:
+    shape, weights = _square(random, 3)
+    # A table for each axis, with a row for each patch of the longest picture.
+    weights["v.position_embd.weight"] = random.normal(2, 1120 * _MERGE, _VISION_WIDTH, scale=0.2)
+    weights["mm.input_projection.weight"] = random.matrix(WIDTH, _VISION_WIDTH)
+    return shape, weights
+
+
 def _qwen2vl(random: RandomWeights) -> _Part:
     merged = _VISION_WIDTH * _MERGE**2
     shape: dict[str, Value] = {
@@ -128,4 +139,9 @@ def _qwen2vl(random: RandomWeights) -> _Part:
     }
 
 
-_PROJECTORS = {"idefics3": _idefics3, "gemma3": _gemma3, "qwen2vl_merger": _qwen2vl}
+_PROJECTORS = {
+    "idefics3": _idefics3,
+    "gemma3": _gemma3,
+    "gemma4v": _gemma4,
+    "qwen2vl_merger": _qwen2vl,
+}
