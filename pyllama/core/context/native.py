@@ -22,7 +22,7 @@ def check_micro_batch(chunks: Iterable[MediaChunk], n_ubatch: int) -> None:
         if chunk.shape.non_causal and chunk.shape.size > n_ubatch:
             raise ValueError(
                 f"this model decodes a picture's {chunk.shape.size} tokens at once, and n_ubatch "
-                f"is {n_ubatch}; raise that, or load the model with a lower max_image_tokens"
+                f"is {n_ubatch}; give n_ubatch, n_batch and n_ctx at least that many"
             )
 
 

@@ -64,6 +64,8 @@ def resolve(model: NativeModel, given: dict[str, Any]) -> dict[str, Any]:
     if values.get("rope_freq_scale", 1) != 1 and model.setting("rope.scaling.type") == "none":
         values.setdefault("rope_scaling_type", lib.LLAMA_ROPE_SCALING_TYPE_LINEAR)
 
+    if model.projector:
+        values.setdefault("n_ubatch", model.projector.micro_batch)
     defaults = lib.llama_context_default_params()
     values.setdefault("n_batch", max(defaults.n_batch, values.get("n_ubatch", 0)))
     for name in ("n_batch", "n_ubatch"):  # llama.cpp aborts on a batch smaller than n_seq_max
