@@ -38,7 +38,7 @@ class Conversation:
         if saved.state:
             try:
                 session.restore(State.from_bytes(saved.state))
-            except (StateError, ContextFullError):
+            except (StateError, ContextFullError, ValueError):  # a picture may be past n_ubatch
                 note("The saved cache does not fit this model or context. The messages are kept.")
 
     def saved(self, with_state: bool) -> SavedChat:

@@ -42,3 +42,11 @@ def test_a_photo_for_a_model_that_sees_it_whole(cli, vision_paths, tmp_path):
     assert cli("run", *options, "--max-image-tokens", 1120).exit_code == 0
     assert "--context-size" in cli("run", *options, "-c", 256).stderr
     assert cli("run", *options, "-c", 400, "--max-image-tokens", 300).exit_code == 0
+
+
+def test_a_saved_chat_goes_on_with_smaller_pictures(cli, vision_paths, tmp_path):
+    path, projector = vision_paths["gemma4"]
+    PIL.Image.fromarray(picture(1, 800, 600)).save(photo := tmp_path / "photo.jpg")
+    options = "chat", "-m", path, "--mmproj", projector, "-n", 2, "--save", tmp_path / "chat"
+    assert cli(*options, "--image", photo, "--max-image-tokens", 1120, input="a\n").exit_code == 0
+    assert cli(*options, input="b\n").exit_code == 0
