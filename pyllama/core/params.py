@@ -59,7 +59,7 @@ _BatchSize: TypeAlias = Annotated[int | None, partial(integer, low=1, high=MAX_B
 class ModelParams(TypedDict, total=False):
     n_gpu_layers: Annotated[int | None, partial(integer, low=-1)]
     n_cpu_moe: Annotated[int | None, partial(integer, low=-1)]
-    fit_ctx: Annotated[int | None, partial(integer, low=1, high=MAX_CONTEXT)]
+    fit_ctx: Annotated[int | None, partial(integer, high=MAX_CONTEXT)]
     main_gpu: Annotated[int | None, integer]
     split_mode: Annotated[str | None, _enum("LLAMA_SPLIT_MODE_", "none layer row")]
     tensor_split: Annotated[Sequence[float] | None, _tensor_split]

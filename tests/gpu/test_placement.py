@@ -102,6 +102,7 @@ def test_as_many_layers_as_leave_room_for_a_context(dense, free, load):
     assert fitted.megabytes[0] <= room < load(dense, n_gpu_layers=fitted.layers + 1).megabytes[0]
     assert_computes_right(fitted.model)
     assert load(dense, 256, fit_ctx=256).layers == LAYERS + 1
+    assert load(dense, 256, fit_ctx=0).layers < fitted.layers
 
 
 def test_by_the_memory_that_the_gpu_really_reports(tmp_path, load):

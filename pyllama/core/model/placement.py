@@ -23,6 +23,8 @@ from pyllama._support.logs import logger
 from pyllama.core.model.footprint import Place, dry_run, gpus, is_integrated
 from pyllama.core.model.gguf_file import GgufFile, PathLike
 from pyllama.core.model.overrides import Overrides
+from pyllama.core.params import MAX_CONTEXT
+from pyllama.errors import NativeError
 from pyllama.raw import ffi, lib
 
 _DEFAULT_CONTEXT = 32768  # an agent's first turn has about 10,000 tokens, and later ones append
@@ -72,13 +74,14 @@ class _Shape(NamedTuple):
     layers: int
     trained_length: int
     has_experts: bool
+    is_t5: bool
 
     @classmethod
     def of(cls, file: GgufFile, overrides: Overrides) -> "_Shape":
-        keys = "block_count", "context_length", "expert_count"
-        layers, trained_length, experts = file.counts(keys, overrides)
+        keys = "block_count", "context_length", "expert_count", "attention.relative_buckets_count"
+        layers, trained_length, experts, buckets = file.counts(keys, overrides)
         # A damaged file may claim billions of layers. llama.cpp refuses it, if we get that far.
-        return cls(min(layers, 4096), trained_length, experts > 0)
+        return cls(min(layers, 4096), trained_length, experts > 0, buckets > 0)
 
 
 def _reserve_for_projector(rooms: list[Place], mmproj: PathLike) -> bool:
@@ -93,11 +96,12 @@ def _reserve_for_projector(rooms: list[Place], mmproj: PathLike) -> bool:
 
 
 def _context(n_ctx: int | None, shape: _Shape) -> dict[str, Any]:
-    """The settings of the context to leave room for."""
+    """The settings of the context to leave room for. As there, 0 is the trained length."""
+    trained = min(shape.trained_length or _DEFAULT_CONTEXT, MAX_CONTEXT)
     return {
-        "n_ctx": n_ctx or min(shape.trained_length or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT),
-        "n_seq_max": _SEQUENCES,
-        "kv_unified": True,
+        "n_ctx": min(trained, _DEFAULT_CONTEXT) if n_ctx is None else n_ctx or trained,
+        "n_seq_max": 1 if shape.is_t5 else _SEQUENCES,
+        "kv_unified": not shape.is_t5,  # T5 asserts on a unified cache
         # A size that the caller names must fit in a session too, which keeps all cells in every
         # layer. For the default that would push much of a sliding-window model off the GPU.
         "swa_full": n_ctx is not None,
@@ -157,7 +161,7 @@ class _Fitter:
                 # llama.cpp passes over some GPUs, such as an integrated one beside a discrete one.
                 self._shared_by = list(self._needs(self._params))
             plan = self._search(total, cpu_experts)
-        except _Unmeasurable:
+        except (_Unmeasurable, NativeError):
             return self._params  # if the file or the settings are at fault, the load will say so
         logger.info("%d of %d layers fit on the GPU", sum(plan.layers), total)
         if plan.cpu_experts:

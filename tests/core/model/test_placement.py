@@ -6,9 +6,11 @@ import re
 import pytest
 
 from pyllama import Model
+from pyllama.core.model import footprint, placement
 from pyllama.core.model.gguf_file import open_gguf
+from pyllama.raw import lib
 from tests.core.support import assert_close, fresh, noise
-from tests.models import write_deep_model
+from tests.models import KINDS, write_deep_model
 
 
 def test_the_experts_of_the_first_layers_and_no_other_tensors(tmp_path, caplog):
@@ -20,12 +22,23 @@ def test_the_experts_of_the_first_layers_and_no_other_tensors(tmp_path, caplog):
     assert_close(fresh(model, noise(20)), fresh(Model(path), noise(20)))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_dry_run_measures_every_kind_of_model(tiny_of, monkeypatch, caplog, kind):
+    """The pinned llama.cpp has no GPU in CI, so it is shown one on which nothing will lie."""
+    cpu = lib.ggml_backend_dev_by_type(lib.GGML_BACKEND_DEVICE_TYPE_CPU)
+    real = list(footprint.gpus())
+    monkeypatch.setattr(placement, "gpus", lambda: real or [footprint.Place(cpu, 1 << 40)])
+    with caplog.at_level(logging.INFO, "pyllama"):
+        tiny_of(kind)
+    assert "layers fit on the GPU" in caplog.text
+
+
 def test_a_model_with_no_experts_warns(tiny_of):
     with pytest.warns(UserWarning, match="n_cpu_moe .* not a mixture of experts"):
         tiny_of(n_cpu_moe=-1)
 
 
-@pytest.mark.parametrize("params", [{"n_cpu_moe": -2}, {"n_cpu_moe": True}, {"fit_ctx": 0}])
+@pytest.mark.parametrize("params", [{"n_cpu_moe": -2}, {"n_cpu_moe": True}, {"fit_ctx": -1}])
 def test_bad_values(tiny_of, params):
     with pytest.raises((TypeError, ValueError), match=next(iter(params))):
         tiny_of(**params)
