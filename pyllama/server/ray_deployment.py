@@ -57,7 +57,10 @@ class _Replica:
         runtime: Any = ray.get_runtime_context()
         cpus = runtime.get_assigned_resources().get("CPU", 1)
         engine_params.setdefault("n_threads", max(int(cpus), 1))
-        with Model(locate_model(model, filename, revision), **(model_params or {})) as loaded:
+        model_params = dict(model_params or {})
+        if model_params.get("n_gpu_layers") is None:
+            model_params.setdefault("fit_ctx", engine_params.get("n_ctx"))
+        with Model(locate_model(model, filename, revision), **model_params) as loaded:
             self._engine = Engine(loaded, **engine_params)
         self._service = Service(self._engine)
         threads = engine_params["n_threads"]
