@@ -48,9 +48,9 @@ def run(project, calls, command, set_up):
             line for line in server.http.get("/metrics").text.splitlines() if "_count{" in line
         ]
         assert answered and not [line for line in answered if 'status="400"' in line]
-        # Each turn after the first finds all but its own end in the cache.
+        # Later turns find the earlier ones in the cache, unless the agent has changed its tools.
         cached, read = (metric(server, f"{each}_tokens_total") for each in ("cached", "prompt"))
-        assert cached > 0.6 * read
+        assert cached > read / 2
 
 
 def test_opencode(project):

@@ -42,7 +42,8 @@ def default_limits(model: NativeModel, params: Mapping[str, Any], max_running: i
         length = min(length, DEFAULT_CONTEXT)
         return Limits(length, length, length)
     # llama.cpp cuts the micro-batch down to the cache's size, and it must not change later.
-    first = max(FIRST_CELLS, params.get("n_ubatch", 0))
+    for_pictures = model.projector.micro_batch if model.projector else 0
+    first = max(FIRST_CELLS, params.get("n_ubatch", for_pictures))
     most = min(max_running * length, parameters.MAX_CONTEXT)
     # Growing past this size would change every answer, so the cache stays on one side of it.
     if threshold := long_rope_threshold(model):
