@@ -116,7 +116,7 @@ image = click.option(
 )
 compute = _together(
     integer(
-        "-c", "--context-size", low=1, help="In tokens.  [default: the model's own, at most 4096]"
+        "-c", "--context-size", low=1, help="In tokens.  [default: grows up to the model's own]"
     ),
     integer("--threads", low=1, help="[default: the CPUs that it may use]"),
     integer(
