@@ -131,12 +131,12 @@ class CacheManager:
             self._detach(job)
             self.drop_saved(job)
 
-    def grow_or_evict(self, cells: int) -> bool:
+    def grow_or_evict(self, cells: int, running: list[Job]) -> bool:
         """Take one step towards room for this many cells. Return False if there is none to take.
 
         Growing spares the idle sequences, but they alone must not make the cache ever larger.
         """
-        longest = max(self.memory.all_cached())
+        longest = max(*self.memory.all_cached(), *(len(job.tokens) for job in running))
         if cells <= max(KEPT_CELLS, KEPT_SEQUENCES * longest) and self.context.try_reserve(cells):
             return True
         return self.evict() or self.context.try_reserve(cells)

@@ -169,13 +169,16 @@ class Runner:
         streams = sum(job.streaming_since is not None for job in scheduler.running)
         jobs = len(scheduler.running) + len(scheduler.waiting)
         budget = self._pacer.budget(streams, jobs, scheduler.backlog())
+        cells = self._cache.cells
         try:
             batch = scheduler.schedule(started, budget)
-        except ContextFullError as error:
+        except ContextFullError as error:  # a job that runs alone has outgrown the memory
             [job] = scheduler.running
             job.generation.run_out_of_room(error.with_traceback(None))
             self._finish(job)
             return True
+        if self._cache.cells != cells:
+            started = time.monotonic()  # or the pacer would take growing for a slow batch
         if batch:
             self._run_batch(batch, started)
         return bool(batch or scheduler.running)

@@ -230,7 +230,7 @@ class Scheduler:
         """Grow, evict or else preempt, until all pending tokens and `extra` more fit."""
         cache = self.cache
         while (cells := cache.used() + extra + self._total_pending()) > cache.cells:
-            if cache.grow_or_evict(cells):
+            if cache.grow_or_evict(cells, self.running):
                 continue
             if len(self.running) == 1:
                 cache.context.reserve(cells)

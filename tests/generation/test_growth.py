@@ -11,6 +11,8 @@ from pyllama.core.context.capacity import FIRST_CELLS
 from pyllama.core.context.growing import GrowingContext
 from pyllama.core.model.footprint import Place
 from pyllama.engine.cache import KEPT_CELLS
+from pyllama.errors import NativeError
+from pyllama.raw import lib
 from pyllama.stores import MemoryStore
 from pyllama.testing.models.llama import HEAD_SIZE
 from pyllama.testing.models.projector import VISION_KINDS
@@ -57,10 +59,10 @@ def decoded_tokens(monkeypatch):
     """A list that gets the tokens that each of llama.cpp's contexts had decoded when it grew."""
     counts, grow = [], GrowingContext._grow
 
-    def counting(self, cells, needed):
+    def counting(self, *arguments, **keywords):
         counters = self.performance()
         counts.append(counters.prompt_tokens + counters.generated_tokens)
-        return grow(self, cells, needed)
+        return grow(self, *arguments, **keywords)
 
     monkeypatch.setattr(GrowingContext, "_grow", counting)
     return counts
@@ -90,6 +92,13 @@ def test_only_the_trained_length_limits_a_prompt(long):
             with pytest.raises(ContextFullError, match="trained on") as caught:
                 too_long([1] * TRAINED)
             assert "n_ctx" not in caught.value.arguments
+
+
+def test_a_long_prompt_evicts_nothing_if_the_cache_grows_for_it_anyway(long):
+    with Engine(long, n_threads=1) as engine:
+        for prompt in (noise(500), noise(4500, 1)):
+            engine.submit(prompt, 1).result()
+        assert engine.submit([*noise(500), 1], 1).result().cached_tokens == 500
 
 
 def test_a_given_size_is_kept(long):
@@ -155,9 +164,8 @@ def test_agents_that_take_turns_keep_their_histories_and_small_jobs_stay_small(l
         histories = [noise(3000, seed) for seed in (100, 101, 102)]
         for history in histories:
             engine.submit(history, 1).result()
-        assert [engine.submit([*each, 1], 1).result().cached_tokens for each in histories] == [
-            3000
-        ] * 3
+        for history in histories:
+            assert engine.submit([*history, 1], 1).result().cached_tokens == 3000
 
 
 def test_adapters_stay_applied(long, tmp_path):
@@ -212,8 +220,8 @@ def test_drafts_do_not_pass_the_cells(long, tiny_of):
             assert_greedy(long, prompt, engine.submit(prompt, 60, ENDLESS).result().tokens)
 
 
-@pytest.mark.parametrize(("trained", "n_ctx"), [(TRAINED, TRAINED), (2048, 2048)])
-def test_longrope_keeps_to_one_set_of_frequencies(tmp_path, trained, n_ctx):
+@pytest.mark.parametrize("trained", [TRAINED, 2048])
+def test_longrope_keeps_to_one_set_of_frequencies(tmp_path, trained):
     scaling = {"{arch}.rope.scaling.type": "longrope", "{arch}.context_length": trained}
     scaling["{arch}.rope.scaling.original_context_length"] = 2048
     architecture, fields, weights = read_gguf(write_model(tmp_path / "a.gguf", metadata=scaling))
@@ -227,7 +235,7 @@ def test_longrope_keeps_to_one_set_of_frequencies(tmp_path, trained, n_ctx):
             results = [engine.submit(noise(900, seed), 1, scored).result() for seed in range(4)]
         return np.array([each.logprobs[0].logprob for each in results])
 
-    assert_close(logprobs(None), logprobs(n_ctx))
+    assert_close(logprobs(None), logprobs(trained))
     assert gap(logprobs(2048), logprobs(4096)) > 0.05
 
 
@@ -267,6 +275,31 @@ def test_memory_that_goes_while_a_request_waits_fails_that_request_alone(long, m
             large.result(PATIENCE)
         assert len(first.result().tokens) == len(small.result().tokens) == 5
         assert engine.fault is None
+
+
+def test_a_stored_conversation_too_long_for_the_memory_is_passed_over(long, memory):
+    store, history = MemoryStore(2**26), noise(3000)
+    with Engine(long, 4096, store=store, n_threads=1) as engine:
+        engine.submit(history, 1, conversation="a").result()
+    with Engine(long, store=store, n_threads=1) as engine:
+        result = engine.submit(history[:100], 5, conversation="a").result(PATIENCE)
+    assert_greedy(long, history[:100], result.tokens)
+
+
+def test_a_failed_allocation_is_followed_by_a_smaller_one(long, monkeypatch):
+    def resize(context, n_ctx, *others):
+        if n_ctx > 2048:
+            raise NativeError("out of device memory")
+        lib.pyllama_context_resize(context, n_ctx, *others)
+
+    native = SimpleNamespace(llama_state_get_size=lib.llama_state_get_size)
+    native.pyllama_context_resize = resize
+    monkeypatch.setattr(growing, "lib", native)
+    with Engine(long, n_threads=1) as engine:
+        assert_greedy(long, noise(2000), engine.submit(noise(2000), 5).result(PATIENCE).tokens)
+        with pytest.raises(ContextFullError, match="out of device memory"):
+            engine.submit(noise(3000), 5).result(PATIENCE)
+        assert engine.fault is None and engine.submit([1], 5).result(PATIENCE).tokens
 
 
 def test_growth_counts_the_old_cache_as_free_and_replays_if_no_copy_fits(f16_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pyllama import Context, ModelLoadError, NativeError
+from pyllama import Context, ContextFullError, Model, ModelLoadError, NativeError, Session
 from pyllama.core.model import footprint
 from pyllama.raw import lib
 
@@ -54,6 +54,14 @@ def test_a_cache_that_is_divided(tiny_of, limit):
         limit(**{place: 50 * MB})
         with pytest.raises(NativeError, match="only 50 MB"):
             Context(model, **LARGE_CACHE)
+
+
+def test_a_cache_grows_only_as_far_as_the_gpu_has_room(tiny_with, limit):
+    model = Model(tiny_with(metadata={"{arch}.context_length": 1 << 20}).path, n_gpu_layers=-1)
+    with Session(model, n_ubatch=1) as session:
+        limit(gpu=10 * MB)
+        with pytest.raises(ContextFullError, match=r"not fit in [23]\d{4}, .* memory"):
+            session.advance([1] * 100_000)
 
 
 def test_weights(tiny_of, limit):

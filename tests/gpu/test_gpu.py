@@ -175,3 +175,16 @@ def test_a_process(tiny_paths, script, printed):
     command = [sys.executable, "-c", START + script, tiny_paths["plain"]]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout.split()) == (0, printed.split()), done.stderr
+
+
+@pytest.mark.parametrize("layers", [-1, 2])
+def test_the_cache_grows_and_keeps_its_cells(tiny_of, cpu, layers, monkeypatch):
+    # A software device is slow over a thousand tokens.
+    monkeypatch.setattr("pyllama.core.context.capacity.FIRST_CELLS", 256)
+    with Engine(tiny_of(n_gpu_layers=layers), n_ubatch=256) as engine:
+        engine.submit(PROMPT, 1).result()
+        before = engine.stats().cells
+        engine.submit(random_tokens(1, before - 20), 1).result()
+        result = engine.submit([*PROMPT, 1], 8).result()
+        assert engine.stats().cells > before and result.cached_tokens == len(PROMPT)
+    assert_greedy(cpu, [*PROMPT, 1], result.tokens, 8)

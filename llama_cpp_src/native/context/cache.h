@@ -24,7 +24,7 @@ public:
     Cache(llama_context * context, const llama_context_params & params, size_t max_checkpoint_bytes,
           bool on_gpu);
     Cache(const Cache &) = delete;
-    // Moves to another llama_context, or to none. The caller then loads the cells, or calls `clear`.
+    // Moves to another llama_context, or to none. The caller then loads the cells, or clears.
     void follow(llama_context * next);
     // For cells that were loaded into a larger cache, whose windowed layers may not have grown.
     void unshare_windows();

@@ -65,7 +65,9 @@ void Context::close() {
 }
 
 void Context::require_open() const {
-    if (!raw) throw PythonError("NativeError", "the context has lost its memory to another program");
+    if (raw) return;
+    throw PythonError("NativeError", "the cache lost its memory while it grew; free some memory, "
+                      "and try again");
 }
 
 }  // namespace pyllama

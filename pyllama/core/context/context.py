@@ -87,7 +87,7 @@ class Context(Handle[NativeContext]):
                 native = NativeContext(pointer, base, layout)
                 super().__init__(native, free_native, depends_on=[model])
             self._model = model.share()
-        self._values = values
+        self._values = values  # for a `GrowingContext`, which is made again at another size
         # These are read once, because every native call releases the GIL, and getting it back from
         # a busy thread takes milliseconds.
         self._max_length: int = pointer.max_length

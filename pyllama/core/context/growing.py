@@ -35,6 +35,7 @@ _GROWTH = 1.5  # times the cells that are asked for, so that a long answer is co
 # The seconds for which `try_reserve` gives up at once. An engine may ask at every step, and looking
 # at the free memory takes a moment, while an allocation that fails takes as long as growing does.
 _PAUSE_AFTER_REFUSAL, _PAUSE_AFTER_FAILURE = 1.0, 300.0
+_ALLOCATION_ERRORS = (NativeError, MemoryError)
 _SIZING_PARAMS = ("n_seq_max", "kv_unified", "n_ubatch", *parameters.CacheParams.__annotations__)
 
 _log = logger.getChild("context")
@@ -51,6 +52,7 @@ class GrowingContext(Context):
         parameters.checked("Context", sizing, parameters.CONTEXT)
         if n_ctx is None:
             limits = default_limits(base, sizing, max_running)
+            # A cache that is not unified is divided evenly among the sequences.
             parts = 1 if sizing.get("kv_unified", True) else sizing.get("n_seq_max", 1)
             first = min(context_size(limits.first_cells, 0) * parts, parameters.MAX_CONTEXT)
             super().__init__(model, first, **params)
@@ -73,8 +75,11 @@ class GrowingContext(Context):
         if cells <= self.cells:
             return
         try:
-            room = self._grow(cells, needed=True)
-        except (NativeError, MemoryError) as error:
+            try:
+                room = self._grow(cells, _GROWTH, needed=True)
+            except _ALLOCATION_ERRORS:  # it seemed to fit, so one with nothing to spare may do
+                room = self._grow(cells, 1, needed=True)
+        except _ALLOCATION_ERRORS as error:
             problem = f"the cache could not grow to hold {cells} tokens ({error})"
             raise ContextFullError(problem, ["use fewer", "free some memory"]) from None
         if room < cells:
@@ -85,19 +90,19 @@ class GrowingContext(Context):
         """Make room for this many cells if memory is plentiful. Return whether there is room."""
         if self.cells < cells <= self.capacity.max_cells and time.monotonic() >= self._next_try:
             try:
-                if self._grow(cells, needed=False) < cells:
+                if self._grow(cells, _GROWTH, needed=False) < cells:
                     self._next_try = time.monotonic() + _PAUSE_AFTER_REFUSAL
-            except (NativeError, MemoryError) as error:
+            except _ALLOCATION_ERRORS as error:
                 self._next_try = time.monotonic() + _PAUSE_AFTER_FAILURE
                 _log.warning("the cache could not grow to hold %d tokens: %s", cells, error)
         return cells <= self.cells
 
     @borrows
-    def _grow(self, native: NativeContext, cells: int, needed: bool) -> int:
+    def _grow(self, native: NativeContext, cells: int, growth: float, needed: bool) -> int:
         """Grow if that makes room for `cells`. Return the size that the memory allows."""
         capacity = self.capacity
         with holding(allocating.get()):
-            size = capacity.fitting(int(cells * _GROWTH), NEEDED_SHARE if needed else WANTED_SHARE)
+            size = capacity.fitting(int(cells * growth), NEEDED_SHARE if needed else WANTED_SHARE)
             if size < cells:
                 return size
             old, new = capacity.footprint(capacity.cells), capacity.footprint(size)
