@@ -5,17 +5,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from pyllama.constraints.json_schema.closing import close_objects
+from pyllama.constraints.cache import cached
+from pyllama.constraints.chat_schema import ChatSchema, chat_schema
+from pyllama.constraints.json_schema.intent import check_is_a_schema
 from pyllama.constraints.json_schema.libraries import is_pydantic_class, schema_of
-from pyllama.constraints.json_schema.prepare import parsed
-from pyllama.constraints.json_schema.validation import check_fits, has_conditions
+from pyllama.constraints.json_schema.reading import loaded
+from pyllama.constraints.json_schema.validation import check_fits
 from pyllama.errors import GrammarError
+
+# Pydantic writes these for its own types, and is the judge of them: it makes a set of [1, 1].
+_LEFT_TO_PYDANTIC = {"uniqueItems", "propertyNames", "minProperties", "oneOf"}
 
 
 @dataclass(frozen=True)
 class AnswerFormat:
-    schema: str
-    """The JSON schema, as text. A grammar cannot enforce every rule, so `parse` checks them all."""
+    schema: ChatSchema
+    """A grammar cannot enforce every rule, so `parse` checks them all."""
     pydantic_class: Any = None
 
     def parse(self, text: str) -> object:
@@ -23,14 +28,14 @@ class AnswerFormat:
         if self.pydantic_class is not None:
             instance = self.pydantic_class.model_validate_json(text)
             # A class can add rules through `json_schema_extra`, which Pydantic does not check.
-            if has_conditions(self.schema):
-                check_fits(self.schema, json.loads(text))
+            if any(gap.keyword not in _LEFT_TO_PYDANTIC for gap in self.schema.gaps):
+                check_fits(self.schema.checked, json.loads(text))
             return instance
         try:
             value = json.loads(text, parse_constant=_refuse_constant)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the answer is not valid JSON: {error}") from None
-        check_fits(self.schema, value)
+        check_fits(self.schema.checked, value)
         return value
 
 
@@ -39,7 +44,7 @@ def answer_format(response_format: object) -> AnswerFormat | None:
     if response_format is None:
         return None
     if is_pydantic_class(response_format):
-        return AnswerFormat(_closed(schema_of(response_format)), response_format)
+        return AnswerFormat(_schema(_as_text(schema_of(response_format)), False), response_format)
     if not isinstance(response_format, Mapping):
         raise TypeError(
             'response_format must be a JSON schema as a dict, {"type": "json_object"} or a '
@@ -53,18 +58,23 @@ def answer_format(response_format: object) -> AnswerFormat | None:
     ):
         example = '{"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}'
         raise GrammarError(f"response_format has no schema in it; write {example}")
-    return AnswerFormat(_closed(response_format))
+    text = _as_text(response_format)
+    if response_format.get("type") != "json_schema":
+        check_is_a_schema(loaded(text))
+    strict = isinstance(wrapper, Mapping) and "schema" in wrapper and wrapper.get("strict") is True
+    return AnswerFormat(_schema(text, strict))
 
 
-def _closed(schema: Mapping[str, object]) -> str:
-    """The schema as JSON text, with its objects closed to keys that they do not list."""
+@cached
+def _schema(schema_json: str, strict: bool) -> ChatSchema:
+    return chat_schema(schema_json, is_tool=False, strict=strict)
+
+
+def _as_text(schema: Mapping[str, object]) -> str:
     try:
-        text = json.dumps(schema, allow_nan=False, default=_as_dict)
+        return json.dumps(schema, allow_nan=False, default=_as_dict)
     except (TypeError, ValueError, RecursionError) as error:
         raise GrammarError(f"response_format cannot be written as JSON: {error}") from None
-    root = parsed(text)
-    close_objects(root)
-    return json.dumps(root)
 
 
 def _as_dict(value: object) -> dict[object, object]:

@@ -16,13 +16,16 @@ written as one term for each character, so that no term can run on into the next
 before a marker is a *lazy* rule, which stops at the first place where the marker matches.
 """
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from pyllama.chat.parse.parser import Section
 from pyllama.chat.parse.syntax import (
+    CDATA_CLOSER,
+    CDATA_OPENER,
     CONTROL,
     ID,
     INDEX,
@@ -40,17 +43,14 @@ from pyllama.chat.parse.syntax import (
 )
 from pyllama.chat.tools import ToolParameters
 from pyllama.constraints.any_order import Member, Spelling, any_order
-from pyllama.constraints.json_schema.arguments import (
-    Argument,
-    arguments_of,
-    bare_string,
-    of_types,
-)
+from pyllama.constraints.cache import cached
+from pyllama.constraints.chat_schema import ChatSchema
+from pyllama.constraints.json_schema.arguments import Argument, arguments_of, branches_of, of_types
+from pyllama.constraints.json_schema.bare_strings import bare_string
 from pyllama.constraints.json_schema.parts import ENFORCED, as_dict, resolve
-from pyllama.constraints.json_schema.validation import check_can_be_checked, check_fits
+from pyllama.constraints.json_schema.validation import check_fits
 from pyllama.constraints.lark import OTHERWISE_END, Lark, literal
 from pyllama.constraints.unordered_json import unordered_json
-from pyllama.errors import GrammarError
 
 # Bounds on `_quoted_collection`, which would never end for a schema that refers to itself.
 _MAX_DEPTH, _MAX_RULES = 3, 1500
@@ -89,19 +89,19 @@ class ReplyGrammar:
         self._syntax, self._start = syntax, start
         self._rules = ["TEXT: /(?s:.+)/"]
         self._rule_names: dict[tuple[str, bool, bool], str] = {}  # by the arguments of `_rule`
+        self._marker_terms: dict[str, str] = {}  # every argument has the same few markers
         self._arguments: dict[str, str] = {}  # for each tool, the term for what follows its header
         self._further_calls = ""  # the term for what follows the first call
         self._calls = ""  # the term for all calls, from the first one's header on
         if syntax.calls and schemas:
             self._define_calls(syntax.calls, schemas, parallel_calls)
 
-    def answer_or_calls(self, answer_schema: str | None) -> Lark:
+    def answer_or_calls(self, answer_schema: ChatSchema | None) -> Lark:
         """After any reasoning, allow only JSON that fits the schema, or calls to the tools."""
         answer = None
         if answer_schema:
-            check_can_be_checked(answer_schema)
             # People order an answer's fields on purpose, such as the reasons before the verdict.
-            answer = self._rule(unordered_json(answer_schema, required_in_order=True))
+            answer = self._rule(unordered_json(answer_schema.closed, required_in_order=True).term)
         end = self._terms(self._before_turn_end(self._syntax.content_end))
 
         def body(prefixes: Prefixes) -> str:
@@ -189,10 +189,10 @@ class ReplyGrammar:
     ) -> None:
         options = []
         for name, parameters in schemas.items():
-            schema = parameters.schema
-            check_can_be_checked(schema)
+            schema = parameters.closed
             if calls.key_values:
-                arguments = self._key_values(calls.key_values, arguments_of(schema))
+                branches = map(arguments_of, branches_of(schema))
+                arguments = " | ".join(self._key_values(calls.key_values, b) for b in branches)
             else:
                 arguments = f"{self._json(schema)} {self._terms(calls.closer, {NAME: name})}"
             self._arguments[name] = self._rule(arguments)
@@ -215,9 +215,9 @@ class ReplyGrammar:
         return f"({another})* {_SPACE_BEFORE_MARKER} {OTHERWISE_END}"
 
     def _json(self, schema: str) -> str:
-        return self._rule(unordered_json(schema))
+        return self._rule(unordered_json(schema).term)
 
-    def _key_values(self, syntax: KeyValueSyntax, arguments: list[Argument]) -> str:
+    def _key_values(self, syntax: KeyValueSyntax, arguments: Sequence[Argument]) -> str:
         """Arguments that are written one by one, in any order, up to the end of the call."""
         names = [each.name for each in arguments if each.name is not None]
         members = [self._member(syntax, each, names) for each in arguments]
@@ -251,19 +251,19 @@ class ReplyGrammar:
         """A form for each group of the argument's types that the template writes alike."""
         forms, other_types = [], argument.types - {"string"}
         if "string" in argument.types:
-            allowed = bare_string(of_types(argument.schema, ["string"]))
+            allowed = _string_terminal(syntax, argument)
             forms.append(self._string_form(syntax, allowed))
             if not allowed and syntax.is_untyped:
                 return forms  # any text is allowed already, and the parser gives it its type
         for before in dict.fromkeys(syntax.before_value[kind] for kind in sorted(other_types)):
-            types = [kind for kind in other_types if syntax.before_value[kind] == before]
+            types = frozenset(kind for kind in other_types if syntax.before_value[kind] == before)
             schema = of_types(argument.schema, types)
             if collection := self._quoted_collection(syntax, argument):
-                values = [collection, '"null"'] if _fits(schema, None) else [collection]
+                values = [collection, '"null"'] if None in _words(schema) else [collection]
             else:
                 values = [self._json(schema)]
             # Templates print these three as Python does, so models have learned to as well.
-            values += [literal(str(word)) for word in (None, True, False) if _fits(schema, word)]
+            values += [literal(str(word)) for word in _words(schema)]
             forms.append(_ValueForm(before, f"({' | '.join(values)})", syntax.after_other))
         return forms
 
@@ -282,6 +282,9 @@ class ReplyGrammar:
             # the string must not hold the tag at all.
             text = f"~({_ANY_TEXT} {literal(closing[0][0])} {_ANY_TEXT}) & {text}"
         text = f"({allowed}) & {text}" if allowed else text
+        if syntax.cdata:  # the parser takes the opener for the start of a section, which must end
+            opener, closer = literal(CDATA_OPENER), literal(CDATA_CLOSER)
+            text = f"({text}) & ~({opener} {_ANY_TEXT}) | {opener} ({text}) {closer}"
         body = f"({text}) {literal(stop) if stop else ''}"
         term = self._rule(body, lazy=not after_control, lexeme=True)
         rest = ValueSuffixes(*(suffix[len(stop) :] for suffix in syntax.after_string))
@@ -305,7 +308,7 @@ class ReplyGrammar:
                 earlier.append(f"{item} {self._terms(form.after.to_next_key)}")
                 last.append(f"{item} {self._terms(form.after.to_call_end)}")
             return self._rule(f'"[" ("]" | ({" | ".join(earlier)})* ({" | ".join(last)}))')
-        except (ValueError, GrammarError):
+        except ValueError:
             return None
 
     def _text_through(self, terminal: str) -> str:
@@ -338,9 +341,17 @@ class ReplyGrammar:
 
     def _terms(self, marker: str, names: Mapping[str, str] | None = None) -> str:
         """A term for each character of the marker. `names` has the text of some placeholders."""
-        terms = {character: f"<[{id_}]>" for character, id_ in self._syntax.controls.tokens.items()}
-        terms |= _PLACEHOLDERS | {each: literal(name) for each, name in (names or {}).items()}
-        return " ".join(terms.get(character) or literal(character) for character in marker) or '""'
+        if names and (named := [each for each in names if each in marker]):
+            terms = {each: literal(names[each]) for each in named}
+            return " ".join(terms.get(character) or self._terms(character) for character in marker)
+        if marker not in self._marker_terms:
+            self._marker_terms[marker] = " ".join(map(self._term, marker)) or '""'
+        return self._marker_terms[marker]
+
+    def _term(self, character: str) -> str:
+        if (token := self._syntax.controls.tokens.get(character)) is not None:
+            return f"<[{token}]>"
+        return _PLACEHOLDERS.get(character) or literal(character)
 
     def _rule(self, body: str, lazy: bool = False, lexeme: bool = False) -> str:
         """The name of a rule with this body, which is added unless it is there already.
@@ -366,15 +377,27 @@ def _with_any_space(marker: str) -> str:
     return f" {_SPACE} ".join(literal(atom) for atom in atoms(marker) if not atom.isspace())
 
 
-def _fits(schema: str, value: object) -> bool:
-    try:
-        check_fits(schema, value)
-    except ValueError:
-        return False
-    return True
+def _string_terminal(syntax: KeyValueSyntax, argument: Argument) -> str | None:
+    """The terminal for the argument's strings. None allows any text."""
+    string = bare_string(of_types(argument.schema, frozenset(["string"])), syntax.escapes)
+    if string.is_loosened and syntax.depth:  # the list or object around it is then held to JSON
+        raise ValueError("its rules cannot be enforced without quotes")
+    return string.terminal
 
 
-def _members_of(argument: Argument) -> tuple[str, list[Argument]]:
+@cached
+def _words(schema: str) -> tuple[bool | None, ...]:
+    """Those of None, True and False that fit the schema."""
+    words = []
+    for word in (None, True, False):
+        with contextlib.suppress(ValueError):
+            check_fits(schema, word)
+            words.append(word)
+    return tuple(words)
+
+
+@cached
+def _members_of(argument: Argument) -> tuple[str, Sequence[Argument]]:
     """Either "object" with the argument's properties, or "array" with its one kind of item.
 
     It is a `ValueError` if the schema has any rule besides those, such as `maxItems`.
@@ -384,15 +407,18 @@ def _members_of(argument: Argument) -> tuple[str, list[Argument]]:
         options = [each for each in part["anyOf"] if each != {"type": "null"}]
         part = as_dict(options[0]) if len(options) == 1 else part
     if part.keys() & ENFORCED == {"$ref"}:
-        part = as_dict(resolve(root, "#", part["$ref"]))
+        part = as_dict(resolve(root, part["$ref"]))
     keywords, types = (part.keys() & ENFORCED) - {"type"}, argument.types - {"null"}
     definitions = {"$defs": root.get("$defs", {})}
     if types == {"array"} and keywords == {"items"}:
         holder = {"properties": {"item": part["items"]}, "required": ["item"]}
-        return "array", arguments_of(json.dumps(holder | definitions))
+        items = arguments_of(json.dumps(holder | definitions))
+        if items[0].name:
+            return "array", items
     lists_all_keys = part.get("properties") and part.get("additionalProperties", False) is False
     if types == {"object"} and lists_all_keys and keywords <= _PLAIN_OBJECT_KEYWORDS:
         members = arguments_of(json.dumps(part | definitions))
-        if all(_UNQUOTED_KEY.fullmatch(each.name or "") for each in members):
+        names = [each.name or "" for each in members]
+        if all(map(_UNQUOTED_KEY.fullmatch, names)) and set(part.get("required", ())) <= {*names}:
             return "object", members
     raise ValueError("not a plain list or object")

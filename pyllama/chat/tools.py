@@ -4,8 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pyllama.chat.guarantee import is_guaranteed
 from pyllama.chat.render.messages import Tool
-from pyllama.constraints.json_schema.arguments import closed
+from pyllama.constraints.cache import cached
+from pyllama.constraints.chat_schema import chat_schema
+from pyllama.errors import GrammarError
 
 
 @dataclass(frozen=True)
@@ -14,7 +17,9 @@ class ToolParameters:
 
     schema: str
     """The JSON schema, as text, that a finished call is checked against."""
-    is_guaranteed: bool = False
+    closed: str
+    """The same schema with no keys but those that it lists, from which the grammar is made."""
+    is_guaranteed: bool
     """Whether the grammar enforces all of it, in every call syntax, so that check cannot fail."""
 
 
@@ -29,11 +34,21 @@ class CallableTools(NamedTuple):
 
 
 def parameters_of(tools: list[Tool]) -> dict[str, ToolParameters]:
-    functions = [tool["function"] for tool in tools]
-    return {
-        each["name"]: ToolParameters(closed(json.dumps(each.get("parameters") or {})))
-        for each in functions
-    }
+    """Each tool's parameters, by its name. A `GrammarError` names the tool that it is about."""
+    parameters = {}
+    for function in (tool["function"] for tool in tools):
+        name, schema = function["name"], json.dumps(function.get("parameters") or {})
+        try:
+            parameters[name] = _parameters(schema, function.get("strict") is True)
+        except GrammarError as error:
+            raise GrammarError(f"in the tool {name!r:.80}, {error}") from None
+    return parameters
+
+
+@cached
+def _parameters(schema_json: str, strict: bool) -> ToolParameters:
+    schema = chat_schema(schema_json, is_tool=True, strict=strict)
+    return ToolParameters(schema.checked, schema.closed, is_guaranteed(schema))
 
 
 def callable_tools(tools: list[Tool], tool_choice: object) -> CallableTools:

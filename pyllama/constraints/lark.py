@@ -53,8 +53,12 @@ def json_value(schema_json: str) -> str:
 
 
 def json_term(schema: Schema) -> str:
-    """The term for a schema that `enforceable` gave, or for a part of one."""
-    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": JSON_SPACE}})
+    """The term for a schema that `prepare.finish` gave, or for a part of one."""
+    from pyllama.constraints.json_schema.joint_patterns import with_joint_patterns
+
+    schema, options = with_joint_patterns(schema)
+    options = options | {"whitespace_pattern": JSON_SPACE}
+    return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
 def llguidance_library(subject: str) -> bytes:

@@ -9,75 +9,102 @@ are written here as Lark rules, and only the values inside them are left to llgu
     value_1: %json {"type": "integer"}
 """
 
+import contextlib
 import json
+from functools import partial
+from typing import NamedTuple
 
 from pyllama.constraints.any_order import Member, Spelling, any_order
+from pyllama.constraints.cache import cached
 from pyllama.constraints.json_schema.arguments import self_contained
 from pyllama.constraints.json_schema.closing import listed_keys
+from pyllama.constraints.json_schema.loosening import loosened
 from pyllama.constraints.json_schema.parts import (
     ENFORCED,
+    NUMERIC,
+    Gap,
     Schema,
     as_dict,
     as_list,
-    children,
     quoted,
     reachable,
     refusal,
 )
-from pyllama.constraints.json_schema.prepare import enforceable
+from pyllama.constraints.json_schema.prepare import finish, without_known_gaps
+from pyllama.constraints.json_schema.references import check_references, endless_parts
 from pyllama.constraints.json_schema.values import CHARACTERS_PER_STEP, Resolver
 from pyllama.constraints.lark import JSON_SPACE, json_term, literal
+from pyllama.constraints.trial import compile_error
 from pyllama.errors import GrammarError
 
 # The keywords that the rules written here enforce, for each type.
 _KEYWORDS = {
     "object": {"properties", "required", "additionalProperties", "minProperties"},
-    "array": {"items", "additionalItems", "minItems", "maxItems"},
+    "array": {"items", "minItems", "maxItems"},
+    "number": set(),
+    "integer": set(),
 }
 # A part with one of these is left to llguidance as a whole, and so keeps its order of keys.
 _LEFT_TO_LLGUIDANCE = {"patternProperties", "maxProperties", "prefixItems", "enum", "const"}
-_UNIONS = ("anyOf", "oneOf")  # that only one branch of a oneOf fits is checked at the end
-_COMBINING = {"$ref", "allOf", *_UNIONS}
-_PYTHON_TYPES: dict[str, type] = {
-    **dict.fromkeys(["minProperties", "minItems", "maxItems"], int),
-    **dict.fromkeys(["required", "allOf", *_UNIONS], list),
-    "properties": dict,
-}
+_COMBINING = {"$ref", "allOf", "anyOf"}
+_WRITTEN_HERE = ("object", "array", "number")
+# llguidance's own numbers have any exponent, but 1e999 is read as infinity, which JSON cannot hold.
+_FINITE_NUMBER = (
+    r"/-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE](-[0-9]+|\+?[01]?[0-9]{1,2}))?"
+    r"|-?[1-9](\.[0-9]+)?[eE]\+?(2[0-9][0-9]|30[0-7])/"
+)
 _ANY_KEY = r"/\x22([^\x22\\\x00-\x1f\x7f]|\\[\x22\\bfnrt]|\\u00[01][0-9a-fA-F])*\x22/"
 _MAX_RULES = 3000  # a grammar holds 65,000 symbols, and unions beside unions multiply
-_MAX_COUNT = 100_000  # a larger maxItems is left to the check at the end
+MAX_COUNT = 100_000  # a larger maxItems is left to the check at the end
 
 
-def unordered_json(schema_json: str, *, required_in_order: bool = False) -> str:
-    """The Lark term for a schema's values. The finished value must still go to `check_fits`.
+class JsonGrammar(NamedTuple):
+    term: str
+    """The Lark term for the schema's values. A finished value must still go to `check_fits`."""
+    gaps: tuple[Gap, ...]
+    """The rules that the term does not enforce."""
+
+
+@cached
+def unordered_json(schema_json: str, *, required_in_order: bool = False) -> JsonGrammar:
+    """A grammar that enforces as much of the schema as llguidance can compile.
 
     With `required_in_order`, required keys keep the schema's order, and only an optional key that
     the model has passed over may come later.
     """
-    root = enforceable(schema_json, checked_later=True)
-    if required_in_order and not any(map(_has_optional_keys, reachable(root).values())):
-        return json_term(root)
+    root, gaps = without_known_gaps(schema_json)
+    term, left_out = loosened(root, partial(_compiled_term, required_in_order))
+    return JsonGrammar(term, (*gaps, *left_out))
+
+
+def check_satisfiable(schema_json: str) -> None:
+    """Raise a `GrammarError` if it is plain that no value fits the schema."""
+    root, _ = without_known_gaps(schema_json)
+    if "#" in endless_parts(parts := reachable(root)):
+        check_references(parts)
     try:
-        return _Grammar(root, required_in_order).term()
+        cause = compile_error(f"start: {json_term(finish(root))}")
     except GrammarError:
-        # The schema is too large for these rules, or it is faulty. llguidance can compile a large
-        # one, in a fixed order, and has better messages for a faulty one.
-        return json_term(root)
+        return
+    if cause and cause.startswith("Unsatisfiable") and "while processing" not in cause:
+        raise refusal("#", f"{cause}; correct that rule")
+
+
+def _compiled_term(required_in_order: bool, root: Schema) -> str:
+    finish(root)
+    term = None
+    if not required_in_order or any(map(_has_optional_keys, reachable(root).values())):
+        # A schema may be too large for these rules, and still compile with its keys in order.
+        with contextlib.suppress(GrammarError):
+            term = _Grammar(root, required_in_order).term()
+    term = term or json_term(root)
+    if cause := compile_error(f"start: {term}"):
+        raise refusal("#", cause)
+    return term
 
 
 def _has_optional_keys(part: Schema) -> bool:
-    required = set(map(str, as_list(part.get("required"))))
-    return not required.issuperset(as_dict(part.get("properties")))
-
-
-def _is_well_formed(part: Schema) -> bool:
-    """Whether the keywords that are read here hold what the standard says."""
-    return (
-        all(type(part.get(keyword, kind())) is kind for keyword, kind in _PYTHON_TYPES.items())
-        and all(isinstance(name, str) for name in part.get("required", ()))
-        and all(part.get(keyword, 0) >= 0 for keyword, kind in _PYTHON_TYPES.items() if kind is int)
-        and all(isinstance(child, dict | bool) for _, child in children(part))
-    )
+    return not set(part.get("required", ())).issuperset(part.get("properties", ()))
 
 
 class _Grammar:
@@ -114,7 +141,7 @@ class _Grammar:
         if not types:
             raise refusal("#", "no value fits it")
         parts = self._flattened(schemas)
-        if types.isdisjoint(("object", "array")):
+        if types.isdisjoint(_WRITTEN_HERE):
             return self._left_to_llguidance(parts)
         if (key := tuple(map(id, parts))) not in self._names:
             self._names[key] = f"value_{len(self._names)}"
@@ -134,14 +161,16 @@ class _Grammar:
         types, keywords = self._types([*parts]), {key for part in parts for key in part}
         own: dict[str, str | None] = {}
         if keywords.isdisjoint(_LEFT_TO_LLGUIDANCE):
-            if "object" in types and keywords & _KEYWORDS["object"]:
+            if "object" in types:
                 own["object"] = self._object(name, parts)
-            if "array" in types and "items" in keywords:
+            if "array" in types:
                 own["array"] = self._array(parts)
+            if "number" in types and keywords.isdisjoint(NUMERIC):
+                own["number"] = own["integer"] = _FINITE_NUMBER
         written = {kind: term for kind, term in own.items() if term}
         if not written:
             return self._left_to_llguidance(parts)
-        options = list(written.values())
+        options = list(dict.fromkeys(written.values()))
         if other_types := sorted(types - written.keys()):
             done = {key for kind in written for key in _KEYWORDS[kind]}
             rest = [{k: v for k, v in part.items() if k not in done} for part in parts]
@@ -151,7 +180,7 @@ class _Grammar:
     def _object(self, name: str, parts: list[Schema]) -> str | None:
         """The term for the objects that fit, or None to leave them to llguidance."""
         required = {key for part in parts for key in as_list(part.get("required"))}
-        least = max(part.get("minProperties", 0) for part in parts)
+        least = max((part.get("minProperties", 0) for part in parts), default=0)
         others = [part.get("additionalProperties", True) for part in parts]
         keys, members = listed_keys(parts), []
         for key in keys:
@@ -177,15 +206,14 @@ class _Grammar:
     def _array(self, parts: list[Schema]) -> str | None:
         """The term for the arrays that fit, or None to leave them to llguidance."""
         items = [part["items"] for part in parts if "items" in part]
-        is_tuple = any(isinstance(each, list) for each in items)
-        if is_tuple or self._types(items).isdisjoint(("object", "array")):
+        if self._types(items).isdisjoint(_WRITTEN_HERE):
             return None
-        least = max(part.get("minItems", 0) for part in parts)
+        least = max((part.get("minItems", 0) for part in parts), default=0)
         most = min((part["maxItems"] for part in parts if "maxItems" in part), default=None)
-        if least > _MAX_COUNT or (most is not None and most < max(least, 1)):
+        if least > MAX_COUNT or (most is not None and most < max(least, 1)):
             return None
         item = self._value(items)
-        at_most = "" if most is None or most > _MAX_COUNT else most - 1
+        at_most = "" if most is None or most > MAX_COUNT else most - 1
         further = f'("," {item}){{{max(least - 1, 0)},{at_most}}}' if most != 1 else ""
         return f'"[" {item} {further} "]"' + ' | "[" "]"' * (not least)
 
@@ -216,15 +244,13 @@ class _Grammar:
         return list({id(part): part for part in parts}.values())
 
     def _own_parts(self, schema: Schema) -> list[Schema]:
-        """Split a schema into a part with its plain keywords, and an `anyOf` for each union.
+        """Split a schema into a part with its plain keywords, and one with its `anyOf`.
 
         The result is remembered, because a rule is found by the `id`s of its parts.
         """
         if id(schema) not in self._split:
-            if not _is_well_formed(schema):
-                raise refusal("#", "a keyword has a value of the wrong type")
             own = {k: v for k, v in schema.items() if k in ENFORCED and k not in _COMBINING}
-            unions = [{"anyOf": schema[key]} for key in _UNIONS if key in schema]
+            unions = [{"anyOf": schema["anyOf"]}] if "anyOf" in schema else []
             parts = [own, *unions] if own else unions
             self._split[id(schema)] = schema, parts
             self._split |= {id(part): (part, [part]) for part in parts}

@@ -34,7 +34,7 @@ def tiny(tiny_paths):
 
 
 def constrained(model, answer):
-    grammar = Lark(f"start: {unordered_json(answer.schema, required_in_order=True)}")
+    grammar = Lark(f"start: {unordered_json(answer.schema.closed, required_in_order=True).term}")
     return pyllama.Sampler(model, _lark=grammar)
 
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from pyllama import GrammarError, Model, Sampler
+from pyllama import Model, Sampler
 from pyllama.chat import ChatFormat
 from tests.chat.replies import QUESTION, assistant, call, meaning, thinking, tokens_of, written
 from tests.chat.templates import template_source, write_model
@@ -109,20 +109,6 @@ def test_a_schema_that_a_condition_shares_is_not_closed(model):
     assert not tool.takes({"b": {"k": 1, "z": 1}})[1]
 
 
-@pytest.mark.parametrize(
-    ("rule", "cause"),
-    [
-        ({"unevaluatedProperties": False}, "unevaluatedProperties"),
-        ({"if": holding({"a": {"contains": INTEGER}}), "then": False}, "contains"),
-        ({"not": holding({"a": {"pattern": "(?=a)"}})}, "pattern"),
-        ({"not": {"$ref": "#/nowhere"}}, "leads nowhere"),
-    ],
-)
-def test_a_rule_that_cannot_be_checked_is_refused_at_once(model, rule, cause):
-    with pytest.raises(GrammarError, match=cause):
-        Tool(model, holding({"a": INTEGER}, **rule))
-
-
 def test_an_answer_keeps_its_required_keys_in_order_and_loses_no_other(tiny_of):
     schema = holding(
         dict.fromkeys(["note", "why", "verdict"], INTEGER), required=["why", "verdict"]
@@ -141,19 +127,3 @@ def test_a_list_of_objects_keeps_its_bounds(model, least, most):
     tool = Tool(model, holding({"all": items}))
     for count in range(5):
         assert tool.takes({"all": [{"x": 1}] * count}) == (least <= count <= most,) * 2
-
-
-@pytest.mark.parametrize(
-    "inner",
-    [
-        holding({"x": "integer"}),
-        holding({"x": INTEGER}, required=[["x"]]),
-        holding({"x": INTEGER}, minProperties="1"),
-        holding({"x": {"type": "string", "pattern": "(?=a)"}}),
-        {"type": "array", "items": holding({"x": INTEGER}), "maxItems": -1},
-    ],
-)
-def test_a_malformed_schema_is_refused_briefly(model, inner):
-    with pytest.raises(GrammarError) as caught:
-        Tool(model, holding({"a": inner}))
-    assert "value_" not in str(caught.value) and len(str(caught.value)) < 400

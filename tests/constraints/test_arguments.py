@@ -4,14 +4,10 @@ import json
 
 import pytest
 
-from pyllama.constraints.json_schema.arguments import (
-    arguments_of,
-    bare_string,
-    closed,
-    of_types,
-)
+from pyllama.constraints.chat_schema import chat_schema
+from pyllama.constraints.json_schema.arguments import arguments_of, of_types
+from pyllama.constraints.json_schema.bare_strings import bare_string
 from pyllama.constraints.unordered_json import unordered_json
-from pyllama.errors import GrammarError
 from tests.components import require_module
 from tests.constraints.driving import lark_sampler, matches
 
@@ -24,14 +20,17 @@ B = {"type": "object", "properties": {"b": INTEGER}, "required": ["b"]}
 
 
 def constrained(model, schema_json):
-    return lark_sampler(model, f"start: {unordered_json(schema_json)}")
+    return lark_sampler(model, f"start: {unordered_json(schema_json).term}")
+
+
+def closed(schema_json):
+    return chat_schema(schema_json, is_tool=True, strict=False).closed
 
 
 @pytest.mark.parametrize(
     ("schema", "valid", "invalid"),
     [
         ({}, "{}", '{"a":1}'),
-        (None, "{}", "1"),
         ({"type": "object", "properties": {}}, "{}", '{"a":1}'),
         (A, '{"a":1}', '{"a":1,"b":1}'),
         (A | {"additionalProperties": INTEGER}, '{"a":1,"b":1}', "{}"),
@@ -83,14 +82,16 @@ def test_arguments_are_found_behind_references_and_key_lists():
         ("b", True, {"integer"}),
     ]
     record = {"propertyNames": {"enum": ["k"]}, "additionalProperties": STRING}
-    assert arguments_of(json.dumps(record)) == [("k", False, {"string"}, json.dumps(STRING))]
+    assert arguments_of(json.dumps(record)) == (("k", False, {"string"}, json.dumps(STRING)),)
 
 
-def test_parameters_that_are_not_one_object_are_refused():
-    with pytest.raises(GrammarError, match="must be an object"):
-        closed(json.dumps(STRING))
-    with pytest.raises(GrammarError, match="into one property"):
-        arguments_of(json.dumps({"anyOf": [A, B]}))
+def test_the_arguments_of_a_union_allow_what_any_branch_does():
+    with_text = B | {"properties": {"a": STRING, "b": INTEGER}, "required": ["a", "b"]}
+    found = arguments_of(closed(json.dumps({"anyOf": [A, with_text]})))
+    assert [argument[:3] for argument in found] == [
+        ("a", True, {"integer", "string"}),
+        ("b", False, {"integer"}),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,9 @@ def test_parameters_that_are_not_one_object_are_refused():
     ],
 )
 def test_a_bare_string_matches_the_text_itself(tiny, schema, valid, invalid):
-    sampler = lark_sampler(tiny, f'start: TEXT\nTEXT: {bare_string(json.dumps(schema))} "!"')
+    sampler = lark_sampler(
+        tiny, f'start: TEXT\nTEXT: {bare_string(json.dumps(schema)).terminal} "!"'
+    )
     assert [text for text in valid + invalid if matches(sampler, text + "!")] == valid
 
 
@@ -117,4 +120,4 @@ def test_a_bare_string_matches_the_text_itself(tiny, schema, valid, invalid):
     "schema", [{}, STRING, {"anyOf": [STRING, {"const": "x"}]}, STRING | {"format": "path"}]
 )
 def test_a_bare_string_without_rules_is_none(schema):
-    assert bare_string(json.dumps(schema)) is None
+    assert bare_string(json.dumps(schema)).terminal is None

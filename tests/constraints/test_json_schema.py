@@ -96,12 +96,11 @@ def test_the_real_model_fills_in_a_schema(real):
         (record(inner={"$ref": "#"}), "without end"),
         ({"type": "array", "items": {"$ref": "#"}, "minItems": 1}, "without end"),
         ({"$ref": "#"}, "without end"),
-        ({"$ref": "other.json"}, "not a path in this schema"),
+        ({"$ref": "other.json"}, "is not in this schema"),
         ({"$ref": "#/$defs/missing"}, "leads nowhere"),
-        (record(a={"$id": "inner", "items": {"$ref": "#"}}), "changes what \\$ref means"),
         (record(tags={"uniqueItems": True}), "#/properties/tags: 'uniqueItems'"),
         ({"$schema": DRAFT_7, "dependentRequired": {"a": ["b"]}}, "dependentRequired"),
-        ({"$schema": DRAFT_4, "const": 1}, "has no 'const'"),
+        ({"type": "string", "pattern": r"^(?:\S+\s+){0,99}\S+$", "maxLength": 5000}, "together"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ({"oneOf": [{"type": "integer"}, {}], "x-guidance": {"coerce_one_of": True}}, "oneOf"),
         ({"type": "string", "format": "colour", "x-guidance": {"lenient": True}}, "Unknown format"),
@@ -124,6 +123,22 @@ def test_the_longest_chain_of_references_fits_a_threads_stack(tiny):
         assert pool.submit(
             lambda: matches(sampler_after(tiny, json_schema=chain(499)), "[[]]")
         ).result()
+
+
+@pytest.mark.parametrize("least", [0, 5])
+def test_a_pattern_beside_a_length(tiny, least):
+    label = "[a-z](?:[a-z0-9-]{0,62}[a-z0-9])?"
+    rules = {"pattern": rf"^(?:{label}\.)+{label}[a-z]$", "minLength": least, "maxLength": 255}
+    sampler = sampler_after(tiny, json_schema={"type": "string", **rules})
+    texts = ["tides.example.org", "a." * 126 + "org", "a.bc", "a." * 127 + "org", "a", "\x01"]
+    found = [matches(sampler, json.dumps(text)) for text in texts]
+    assert found == [True, True, not least, False, False, False]
+
+
+def test_the_most_optional_properties_do_not_fail_in_mid_answer(real):
+    schema = {"properties": {f"k{n}": {"type": "string"} for n in range(1000)}}
+    tokens = real.tokenize('{"k1": "a", "k999": "b"}', add_special=False)
+    assert sampler_after(real, tokens, json_schema=schema).allowed()[real.special_tokens.eos]
 
 
 def test_property_names_are_not_keywords(tiny):

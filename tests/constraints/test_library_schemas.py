@@ -79,6 +79,7 @@ def test_the_schema_is_enforced(tiny, schema, valid, invalid):
 
 
 LABEL = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
+MAILBOX = r"[A-Za-z0-9_'+\-]"
 DOMAIN = r"(?:[A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}"
 DURATION = (
     r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
@@ -90,6 +91,7 @@ DURATION = (
     [
         ("email", rf"^(?!\.)(?!.*\.\.)[\w'+.-]*[\w+-]@{DOMAIN}$", "a.b@c.ac.uk", "a..b@c.uk"),
         ("email", rf"^(?:[\w'+-]+\.)*[\w'+-]*[\w+-]@{DOMAIN}$", "a.b.c.d@e.uk", "a!@c.uk"),
+        ("email", rf"^(?:{MAILBOX}+\.)*{MAILBOX}*[A-Za-z0-9_+-]@{DOMAIN}$", "a@b.uk", "a.@b.uk"),
         ("hostname", rf"^(?=.{{1,253}}\.?$){LABEL}(?:\.{LABEL})*\.?$", "a.b", "a." * 127 + "a"),
         (
             "emoji",

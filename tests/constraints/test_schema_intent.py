@@ -97,7 +97,7 @@ COSTLY = {
     "joined patternProperties": {"allOf": [prefixes(60), prefixes(60, 60)]},
     "joint patterns": {"allOf": [{"pattern": f"a.{{{n}}}b"} for n in range(30)]},
     "folded classes": {"pattern": "(?i)" + r"\p{Any}" * 1000},
-    "oneOf": {"oneOf": [words(20_000, "a"), words(20_000, "b")]},
+    "oneOf": {"oneOf": [words(20_000), words(20_000)]},
     "beside anyOf": nested(25, lambda x: {"items": x, "anyOf": [{"minItems": 1}, {"maxItems": 5}]}),
     "into properties": nested(8, lambda x: {"patternProperties": {"^a": x}, "properties": TEN}),
     "into items": nested(8, lambda x: {"allOf": [{"items": x}, {"prefixItems": [{}] * 10}]}),

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from pyllama.constraints.json_schema import validation
-from pyllama.constraints.json_schema.arguments import arguments_of, closed
-from pyllama.constraints.json_schema.validation import check_can_be_checked, check_fits
+from pyllama.constraints.json_schema import searching, validation
+from pyllama.constraints.json_schema.arguments import arguments_of
+from pyllama.constraints.json_schema.validation import check_fits
 from pyllama.constraints.lark import json_value
 from pyllama.constraints.unordered_json import unordered_json
 from pyllama.errors import GrammarError
@@ -51,7 +51,7 @@ def nested_lists(depth, inner):
 )
 def test_what_is_not_enforced_is_checked_at_the_end(tiny, schema, valid, invalid, message):
     text = json.dumps(schema)
-    assert matches(lark_sampler(tiny, f"start: {unordered_json(text)}"), json.dumps(valid))
+    assert matches(lark_sampler(tiny, f"start: {unordered_json(text).term}"), json.dumps(valid))
     check_fits(text, valid)
     with pytest.raises(ValueError, match=message):
         check_fits(text, invalid)
@@ -106,7 +106,6 @@ def test_what_is_not_enforced_is_checked_at_the_end(tiny, schema, valid, invalid
     ids=lambda value: ascii(value)[:40],
 )
 def test_a_value_is_judged_as_the_grammar_would_judge_it(schema, valid, invalid, message):
-    check_can_be_checked(json.dumps(schema))
     check(schema, valid)
     with pytest.raises(ValueError, match=f"does not fit its JSON schema: .*{message}"):
         check(schema, invalid)
@@ -128,35 +127,26 @@ def test_a_value_that_would_overflow_the_stack_is_refused():
 
 
 def test_a_check_that_runs_out_of_time_refuses_the_value(monkeypatch):
-    monkeypatch.setattr(validation, "MAX_SECONDS", -1)
+    monkeypatch.setattr(searching, "MAX_SECONDS", -1)
     with pytest.raises(ValueError, match="more than the limit"):
         check(INTEGER, 1)
 
 
-def test_a_reference_to_another_document_is_refused(tmp_path):
-    (other := tmp_path / "other.json").write_text("{}")
-    with pytest.raises(GrammarError, match="not a path in this schema"):
-        check({"not": {"$ref": other.as_uri()}}, 1)
+def test_backtracking_stops_at_the_time_limit(monkeypatch):
+    monkeypatch.setattr(searching, "MAX_SECONDS", 0.05)
+    with pytest.raises(ValueError, match="more than the limit"):
+        check({"pattern": r"^(?=.)(a|aa|a)+\1$"}, "a" * 5000 + "b")
 
 
-@pytest.mark.parametrize(
-    "rule",
-    [
-        {"not": {"minLength": "two"}},
-        {"if": {"required": "a"}},
-        {"dependencies": ["a"]},
-        {"dependencies": {"a": "b"}},
-    ],
-)
-def test_a_malformed_condition_is_refused_before_anything_is_generated(rule):
-    with pytest.raises(GrammarError, match="wrong type"):
-        check_can_be_checked(json.dumps(STRING | rule))
+def test_another_document_is_never_read(tmp_path):
+    (other := tmp_path / "other.json").write_text("false")
+    check({"$ref": other.as_uri()}, 1)
 
 
 def test_an_argument_keeps_the_definitions_that_its_conditions_refer_to():
     properties = {"a": INTEGER | {"not": {"$ref": "#/$defs/zero"}}}
     schema = {"properties": properties, "$defs": {"zero": {"const": 0}}}
-    [argument] = arguments_of(closed(json.dumps(schema)))
+    argument, _ = arguments_of(json.dumps(schema))
     check_fits(argument.schema, 1)
     with pytest.raises(ValueError, match="breaks 'not'"):
         check_fits(argument.schema, 0)

@@ -16,7 +16,13 @@ namespace {
 // pyproject.toml asks for too.
 constexpr std::string_view KNOWN_VERSION = "llguidance@1.9.";
 constexpr const char * REINSTALL = "; run: pip install 'llguidance>=1.9.1,<1.10'";
-constexpr size_t MAX_PARSER_ITEMS = 20'000;  // an optional property takes four
+// llguidance's own limits allow a few milliseconds for a token, and an object with 800 optional
+// properties exceeds them in mid-answer. With these, a token may take about half a second.
+constexpr size_t MAX_ITEMS_IN_ROW = 200'000;  // an optional property takes four
+constexpr size_t MAX_STEP_ITEMS = 10'000'000;
+constexpr uint64_t STEP_LEXER_FUEL = 5'000'000;
+// Each tool's schema was tried alone under the default limits, and a grammar holds all the tools.
+constexpr size_t TIMES_DEFAULT_SIZE = 10;
 
 struct TokenizerSettings {
     uint32_t n_tokens, ending;
@@ -226,7 +232,11 @@ std::unique_ptr<Constraint> lark_constraint(const Vocabulary & vocabulary, const
     MatcherSettings settings{};
     api.set_defaults(&settings, tokenizer.get());
     settings.buffer_log_level = settings.stderr_log_level = 0;
-    settings.max_items_in_row = MAX_PARSER_ITEMS;
+    settings.max_items_in_row = MAX_ITEMS_IN_ROW;
+    settings.max_step_items = MAX_STEP_ITEMS;
+    settings.step_lexer_fuel = STEP_LEXER_FUEL;
+    settings.first_lexer_fuel *= TIMES_DEFAULT_SIZE;
+    settings.max_grammar_size *= TIMES_DEFAULT_SIZE;
     settings.verbose_errors = false;
     Owned start(api.new_matcher(&settings, "lark", lark), api.free_matcher);
     const std::shared_ptr<const Compiled> compiled(

@@ -42,7 +42,6 @@ from pyllama.chat.tools import ToolParameters
 from pyllama.constraints.json_schema.arguments import Argument, arguments_of
 from pyllama.constraints.json_schema.validation import check_fits
 from pyllama.core.model.markers import any_of
-from pyllama.errors import GrammarError
 
 ARGUMENT_KEYS = "arguments", "parameters"
 """The keys under which a call that is a JSON object may have its arguments."""
@@ -80,11 +79,9 @@ class ToolSchema(NamedTuple):
 
     @classmethod
     def of(cls, parameters: ToolParameters, syntax: CallSyntax | None) -> "ToolSchema":
-        schema, known = parameters.schema, {}
-        if syntax and syntax.key_values:
-            with contextlib.suppress(GrammarError):  # a value then gets the type that it looks like
-                known = {each.name: each for each in arguments_of(schema)}
-        return cls(schema, known, parameters.is_guaranteed)
+        arguments = arguments_of(parameters.closed) if syntax and syntax.key_values else ()
+        known = {each.name: each for each in arguments}
+        return cls(parameters.schema, known, parameters.is_guaranteed)
 
 
 class CallReader:
@@ -259,6 +256,8 @@ class CallReader:
             with contextlib.suppress(ValueError):
                 value, found = self._literal(at, ending)
                 if found and isinstance(value, list | dict):
+                    if "string" in argument.types:  # if it does not fit, it is meant as text
+                        check_fits(argument.schema, value)
                     return value, found
         body = r"(?:\\.|[^\\])*?" if syntax.escapes else ".*?"
         after = _edge_space(syntax.after_string.to_call_end, 0)

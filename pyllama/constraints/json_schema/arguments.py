@@ -3,54 +3,39 @@
 Some chat templates write a call's arguments not as one JSON object but one by one, as in
 `<parameter=city>Oslo</parameter>`. The grammar and the parser then need each argument by itself:
 
-    >>> [city] = arguments_of(closed('{"properties": {"city": {"type": "string"}}}'))
+    >>> [city] = arguments_of('{"properties": {"city": {"type": "string"}},'
+    ...                       ' "additionalProperties": false}')
     >>> city.name, city.required, city.types, city.schema
     ('city', False, frozenset({'string'}), '{"type": "string"}')
-
-Such a template also writes a string without quotes, and `bare_string` gives the terminal for that.
 """
 
 import json
-from collections.abc import Collection
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
-from pyllama.constraints.json_schema.closing import (
-    close_objects,
-    listed_keys,
-    may_need_more_keys,
-)
+from pyllama.constraints.cache import cached
+from pyllama.constraints.json_schema.closing import listed_keys
+from pyllama.constraints.json_schema.cost import MAX_SIZE, check_cost
 from pyllama.constraints.json_schema.parts import (
     DEPENDENCIES,
-    ENFORCED,
     MAP_TO_SCHEMAS,
     Schema,
     as_dict,
-    as_list,
     children,
     conditions,
-    is_number,
-    quoted,
     reachable,
     refusal,
     resolve,
 )
-from pyllama.constraints.json_schema.patterns import Searcher, as_lark_terminal
-from pyllama.constraints.json_schema.prepare import (
-    MAX_LENGTH,
-    enforceable,
-    parsed,
-)
+from pyllama.constraints.json_schema.prepare import MAX_PROPERTIES
+from pyllama.constraints.json_schema.reading import parsed
 from pyllama.constraints.json_schema.rewrites import rewrite
-from pyllama.constraints.json_schema.values import (
-    CHARACTERS_PER_STEP,
-    Resolver,
-    is_combined,
-    own_types,
-    own_values,
-)
+from pyllama.constraints.json_schema.searching import Searcher
+from pyllama.constraints.json_schema.values import CHARACTERS_PER_STEP, TYPES, Resolver
+from pyllama.errors import GrammarError
 
-_ROOT_KEYWORDS = ("$defs", "definitions", "$schema", "$id")
-_NOTHING = r"/[^\s\S]/"  # a terminal that no text matches
+_MAX_BRANCHES = 16  # each branch repeats the rules of the arguments that all of them share
 
 
 class Argument(NamedTuple):
@@ -63,80 +48,110 @@ class Argument(NamedTuple):
     """JSON text, which holds a copy of every definition that it refers to."""
 
 
-def closed(parameters_json: str) -> str:
-    """A tool's parameters as an object that allows only the listed keys. `{}` allows no key."""
-    root = parsed("{}" if parameters_json.strip() in ("", "null") else parameters_json)
-    types = Resolver(root).types_of(root)
-    if "object" not in types:
-        example = '{"type": "object", "properties": {...}}'
-        raise refusal("#", f"a tool's parameters must be an object; write {example}")
-    if types != {"object"}:
-        root["type"] = "object"
-    close_objects(root)
-    # An inner object that lists no keys is a free-form one, but such a tool has no parameters.
-    on_other_keys = ("additionalProperties", "propertyNames", "minProperties")
-    is_plain = not (is_combined(root) or may_need_more_keys(root))
-    if is_plain and root.keys().isdisjoint(on_other_keys) and not root.get("properties"):
-        names = dict.fromkeys(map(str, as_list(root.get("required"))), True)
-        root |= {"properties": names, "additionalProperties": False}
-    return json.dumps(root)
+_ANY_ARGUMENTS = (Argument(None, False, TYPES, "{}"),)
 
 
-def arguments_of(parameters_json: str) -> list[Argument]:
-    """The arguments in the schema's order. An optional one that no value fits is left out."""
-    root = parsed(parameters_json)
-    rewrite(root, reachable(root))
-    resolver = Resolver(root)
-    group = resolver.applicable(root)
-    if any("anyOf" in part or "oneOf" in part for part in group):
-        problem = "this model writes each argument by itself, and so cannot choose among objects"
-        raise refusal("#", f"{problem}; move the anyOf or oneOf into one property")
-    required = [str(name) for part in group for name in as_list(part.get("required"))]
-    arguments, searcher = [], Searcher()
-    rules_by_name: dict[str | None, list[object]] = {
-        name: [rule for part in group for rule in searcher.schemas_for_key(part, name)]
-        for name in listed_keys(group)
-    }
-    rules_by_name[None] = [_rule_for_other_keys(part) for part in group]
-    for name, every_rule in rules_by_name.items():
-        rules = [rule for rule in every_rule if rule is not True]
-        schema = rules[0] if len(rules) == 1 else {"allOf": rules or [True]}
-        if types := resolver.types_of(schema):
-            text = json.dumps(self_contained(root, schema))
-            resolver.spend(len(text) // CHARACTERS_PER_STEP)
-            arguments.append(Argument(name, name in required, types, text))
-        elif name in required:
-            raise refusal("#", f"no value fits the required {name!r}; correct its 'type' or 'enum'")
-    return arguments
+@cached
+def arguments_of(parameters_json: str) -> tuple[Argument, ...]:
+    """The arguments in the schema's order, without those that no value fits.
 
-
-def _rule_for_other_keys(part: Schema) -> object:
-    """The schema for the value of a key that the part does not list.
-
-    The key is not known here, so the value may fit the schema of any of the `patternProperties`.
-    The check of the finished call tells whether it fits the right one.
+    Where the schema is a union, they allow what any of its branches does. If it is too large to be
+    split, they allow anything. Either way the finished call is checked against the whole schema.
     """
+    try:
+        return tuple(_arguments(parsed(parameters_json)))
+    except (GrammarError, TimeoutError):
+        return _ANY_ARGUMENTS
+
+
+def _arguments(root: Schema) -> Iterator[Argument]:
+    rewrite(root)
+    resolver, searcher = Resolver(root), Searcher()
+    required = resolver.fold(
+        root,
+        lambda part: set(part.get("required", ())),
+        lambda sets: set().union(*sets),
+        lambda sets: set.intersection(*sets) if sets else set(),
+    )
+    if len(names := listed_keys(resolver.applicable(root))) > MAX_PROPERTIES:
+        raise refusal("#", "it has too many arguments")
+    for name in (*names, None):
+        schema = resolver.fold(root, partial(_rule_for_key, searcher, name), _all_of, _any_of)
+        if types := resolver.types_of(schema):
+            alone = self_contained(root, schema, resolver)
+            text = json.dumps(alone)
+            # Each argument is compiled by itself, with its own copy of what it shares with others.
+            resolver.spend(max(len(text) // CHARACTERS_PER_STEP, _size(alone)))
+            yield Argument(name, name in required, types, text)
+
+
+def _size(schema: Schema) -> int:
+    try:
+        return check_cost(reachable(schema))
+    except GrammarError:  # it will be loosened until it is within the limit
+        return MAX_SIZE
+
+
+@cached
+def branches_of(parameters_json: str) -> tuple[str, ...]:
+    """The parameters of each branch, if they are a union of a few objects. Else just themselves."""
+    root = parsed(parameters_json)
+    keyword = "anyOf" if "anyOf" in root else "oneOf"
+    if not 0 < len(root.get(keyword, ())) <= _MAX_BRANCHES:
+        return (parameters_json,)
+    rest = {key: value for key, value in root.items() if key != keyword}
+    both = ({"allOf": [rest, branch]} for branch in root[keyword])
+    return tuple(json.dumps(self_contained(root, each)) for each in both)
+
+
+def _all_of(schemas: list[object]) -> object:
+    schemas = [schema for schema in schemas if schema is not True]
+    if any(schema is False for schema in schemas):
+        return False
+    return {"allOf": schemas} if len(schemas) > 1 else next(iter(schemas), True)
+
+
+def _any_of(schemas: list[object]) -> object:
+    schemas = [schema for schema in schemas if schema is not False]
+    if any(schema is True for schema in schemas):
+        return True
+    return {"anyOf": schemas} if len(schemas) > 1 else next(iter(schemas), False)
+
+
+def _rule_for_key(searcher: Searcher, name: str | None, part: Schema) -> object:
+    """The schema that one part has for the value of a key.
+
+    A key that is not listed has no name here, so its value may fit the schema of any of the
+    `patternProperties`. The check of the finished call tells whether it fits the right one.
+    """
+    if name is not None:
+        return _all_of(searcher.schemas_for_key(part, name))
     by_pattern = as_dict(part.get("patternProperties"))
-    other = part.get("additionalProperties", True)
-    return {"anyOf": [*by_pattern.values(), other]} if by_pattern else other
+    return _any_of([*by_pattern.values(), part.get("additionalProperties", True)])
 
 
-def of_types(schema_json: str, types: Collection[str]) -> str:
+@cached
+def of_types(schema_json: str, types: frozenset[str]) -> str:
     """The same schema, narrowed to these JSON types."""
     root = parsed(schema_json)
     narrowed = {"allOf": [root, {"type": sorted(types)} if types else False]}
     return json.dumps(self_contained(root, narrowed))
 
 
-def self_contained(root: Schema, start: object) -> Schema:
-    """A copy of the part `start`, with a copy of all that it refers to in its own `$defs`."""
+def self_contained(root: Schema, start: object, resolver: Resolver | None = None) -> Schema:
+    """A copy of the part `start`, with a copy of all that it refers to in its own `$defs`.
+
+    The work counts against the limit of the `resolver`, if there is one.
+    """
     names: dict[str, str] = {}
     todo: list[str] = []
 
     def copied(part: object) -> object:
         if not isinstance(part, dict):
             return part
-        kept = {key: value for key, value in part.items() if key not in _ROOT_KEYWORDS}
+        if resolver:
+            resolver.spend(1)
+        kept = {key: value for key, value in part.items() if key != "$defs"}
         for keyword in {step.partition("/")[0] for step, _ in (*children(part), *conditions(part))}:
             held = part[keyword]
             if keyword in MAP_TO_SCHEMAS or keyword in DEPENDENCIES:
@@ -151,52 +166,7 @@ def self_contained(root: Schema, start: object) -> Schema:
         return kept
 
     copy = copied(start)
-    # `intent` takes a root without keywords for a mistake, so such a copy goes inside an `allOf`.
-    alone: Schema = as_dict(copy) if as_dict(copy).keys() & ENFORCED else {"allOf": [copy]}
+    alone: Schema = copy if isinstance(copy, dict) else {"allOf": [copy]}
     for reference in todo:  # `copied` adds to this list while the loop runs
-        alone.setdefault("$defs", {})[names[reference]] = copied(resolve(root, "#", reference))
+        alone.setdefault("$defs", {})[names[reference]] = copied(resolve(root, reference))
     return alone
-
-
-def bare_string(schema_json: str) -> str | None:
-    """A Lark terminal for the schema's strings, with no quotes or escapes. None if any will do."""
-    root = enforceable(schema_json, checked_later=True)
-    return Resolver(root).fold(root, _own_terminal, _all_terminals, _any_terminal)
-
-
-def _own_terminal(part: Schema) -> str | None:
-    """The terminal for one part alone. Here and below, None stands for any text."""
-    if "string" not in own_types(part):
-        return _NOTHING
-    if "format" in part:
-        raise refusal("#", f"Unknown format {part['format']!r}; write a 'pattern'")
-    terminals: list[str | None] = []
-    if (values := own_values(part)) is not None:
-        terminals.append(_any_terminal([quoted(v) for v in values.values() if isinstance(v, str)]))
-    if "pattern" in part:
-        terminals.append(as_lark_terminal(str(part["pattern"])))
-    least, most = part.get("minLength", 0), part.get("maxLength")
-    if not all(is_number(length) and length >= 0 for length in (least, most or 0)):
-        raise refusal("#", "'minLength' and 'maxLength' must be whole numbers, 0 or more")
-    if least or most is not None:
-        terminals.append(f"/(?s:.{{{int(least)},{'' if most is None else int(most)}}})/")
-    return _all_terminals(terminals)
-
-
-def _all_terminals(terminals: list[str | None]) -> str | None:
-    given = [terminal for terminal in terminals if terminal is not None]
-    return _NOTHING if _NOTHING in given else _joined(" & ", given) or None
-
-
-def _any_terminal(terminals: list[str | None]) -> str | None:
-    if None in terminals:
-        return None
-    return _joined(" | ", [t for t in terminals if t and t != _NOTHING]) or _NOTHING
-
-
-def _joined(operator: str, terminals: list[str]) -> str:
-    if sum(map(len, terminals)) > MAX_LENGTH:
-        problem = f"written out, a string's rules are past the limit of {MAX_LENGTH:,} characters"
-        raise refusal("#", f"{problem}; use fewer values and patterns")
-    text = operator.join(dict.fromkeys(terminals))
-    return f"({text})" if len(terminals) > 1 else text

@@ -20,7 +20,7 @@ from pyllama.constraints.json_schema.parts import (
     is_number,
     reachable,
 )
-from pyllama.constraints.json_schema.values import Resolver
+from pyllama.constraints.json_schema.values import Resolver, is_combined
 
 _ABOUT_UNLISTED_KEYS = ("additionalProperties", "propertyNames", "patternProperties")
 
@@ -46,6 +46,17 @@ def close_objects(root: Schema) -> None:
                 part["additionalProperties"] = False
 
 
+def close_parameters(root: Schema) -> None:
+    """Like `close_objects`, for a tool's parameters. If they list no key, they allow none."""
+    close_objects(root)
+    # An inner object that lists no keys is a free-form one, but such a tool has no parameters.
+    on_other_keys = ("additionalProperties", "propertyNames", "minProperties")
+    is_plain = not (is_combined(root) or may_need_more_keys(root))
+    if is_plain and root.keys().isdisjoint(on_other_keys) and not root.get("properties"):
+        names = dict.fromkeys(root.get("required", ()), True)
+        root |= {"properties": names, "additionalProperties": False}
+
+
 def listed_keys(group: list[Schema]) -> list[str]:
     """The keys that these parts list or require, including those that a dependency requires."""
     needed = [keys for part in group for _, keys in dependencies(part) if isinstance(keys, list)]
@@ -57,7 +68,9 @@ def listed_keys(group: list[Schema]) -> list[str]:
 
 def may_need_more_keys(part: Schema) -> bool:
     """Whether `then`, `else` or a dependent schema might ask for keys that nothing else lists."""
-    return any(step not in ("not", "if") for step, _ in conditions(part))
+    asks_for_none = ("not", "if", "contains", "unevaluatedItems")
+    allows_others = part.get("unevaluatedProperties") is True
+    return allows_others or any(step not in asks_for_none for step, _ in conditions(part))
 
 
 def _count_descriptions(resolver: Resolver, part: Schema) -> int:
@@ -73,11 +86,11 @@ def _partial_descriptions(resolver: Resolver, parts: list[Schema]) -> set[int]:
     for part in parts:
         # Closing a part that a condition uses would change which values meet the condition.
         todo += (schema for _, schema in conditions(part))
-        is_combined = _count_descriptions(resolver, part) > 1
-        group = resolver.applicable(part) if is_combined else [part]
+        has_several = _count_descriptions(resolver, part) > 1
+        group = resolver.applicable(part) if has_several else [part]
         if any(map(may_need_more_keys, group)):
             todo.append(part)
-        if is_combined:
+        if has_several:
             found.update(map(id, group[1:]))
             # A property or item that two parts of the group describe is partial in each.
             members: dict[str, list[object]] = {}

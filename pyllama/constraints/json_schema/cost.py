@@ -52,14 +52,15 @@ class _Cost(NamedTuple):
     joint_patterns: int = 0  # the most patterns that may apply to one string
 
 
-def check_cost(parts: dict[str, Schema]) -> None:
-    """Raise a `GrammarError` if any part, or the schema as a whole, is past a limit."""
+def check_cost(parts: dict[str, Schema]) -> int:
+    """The schema's size. It is a `GrammarError` if any part, or the whole, is past a limit."""
     costs: dict[str, _Cost] = {}
     targets = {"#", *(part["$ref"] for part in parts.values() if "$ref" in part)}
     for path in _inner_first(parts):
         costs[path] = _checked(path, _cost(path, parts, costs))
     # A bare `$ref` costs nothing where it stands, so each target is counted once here.
-    _checked("#", _Cost(sum(costs[path].size for path in targets if not _is_link(parts, path))))
+    size = sum(costs[path].size for path in targets if not _is_link(parts, path))
+    return _checked("#", _Cost(size)).size
 
 
 def _checked(path: str, cost: _Cost) -> _Cost:
@@ -136,7 +137,7 @@ def _own_cost(part: Schema, inner: dict[str, list[_Cost]]) -> _Cost:
     size += len(names) * largest("patternProperties")
     size += len(patterns) * (len(patterns) + len(names)) // 4
     regexes = [str(part[keyword]) for keyword in ("pattern", "format") if keyword in part]
-    size += sum(map(_regex_size, [*regexes, *patterns]))
+    size += sum(map(regex_size, [*regexes, *patterns]))
     own_patterns = len(split_look_aheads(str(part["pattern"]))) if "pattern" in part else 0
     alternatives = max(len(as_list(part.get("enum"))), 1)
     size *= alternatives
@@ -146,14 +147,15 @@ def _own_cost(part: Schema, inner: dict[str, list[_Cost]]) -> _Cost:
     return _Cost(
         size,
         alternatives,
-        len(names) + len(inner.get("prefixItems", ())) + len(as_list(part.get("items"))),
-        largest("additionalProperties", "patternProperties", "items", "additionalItems"),
+        len(names) + len(inner.get("prefixItems", ())),
+        largest("additionalProperties", "patternProperties", "items"),
         len(patterns),
         max([own_patterns, *(cost.joint_patterns for cost in held)]),
     )
 
 
-def _regex_size(regex: str) -> int:
+def regex_size(regex: str) -> int:
+    """The work of compiling one pattern."""
     size = _REGEX_SIZE + len(regex) // 2
     if _IGNORES_CASE.search(regex):
         size += _FOLDED_CLASS_SIZE * len(_WIDE_CLASS.findall(regex))

@@ -30,12 +30,6 @@ _IN_URL = rf"(?:[\w.~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
 _IN_MAILBOX = r"[\w!#$%&'*+/=?^`{|}~-]"
 _MAIL_LABEL = "[a-zA-Z0-9](?:-?[a-zA-Z0-9]){0,31}"  # at most 63 characters
 EMAIL = rf"{_IN_MAILBOX}+(?:\.{_IN_MAILBOX}+)*@(?:{_MAIL_LABEL}\.)+[a-zA-Z]{{2,24}}"
-# EMAIL needs a `maxLength` beside it, and llguidance often cannot combine those two with a pattern
-# of the schema's own. So such a schema gets this one, whose longest match is MAX_EMAIL_LENGTH.
-SHORT_EMAIL = (
-    rf"{_IN_MAILBOX}(?:\.?{_IN_MAILBOX}){{0,42}}"
-    r"@(?:[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,33}[a-zA-Z0-9])?\.){1,4}[a-zA-Z]{2,24}"
-)
 
 
 def ipv6_groups(least: int, most: int) -> str:

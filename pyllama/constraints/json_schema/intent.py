@@ -3,10 +3,11 @@
 JSON Schema ignores what it does not know, so a slip gives no error, only a looser constraint:
 
     {"name": "person", "schema": {...}}     allows anything; `unwrapped` takes the inner schema
-    {"properties": {"age": ...}}            allows any string; `spell_out` adds "type": "object"
-    {"type": "string", "max_length": 3}     allows any length; `check_ignored_keys` refuses it
+    {"properties": {"age": ...}}            allows any string; `infer_types` adds "type": "object"
+    {"type": "string", "max_length": 3}     allows any length; `check_unknown_keys` refuses it
 
-Where the meaning is clear the schema is mended, and where it is not the schema is refused.
+Where the meaning is clear the schema is mended. Where it is not, `Sampling` and a strict chat
+refuse the schema, and any other chat follows the standard.
 """
 
 import difflib
@@ -16,12 +17,14 @@ from pyllama._support.no_effect import warn_no_effect
 from pyllama.constraints.json_schema.formats import NO_PATTERN
 from pyllama.constraints.json_schema.parts import (
     COMBINE_SCHEMAS,
+    CONDITIONS,
     ENFORCED,
     NUMERIC,
     Schema,
     as_dict,
     as_list,
     children,
+    reachable,
     refusal,
 )
 from pyllama.constraints.json_schema.values import TYPES
@@ -50,6 +53,11 @@ _ANNOTATIONS = {
     *("definitions", "discriminator", "contentEncoding", "contentMediaType", "contentSchema"),
 }
 _BY_LOOSE_SPELLING = {keyword.lower(): keyword for keyword in ENFORCED}
+_KEYWORDS = {*ENFORCED, *CONDITIONS, "uniqueItems", "additionalItems"}
+_PYTHON_TYPE_NAMES = {
+    **{"str": "string", "int": "integer", "float": "number", "bool": "boolean"},
+    **{"list": "array", "tuple": "array", "dict": "object", "none": "null"},
+}
 _MAX_KEYS_SHOWN = 5
 _MAX_KEYS_SPELLCHECKED = 200  # the search for a near miss is slow
 
@@ -74,46 +82,65 @@ def unwrapped(value: object) -> object:
     return value
 
 
-def spell_out(parts: dict[str, Schema]) -> None:
-    """Rewrite, in place, the keywords whose meaning is clear but which would be ignored."""
-    for part in parts.values():
-        if "prefixItems" in part and "additionalItems" in part and "items" not in part:
-            part["items"] = part.pop("additionalItems")
-        # Draft 3 marks each required property, in place of listing them.
-        marked = [
-            name
-            for name, inner in as_dict(part.get("properties")).items()
-            if isinstance(as_dict(inner).get("required"), bool) and inner.pop("required")
-        ]
-        if marked and isinstance(listed := part.get("required", []), list):
-            part["required"] = list(dict.fromkeys([*map(str, listed), *marked]))
+def meant_type(name: object) -> str | None:
+    """The JSON type that a name such as "STRING" or "int" stands for, if any."""
+    if not isinstance(name, str):
+        return None
+    return name.lower() if name.lower() in TYPES else _PYTHON_TYPE_NAMES.get(name.lower())
 
-    # Infer a missing type from the keywords. A part that is combined with others is left alone, as
-    # they may allow more types on purpose, and so is the target of a `$ref`.
-    targets = {id(parts.get(part["$ref"])) for part in parts.values() if "$ref" in part}
-    todo = [parts["#"]]
+
+def with_fields_as_properties(root: Schema) -> Schema:
+    """Mend a root such as {"city": {"type": "string"}}, which lacks the `properties` around it."""
+    if root.keys() & _KEYWORDS - {"type", "required"} or root.get("type", "object") != "object":
+        return root
+    fields = {
+        key: value
+        for key, value in root.items()
+        if (_is_unknown(key) and (meant_type(value) or _describes_a_value(value)))
+        or (key in (*_LABELS, "id") and isinstance(value, dict))
+    }
+    return root | {"properties": fields} if fields else root
+
+
+def infer_types(root: Schema) -> None:
+    """In place, give a part with no `type` the one that its keywords are about.
+
+    A part that is combined with others is left alone, as they may allow more types on purpose, and
+    so is the target of a `$ref`.
+    """
+    is_target = any(part.get("$ref") == "#" for part in reachable(root).values())
+    todo = [] if is_target else [root]
     while todo:
         part = todo.pop()
-        if id(part) not in targets and part.keys() & _SETS_TYPE <= {"type"}:
+        if part.keys() & _SETS_TYPE <= {"type"}:
             kinds = {_TYPE_OF[keyword] for keyword in part if keyword in _TYPE_OF}
             if len(kinds) == 1:
                 part.setdefault("type", kinds.pop())
             todo += (child for _, child in children(part) if isinstance(child, dict))
 
 
-def check_ignored_keys(parts: dict[str, Schema]) -> None:
-    """Refuse the unknown keys that were plainly meant to constrain, and warn of the others."""
-    # A key that a `$ref` passes through, such as OpenAPI's "components", holds definitions.
-    in_references = {step for part in parts.values() for step in part.get("$ref", "").split("/")}
-    ignored: dict[str, str] = {}
-    for path, part in parts.items():
-        unknown = [key for key in part if _is_unknown(key) and key not in in_references]
-        _check_not_vacuous(path, part, unknown)
+def check_unknown_keys(originals: dict[str, Schema]) -> None:
+    """Refuse the unknown keys that were plainly meant to constrain."""
+    seen: set[str] = set()
+    for path, unknown in _unknown_keys(originals).items():
+        _check_not_vacuous(path, originals[path], unknown)
         for key in unknown:
-            if key not in ignored:
-                _check_spelling(path, key, thoroughly=len(ignored) < _MAX_KEYS_SPELLCHECKED)
-                ignored[key] = path
-        for key in _inapplicable(part):
+            if key not in seen:
+                _check_spelling(path, key, thoroughly=len(seen) < _MAX_KEYS_SPELLCHECKED)
+                seen.add(key)
+
+
+def check_is_a_schema(root: Schema) -> None:
+    """Refuse a dict that has no keyword at all, such as an example of the answer that is wanted."""
+    if root and all(_is_unknown(key) or key in _LABELS for key in root):
+        _check_not_vacuous("#", root, list(filter(_is_unknown, root)))
+
+
+def warn_of_ignored_keys(originals: dict[str, Schema]) -> None:
+    ignored: dict[str, str] = {}
+    for path, unknown in _unknown_keys(originals).items():
+        part = originals[path]
+        for key in (*unknown, *inapplicable_keywords(part)):
             ignored.setdefault(key, path)
         if part.get("format") in NO_PATTERN:
             warn_no_effect(f"the format {part['format']!r}", "because no pattern can enforce it")
@@ -126,13 +153,23 @@ def check_ignored_keys(parts: dict[str, Schema]) -> None:
         )
 
 
+def _unknown_keys(originals: dict[str, Schema]) -> dict[str, list[str]]:
+    """The keys of each part that JSON Schema does not define."""
+    # A key that a `$ref` passes through, such as OpenAPI's "components", holds definitions.
+    steps = {step for part in originals.values() for step in str(part.get("$ref", "")).split("/")}
+    return {
+        path: [key for key in part if _is_unknown(key) and key not in steps]
+        for path, part in originals.items()
+    }
+
+
 def _is_unknown(key: str) -> bool:
-    return key not in ENFORCED and key not in _ANNOTATIONS and not key.startswith(("$", "x-"))
+    return key not in _KEYWORDS and key not in _ANNOTATIONS and not key.startswith(("$", "x-"))
 
 
 def _check_not_vacuous(path: str, part: Schema, unknown: list[str]) -> None:
     """Refuse fields with no `properties` around them, and a root that has only definitions."""
-    keywords = part.keys() & ENFORCED
+    keywords = part.keys() & {*_KEYWORDS, "$dynamicRef", "$recursiveRef"}
     if keywords - {"required"} <= {"type"} and part.get("type", "object") == "object":
         fields = [key for key in (*unknown, *_LABELS) if _describes_a_value(part.get(key))]
         if path == "#" and not keywords:
@@ -161,13 +198,17 @@ def _check_spelling(path: str, key: str, thoroughly: bool) -> None:
         raise refusal(path, f"{key!r} is no keyword; write {meant!r}")
 
 
-def _inapplicable(part: Schema) -> Iterator[str]:
+def inapplicable_keywords(part: Schema) -> Iterator[str]:
     """The real keywords that have no effect in this part, such as `maxLength` on an array."""
     types = as_list(part.get("type")) or [part.get("type")]
     if all(kind in _TYPE_NAMES for kind in types):
         kinds = {"number" if kind == "integer" else kind for kind in types}
-        yield from (key for key in part if key in _TYPE_OF and _TYPE_OF[key] not in kinds)
-    if "additionalItems" in part and not isinstance(part.get("items"), list):
+        # A "required" that is a boolean is about the object around the part.
+        own = [key for key in part if key != "required" or not isinstance(part[key], bool)]
+        yield from (key for key in own if key in _TYPE_OF and _TYPE_OF[key] not in kinds)
+    if "additionalItems" in part and not isinstance(
+        part.get("items", part.get("prefixItems")), list
+    ):
         yield "additionalItems"
     for exclusive, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
         if part.get(exclusive) is True and bound not in part:

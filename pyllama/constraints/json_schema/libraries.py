@@ -84,7 +84,7 @@ def replacement_for(pattern: str) -> str | None:
     """For a pattern that a library writes and llguidance cannot run, a stricter one that it can.
 
     These look ahead in ways that `patterns.split_look_aheads` cannot take apart, so they are known
-    by their text. If a library changes one, its schema is refused, and is not enforced wrongly.
+    by their text. If a library changes one, it is treated like any other look-ahead.
     """
     if pattern == _ZOD_DURATION:
         return anchored(formats.STANDARD["duration"])

@@ -1,15 +1,14 @@
 """The keywords of a JSON schema, and how to walk through its parts.
 
 A part is the schema itself or any schema nested in it. Its path is its JSON pointer, such as
-"#/properties/age", and a step is the piece of that path which leads from its parent to it. A schema
-may be malformed, so values are read through `as_list` and `as_dict`, and llguidance reports faults.
+"#/properties/age", and a step is the piece of that path which leads from its parent to it. A part
+may also be `true` or `false`, and most keywords are optional, hence `as_dict` and `as_list`.
 """
 
 import json
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, TypeGuard
-from urllib.parse import unquote
+from typing import Any, NamedTuple, TypeGuard
 
 from pyllama.errors import GrammarError
 
@@ -19,7 +18,7 @@ MAX_POINTER_TEXT = 50_000_000  # a long name is in the pointer of every part bel
 Schema = dict[str, Any]
 
 # Keywords by what they hold: a schema or a list of them, a list, or a schema for each name.
-HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames")
+HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames")
 COMBINE_SCHEMAS = ("allOf", "anyOf", "oneOf")
 MAP_TO_SCHEMAS = ("properties", "patternProperties")
 NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -28,12 +27,49 @@ _OTHERS = ("type", "enum", "const", "required", "pattern", "format", "$ref")
 # The keywords that a grammar can enforce.
 ENFORCED = (*HOLD_SCHEMAS, *COMBINE_SCHEMAS, *MAP_TO_SCHEMAS, *NUMERIC, *COUNTS, *_OTHERS)
 DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+HOLD_ONE_CONDITION = (
+    *("not", "if", "then", "else"),
+    *("contains", "unevaluatedItems", "unevaluatedProperties"),
+)
 # The keywords that only the check of the finished value can enforce.
-CONDITIONS = ("not", "if", "then", "else", *DEPENDENCIES)
+CONDITIONS = (*HOLD_ONE_CONDITION, *DEPENDENCIES, "minContains", "maxContains")
+
+_REFUSAL = "the JSON schema cannot be enforced at "
+
+
+class Gap(NamedTuple):
+    """A keyword of a schema that its grammar does not enforce."""
+
+    path: str
+    keyword: str
+    problem: str
+    """Why not, and what to do about it."""
+
+    def refusal(self) -> GrammarError:
+        return refusal(self.path, self.problem)
 
 
 def refusal(path: str, problem: str) -> GrammarError:
-    return GrammarError(f"the JSON schema cannot be enforced at {path}: {problem}")
+    return GrammarError(f"{_REFUSAL}{path:.500}: {problem}")
+
+
+def problem_in(error: GrammarError) -> str:
+    """The `problem` that `refusal` was given."""
+    return str(error).removeprefix(_REFUSAL).partition(": ")[2]
+
+
+class PartCounter:
+    """Keeps a walk through a schema within the limits."""
+
+    def __init__(self) -> None:
+        self._parts = self._pointer_text = 0
+
+    def count(self, path: str) -> None:
+        self._parts += 1
+        self._pointer_text += len(path)
+        if self._parts > MAX_PARTS or self._pointer_text > MAX_POINTER_TEXT:
+            limits = f"{MAX_PARTS:,} parts, or {MAX_POINTER_TEXT:,} characters of paths"
+            raise refusal("#", f"it is past the limit of {limits}; make it smaller")
 
 
 def reachable(root: Schema, *, with_conditions: bool = False) -> dict[str, Schema]:
@@ -43,19 +79,16 @@ def reachable(root: Schema, *, with_conditions: bool = False) -> dict[str, Schem
     """
     parts: dict[str, Schema] = {}
     todo: list[tuple[str, object]] = [("#", root)]
-    pointer_text = 0
+    counter = PartCounter()
     while todo:
         path, part = todo.pop()
         if isinstance(part, dict) and path not in parts:
             parts[path] = part
             for step, child in chain(children(part), conditions(part) if with_conditions else ()):
                 todo.append((f"{path}/{step}", child))
-                pointer_text += len(path)
-                if len(parts) > MAX_PARTS or pointer_text > MAX_POINTER_TEXT:
-                    limits = f"{MAX_PARTS:,} parts, or {MAX_POINTER_TEXT:,} characters of paths"
-                    raise refusal("#", f"it is past the limit of {limits}; make it smaller")
+                counter.count(path)
             if "$ref" in part:
-                todo.append((part["$ref"], resolve(root, path, part["$ref"])))
+                todo.append((part["$ref"], resolve(root, part["$ref"])))
     return parts
 
 
@@ -79,7 +112,7 @@ def dependencies(part: Schema) -> Iterator[tuple[str, object]]:
 
 def conditions(part: Schema) -> Iterator[tuple[str, Schema]]:
     """Like `children`, but for the schemas inside the keywords of `CONDITIONS`."""
-    held = [(keyword, part.get(keyword)) for keyword in ("not", "if", "then", "else")]
+    held = [(keyword, part.get(keyword)) for keyword in HOLD_ONE_CONDITION]
     for keyword in DEPENDENCIES:
         by_key = as_dict(part.get(keyword)).items()
         held += ((f"{keyword}/{escaped(name)}", needed) for name, needed in by_key)
@@ -88,9 +121,7 @@ def conditions(part: Schema) -> Iterator[tuple[str, Schema]]:
 
 def add_rule(part: Schema, rule: Schema | bool) -> None:
     """Require the part's values to fit `rule` too, by adding it to the part's `allOf`."""
-    if not isinstance(rules := part.get("allOf", []), list):
-        raise refusal("#", "'allOf' must be a list of schemas")
-    part["allOf"] = [*rules, rule]
+    part["allOf"] = [*part.get("allOf", ()), rule]
 
 
 def quoted(text: str) -> str:
@@ -103,28 +134,20 @@ def escaped(name: str) -> str:
     return name.replace("~", "~0").replace("/", "~1")
 
 
-def resolve(root: Schema, path: str, reference: object) -> object:
-    """The target of the `$ref` at `path`. Only a pointer into the same schema is followed."""
-    remedy = 'put the schema that it means in "$defs", and refer to "#/$defs/NAME"'
-    if not isinstance(reference, str) or reference.split("/")[0] != "#":
-        raise refusal(path, f"the $ref {reference!r} is not a path in this schema; {remedy}")
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
+def resolve(root: Schema, reference: str) -> object:
+    """The target of a `$ref` that is a path, as all are in normal form."""
+    return pointed_at(root, reference.removeprefix("#"))
+
+
+def pointed_at(start: Any, pointer: str) -> object:
+    """What a JSON pointer such as "/items/0" leads to, or None if it leads nowhere."""
+    for step in pointer.split("/")[1:]:
         name = step.replace("~1", "/").replace("~0", "~")
         try:
-            target = target[int(name) if isinstance(target, list) else name]
+            start = start[int(name) if isinstance(start, list) else name]
         except (LookupError, TypeError, ValueError):
-            raise refusal(path, f"the $ref {reference!r} leads nowhere; {remedy}") from None
-        check_base(reference, target)
-    return target
-
-
-def check_base(path: str, part: object) -> None:
-    """Refuse an inner `$id`, below which llguidance would resolve a `$ref` differently from us."""
-    for keyword in ("$id", "id"):
-        base = part.get(keyword) if isinstance(part, dict) else None
-        if isinstance(base, str) and not base.startswith("#"):
-            raise refusal(path, f"an inner {keyword!r} changes what $ref means; remove it")
+            return None
+    return start
 
 
 def is_number(value: object) -> TypeGuard[float]:

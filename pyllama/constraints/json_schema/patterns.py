@@ -1,8 +1,8 @@
 r"""The regular expressions of `pattern` and `patternProperties`.
 
-All of them are run by llguidance, never by Python's `re`, whose dialect differs and which can take
-exponential time. llguidance has no look-around, but a look-ahead at the start of a pattern is only
-one more condition on the whole string, so it can become a pattern of its own:
+Their dialect is JavaScript's, and this module rewrites them for the engines that run them.
+llguidance has no look-around, but a look-ahead at the start of a pattern is only one more condition
+on the whole string, so it can become a pattern of its own:
 
     >>> split_look_aheads(r"^(?=.*\d)(?!0)\w{8}$")
     ['^\\w{8}$', '^.*\\d', '^(?:[^0](?s:.*))?$']
@@ -13,10 +13,6 @@ The three say: eight word characters, with a digit among them, and no 0 in front
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
-
-from pyllama._support.extras import needs_extra
-from pyllama.constraints.json_schema.parts import Schema, as_dict, quoted, refusal
 
 _ANY_TEXT = "(?s:.*)"
 _MAX_EXCLUDED_TEXT = 30  # each character nests the pattern deeper, and llguidance limits that
@@ -30,36 +26,24 @@ _IN_LARK = {
     **{r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9a-zA-Z_]", r"\W": "[^0-9a-zA-Z_]"},
     **{"/": r"\/", "\n": r"\n", "\r": r"\r", "\0": r"\x00"},
 }
-
-
-class Searcher:
-    """Searches text just as the grammar does. Each pattern is compiled once."""
-
-    def __init__(self) -> None:
-        self._matchers: dict[str, Any] = {}
-
-    def search(self, pattern: str, text: str) -> bool:
-        """Whether the pattern matches anywhere in the text. A bad pattern is a `GrammarError`."""
-        if pattern not in self._matchers:
-            with needs_extra("json", "A JSON schema"):
-                from llguidance import LLMatcher, LLTokenizer
-
-            grammar = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
-            self._matchers[pattern] = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
-        matcher = self._matchers[pattern].deep_copy()
-        tokens = list(quoted(text).encode(errors="replace"))
-        found = not matcher.is_error() and matcher.try_consume_tokens(tokens) == len(tokens)
-        if matcher.is_error():  # it could not compile the pattern, or gave up on this text
-            raise refusal("#", f"the pattern {pattern!r:.80} is not supported; simplify it")
-        return bool(found)
-
-    def schemas_for_key(self, part: Schema, key: str) -> list[object]:
-        """The schemas that the value of `key` must fit, in an object that `part` describes."""
-        by_pattern = as_dict(part.get("patternProperties")).items()
-        schemas = [schema for pattern, schema in by_pattern if self.search(pattern, key)]
-        if key in as_dict(part.get("properties")):
-            schemas.append(part["properties"][key])
-        return schemas or [part.get("additionalProperties", True)]
+# In Python, \d and \w take in all of Unicode too. These are written to stand inside a class.
+_ASCII_CLASSES = {
+    **{r"\d": "0-9", r"\D": r"\x00-/:-\U0010ffff"},
+    **{r"\w": "0-9A-Z_a-z", r"\W": r"\x00-/:-@\[-\^`{-\U0010ffff"},
+}
+_IN_PYTHON = {
+    **{name: f"[{members}]" for name, members in _ASCII_CLASSES.items()},
+    **{r"\b": r"(?a:\b)", r"\B": r"(?a:\B)", "$": r"\Z", r"\z": r"\Z"},
+}
+# A whole class as JavaScript reads it, a repetition count, a reference to a group, the start of a
+# look-around, an escape, or any other character.
+_ATOM = re.compile(
+    r"(?P<set>\[(?:\\.|[^\\\]])*+\]?)|\{(?P<least>\d*+)(?:,\d*+)?\}|(?P<back>\\[1-9]\d*|\\k<\w+>)"
+    r"|(?P<look>\(\?<?[=!])|\\c[A-Za-z]|\\[pPu]\{[\w=]*\}|\\.|.",
+    re.DOTALL,
+)
+# What only `regex` has, and what would hide work from `unrolled_length`: recursion, verbose mode...
+_OTHER_GROUP = re.compile(r"\((?:\*|\?(?![:=!]|<[=!]|P?<\w+>|[ims]+[:)]))")
 
 
 def anchored(pattern: str) -> str:
@@ -86,8 +70,7 @@ def as_lark_terminal(pattern: str) -> str:
 def split_look_aheads(pattern: str) -> list[str]:
     """Patterns that together mean the same as this one, without the look-aheads that begin it.
 
-    The first is what follows the look-aheads. A pattern that cannot be split comes back whole, and
-    llguidance refuses it if it does look around.
+    The first is what follows the look-aheads. A pattern that cannot be split comes back whole.
     """
     if not pattern.startswith(("^(?=", "^(?!")) or len(_alternatives(pattern)) > 1:
         return [pattern]
@@ -125,6 +108,90 @@ def _not_starting_with(body: str) -> str | None:
     # `.*` stops at a line break, so the run is forbidden only in the first line.
     shorter_run = f"{text[0]}{{0,{len(text) - 1}}}"
     return rf"^{shorter_run}(?:[^\n{text[0]}]{shorter_run})*(?:\n{_ANY_TEXT})?$"
+
+
+def without_assertions(pattern: str) -> str:
+    """A pattern with no look-around, word boundary or back-reference, which matches no less."""
+    kept, depth = [], 0  # `depth` counts the open groups inside a look-around
+    for atom in _ATOM.finditer(pattern):
+        if depth or atom["look"]:
+            depth += atom[0].startswith("(") - (atom[0] == ")")
+            kept.append("" if depth or not _is_repeated(atom) else "(?:)")
+        elif atom[0] not in (r"\b", r"\B"):
+            kept.append(_ANY_TEXT if atom["back"] else atom[0])
+    return "".join(kept)
+
+
+def _is_repeated(atom: re.Match[str]) -> bool:
+    return atom.string.startswith(("?", "*", "+", "{"), atom.end())
+
+
+def as_python_pattern(pattern: str) -> str | None:
+    """The pattern in the dialect of `regex`, or None if it has a group that JavaScript lacks."""
+    translated = []
+    for atom in _ATOM.finditer(pattern):
+        text = atom[0]
+        if text == "(" and _OTHER_GROUP.match(pattern, atom.start()):
+            return None
+        if atom["set"]:
+            text = {"[]": "(?!)", "[^]": "(?s:.)"}.get(text) or _python_class(text)
+        elif atom["back"]:  # a group that took no part in the match stands for the empty text
+            group = text[1:].removeprefix("k<").removesuffix(">")
+            text = rf"(?({group})\g<{group}>)"
+        elif text == "{":  # it would begin a fuzzy match
+            text = r"\{"
+        translated.append(_IN_PYTHON.get(text) or _python_escape(text))
+    return "".join(translated)
+
+
+def _python_class(text: str) -> str:
+    members = re.findall(r"\\c[A-Za-z]|\\[pPu]\{[\w=]*\}|\\.|.", text[1:], re.DOTALL)
+    translated = ["["]
+    for before, member, after in zip(["", *members], members, [*members[1:], ""], strict=False):
+        # Beside a class such as \w, a hyphen stands for itself.
+        is_hyphen = member == "-" and not _ASCII_CLASSES.keys().isdisjoint((before, after))
+        plain = f"\\{member}" if is_hyphen or member == "[" else _python_escape(member)
+        translated.append(_ASCII_CLASSES.get(member, plain))
+    return "".join(translated)
+
+
+def _python_escape(text: str) -> str:
+    if text.startswith(r"\c") and len(text) == 3:  # \cJ is Ctrl-J
+        return rf"\x{ord(text[2]) % 32:02x}"
+    return rf"\U{text[3:-1]:0>8}" if text.startswith(r"\u{") else text
+
+
+def character_sets(pattern: str) -> set[str] | None:
+    """Patterns for one character each, among which a matching string has all of its characters.
+
+    None if the pattern is not anchored at both ends, and so allows any text beside its match.
+    """
+    for option in _alternatives(pattern):
+        atoms = [atom[0] for atom in _ATOM.finditer(option)]
+        if atoms[:1] != ["^"] or atoms[-1] != "$":
+            return None
+    return {
+        atom[0] if len(atom[0]) > 1 or atom[0] == "." else escape(atom[0])
+        for atom in _ATOM.finditer(pattern)
+        if atom["least"] is None
+    }
+
+
+def unrolled_length(pattern: str) -> int:
+    """About how long the pattern is, with each repetition written out as often as it must match."""
+    lengths, last = [0], 0  # of each open group so far, and of what a repetition would repeat
+    for atom in _ATOM.finditer(pattern):
+        if atom[0].startswith("("):
+            lengths.append(0)
+            continue
+        if atom[0] == ")" and len(lengths) > 1:
+            last = lengths.pop()
+        elif atom[0] == "+" or atom["least"]:
+            last = min(last * (int((atom["least"] or "1").lstrip("0")[:10] or 0) + 1), 10**10)
+        else:
+            last = len(atom[0])
+        lengths[-1] += last
+    return sum(lengths)
 
 
 def _alternatives(pattern: str) -> list[str]:

@@ -1,92 +1,112 @@
-"""Turns a user's JSON schema into one that llguidance enforces in full, or refuses it.
+"""Turns a schema into one that llguidance can be given.
 
-llguidance would crash on some schemas, and enforce others only in part. `enforceable` runs every
-check and rewrite, and what it returns may be stricter than the original, but never looser:
+llguidance would crash on some schemas, and enforce others only in part. The rules that it is
+known to lack are refused or left out, and `finish` runs every other check and rewrite. Apart from
+those gaps, the result may be stricter than the original, but never looser:
 
     >>> enforceable('{"name": "age", "schema": {"type": "integer", "exclusiveMaximum": 120}}')
     {'type': 'integer', 'maximum': 119.999999999999}
 """
 
+import contextlib
 import decimal
-import json
 import math
-from collections.abc import Container
+from collections.abc import Iterator
 
 from pyllama.constraints.json_schema.cost import check_cost
-from pyllama.constraints.json_schema.intent import check_ignored_keys, spell_out, unwrapped
+from pyllama.constraints.json_schema.intent import check_unknown_keys, warn_of_ignored_keys
 from pyllama.constraints.json_schema.parts import (
     CONDITIONS,
     NUMERIC,
+    Gap,
     Schema,
+    add_rule,
     as_dict,
     as_list,
     is_number,
     reachable,
     refusal,
 )
+from pyllama.constraints.json_schema.patterns import without_assertions
+from pyllama.constraints.json_schema.reading import parsed, read
 from pyllama.constraints.json_schema.references import check_references
-from pyllama.constraints.json_schema.rewrites import rewrite, write_as_patterns
+from pyllama.constraints.json_schema.rewrites import regular_patterns, rewrite, write_as_patterns
+from pyllama.constraints.json_schema.searching import is_regular
 from pyllama.errors import GrammarError
 
-MAX_LENGTH = 2_000_000
 MAX_PROPERTIES = 1000  # of one object
 MAX_DIGITS = 15  # llguidance holds every number as a double
 MAX_INTEGER = 10**MAX_DIGITS - 1
 
-# llguidance refuses these too, but only if the draft that `$schema` names has them.
-NOT_SUPPORTED = {
-    *("contains", "minContains", "maxContains"),
-    *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
-}
 _WHY_NOT_ENFORCED = {
     **dict.fromkeys(CONDITIONS, "is not supported while text is generated"),
     "uniqueItems": "is enforced only on a short list of values",
     "propertyNames": "is enforced only as a list of names, one pattern or a length",
-    "minProperties": "could be met by writing one name twice",
-}
-# llguidance ignores these, without a word, if `$schema` names a draft from before they existed.
-_MISSING_FROM_DRAFTS = {
-    "const": ("draft-04",),
-    "prefixItems": ("draft-04", "draft-06", "draft-07", "2019-09"),
 }
 
 
-def parsed(schema_json: str) -> Schema:
-    """Read a schema, take it out of any wrapper, and spell out what its author plainly meant."""
-    if len(schema_json) > MAX_LENGTH:
-        problem = f"its {len(schema_json):,} characters are past the limit of {MAX_LENGTH:,}"
-        raise refusal("#", f"{problem}; remove descriptions and unused definitions")
-    try:
-        root = unwrapped(json.loads(schema_json))
-    except (ValueError, RecursionError) as error:
-        raise GrammarError(f"the JSON schema is not valid JSON: {error}") from None
-    if isinstance(root, bool):
-        root = {"allOf": [root]}
-    if not isinstance(root, dict):
-        raise GrammarError('a JSON schema must be an object, such as {"type": "string"}')
-    spell_out(reachable(root))
+def enforceable(schema_json: str) -> Schema:
+    """Read a schema of which every rule must be enforced, because nothing checks the result."""
+    root, faults, originals = read(schema_json)
+    if faults:
+        raise faults[0].refusal()
+    check_unknown_keys(originals)
+    rewrite(root)
+    if gaps := _leave_out_gaps(root):
+        remedy = "remove it, or give the schema to chat() as response_format, which checks it"
+        raise refusal(gaps[0].path, f"{gaps[0].problem}; {remedy} at the end")
+    finish(root)
+    warn_of_ignored_keys(originals)
     return root
 
 
-def enforceable(schema_json: str, *, checked_later: bool = False) -> Schema:
-    """Parse a schema, and return one that llguidance can enforce and that allows no more.
-
-    A rule that no grammar can enforce is a `GrammarError`. With `checked_later` such a rule is left
-    out instead, and the caller must give the finished value to `validation.check_fits`.
-    """
+def without_known_gaps(schema_json: str) -> tuple[Schema, list[Gap]]:
+    """Read a schema whose values will be checked, and leave out what is known to need that."""
     root = parsed(schema_json)
-    rewrite(root, reachable(root))
+    with contextlib.suppress(GrammarError):  # past its limit, the keywords that remain are gaps
+        rewrite(root)
+    gaps = _leave_out_gaps(root)
+    for path, part in reachable(root).items():
+        if "oneOf" in part:
+            if "anyOf" in part:
+                add_rule(part, {"anyOf": part.pop("anyOf")})
+            part["anyOf"] = part.pop("oneOf")
+            gaps.append(Gap(path, "oneOf", "the branches of 'oneOf' may overlap"))
+    return root, gaps
+
+
+def _leave_out_gaps(root: Schema) -> list[Gap]:
+    """After `rewrite`, remove in place the rules that can be checked only on a finished value."""
+    gaps = []
+    for path, part in reachable(root).items():
+        gaps += [Gap(path, key, f"{key!r} {why}") for key, why in _leave_out_of(part)]
+    return gaps
+
+
+def _leave_out_of(part: Schema) -> Iterator[tuple[str, str]]:
+    """Remove or loosen each such keyword of one part, and yield it with the reason."""
+    for keyword in [keyword for keyword in part if keyword in _WHY_NOT_ENFORCED]:
+        del part[keyword]
+        yield keyword, _WHY_NOT_ENFORCED[keyword]
+    if part.get("minProperties", 0) > max(1, len(part.get("required", ()))):
+        # On an object that lists no keys, llguidance can count the members, though not their names.
+        if "properties" in part or "allOf" in part:
+            del part["minProperties"]
+        yield "minProperties", "could be met by writing one name twice"
+    if "pattern" in part and not all(map(is_regular, regular_patterns(part["pattern"]))):
+        pieces = map(without_assertions, regular_patterns(part.pop("pattern")))
+        for piece in filter(is_regular, pieces):
+            add_rule(part, {"pattern": piece})
+        yield "pattern", "has look-around, or other syntax that no grammar can follow"
+
+
+def finish(root: Schema) -> Schema:
+    """Make the last changes, in place. It is a `GrammarError` if the schema is past a limit."""
     parts = reachable(root)
-    drafts = " ".join({str(part["$schema"]) for part in parts.values() if "$schema" in part})
-    missing = {key for key, old in _MISSING_FROM_DRAFTS.items() if any(d in drafts for d in old)}
     for path, part in parts.items():
-        check_keywords(path, part, missing)
         _check_properties(path, part)
-        _drop_unenforceable(path, part, checked_later)
-    parts = reachable(root)
     check_references(parts)
     check_cost(parts)
-    check_ignored_keys(parts)
     for path, part in parts.items():
         _tighten_bound(part, "maximum", "exclusiveMaximum", 1)
         _tighten_bound(part, "minimum", "exclusiveMinimum", -1)
@@ -94,37 +114,6 @@ def enforceable(schema_json: str, *, checked_later: bool = False) -> Schema:
         _allow_truncated_bounds(part)
         write_as_patterns(part)
     return root
-
-
-def _unenforceable_keywords(part: Schema) -> list[str]:
-    """The keywords that remain after `rewrite` and can be checked only on a finished value."""
-    keywords: list[str] = [
-        keyword for keyword in (*CONDITIONS, "uniqueItems", "propertyNames") if keyword in part
-    ]
-    least = part.get("minProperties")
-    if is_number(least) and least > max(1, len(as_list(part.get("required")))):
-        keywords.append("minProperties")
-    return keywords
-
-
-def _drop_unenforceable(path: str, part: Schema, checked_later: bool) -> None:
-    for keyword in _unenforceable_keywords(part):
-        if not checked_later:
-            remedy = "remove it, or give the schema to chat() as response_format, which checks it"
-            raise refusal(path, f"{keyword!r} {_WHY_NOT_ENFORCED[keyword]}; {remedy} at the end")
-        # On an object that lists no keys, llguidance can count the members, though not their names.
-        if keyword != "minProperties" or "properties" in part or "allOf" in part:
-            del part[keyword]
-
-
-def check_keywords(path: str, part: Schema, missing: Container[str] = ()) -> None:
-    """Refuse the keywords that are unsupported, and those `missing` from the schema's draft."""
-    for keyword in part:
-        if keyword in NOT_SUPPORTED:
-            remedy = "remove it, and check the result for it afterwards"
-            raise refusal(path, f"{keyword!r} is not supported; {remedy}")
-        if keyword in missing:
-            raise refusal(path, f'the draft in "$schema" has no {keyword!r}; remove "$schema"')
 
 
 def _check_properties(path: str, part: Schema) -> None:
@@ -143,8 +132,6 @@ def _tighten_bound(part: Schema, inclusive: str, exclusive: str, sign: int) -> N
     """
     # Emin makes the step from 0 be 1e-21, which llguidance still reads exactly.
     digits = decimal.Context(prec=MAX_DIGITS, Emin=-7, rounding=decimal.ROUND_FLOOR)
-    if part.get(exclusive) is True and inclusive in part:  # as draft 4 writes it
-        part[exclusive] = part.pop(inclusive)
     edges = []
     for keyword, inward in ((inclusive, digits.plus), (exclusive, digits.next_minus)):
         edge = part.get(keyword)
@@ -178,8 +165,6 @@ def _check_numbers(path: str, part: Schema) -> None:
         if is_number(value) and not _is_exact(value):
             problem = f"{value} is past the limit of {MAX_DIGITS} digits"
             raise refusal(path, f"{problem}; round it, or use a string")
-    if is_number(part.get("multipleOf")) and part["multipleOf"] <= 0:
-        raise refusal(path, "'multipleOf' must be above 0")
 
 
 def _is_exact(number: float) -> bool:

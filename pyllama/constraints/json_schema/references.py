@@ -10,7 +10,6 @@ from collections import defaultdict
 from pyllama.constraints.json_schema.parts import (
     Schema,
     as_list,
-    check_base,
     children,
     escaped,
     is_number,
@@ -32,16 +31,12 @@ def check_references(parts: dict[str, Schema]) -> None:
     if sum(depths.values()) > MAX_REFERENCE_DEPTH:
         problem = f"its references could nest deeper than the limit of {MAX_REFERENCE_DEPTH}"
         raise refusal("#", f"{problem}; use fewer definitions")
-    for path, part in parts.items():
-        if path != "#":
-            check_base(path, part)
-
-    if endless := depths.keys() & _endless(parts):
+    if endless := depths.keys() & endless_parts(parts):
         problem = "every value of it must hold another, without end"
         raise refusal(min(endless), f"{problem}; make the inner one optional, or let it be null")
 
 
-def _endless(parts: dict[str, Schema]) -> set[str]:
+def endless_parts(parts: dict[str, Schema]) -> set[str]:
     """The paths of the parts that have no finite value.
 
     A part has a finite value once each of its `_needs` is met by a part that has one. This starts
@@ -72,7 +67,7 @@ def _needs(path: str, part: Schema) -> list[list[str]]:
     if part.get("type") in ("object", ["object"]):
         needed += (f"properties/{escaped(str(name))}" for name in as_list(part.get("required")))
     if part.get("type") in ("array", ["array"]) and is_number(least := part.get("minItems")):
-        first = [step for step in steps if step.startswith(("prefixItems/", "items/"))]
+        first = [step for step in steps if step.startswith("prefixItems/")]
         needed += [step for index, step in enumerate([*first, "items"]) if index < least]
     options = [[step] for step in needed]
     options += ([step for step in steps if step.startswith(kind)] for kind in ("anyOf", "oneOf"))

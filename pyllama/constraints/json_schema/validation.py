@@ -8,10 +8,11 @@ items must be unique, so chat passes each finished value to `check_fits`:
     ValueError: the value does not fit its JSON schema: # breaks 'uniqueItems' (an item is repeated)
 
 The check must agree with the grammar, and it may run on an engine's thread with a schema that a
-client sent. So the schema gets the same rewrites as the grammar's, and a few of the library's
-keywords are replaced by the functions at the end of this module, each of which says why.
+client sent. So formats and patterns mean here what they mean to the grammar, and a few of the
+library's keywords are replaced by the functions at the end of this module, each of which says why.
 """
 
+import contextlib
 import functools
 import itertools
 import json
@@ -23,110 +24,67 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from pyllama._support.extras import needs_extra
+from pyllama.constraints.cache import cached
+from pyllama.constraints.json_schema import searching
 from pyllama.constraints.json_schema.parts import (
     COMBINE_SCHEMAS,
-    CONDITIONS,
-    COUNTS,
-    DEPENDENCIES,
-    MAP_TO_SCHEMAS,
-    NUMERIC,
     Schema,
     as_dict,
     dependencies,
     escaped,
     is_number,
     reachable,
-    refusal,
     resolve,
 )
-from pyllama.constraints.json_schema.patterns import Searcher
-from pyllama.constraints.json_schema.prepare import NOT_SUPPORTED, check_keywords, parsed
-from pyllama.constraints.json_schema.rewrites import rewrite, write_as_patterns
-from pyllama.constraints.json_schema.values import TYPES, canonical, own_types
+from pyllama.constraints.json_schema.reading import parsed
+from pyllama.constraints.json_schema.rewrites import write_as_patterns
+from pyllama.constraints.json_schema.values import Resolver, canonical
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
 
-MAX_SECONDS = 10  # of the thread's CPU time, for one value
 _CAUSES_SHOWN = 4
-# What the library expects each keyword to hold.
-_PYTHON_TYPES: dict[str, type | tuple[type, ...]] = {
-    **dict.fromkeys([*NUMERIC, *COUNTS], (int, float)),
-    **dict.fromkeys([*COMBINE_SCHEMAS, "enum", "prefixItems"], list),
-    **dict.fromkeys([*MAP_TO_SCHEMAS, *DEPENDENCIES], dict),
-    **dict.fromkeys(["not", "if", "then", "else"], (dict, bool)),
-    "required": (list, bool),
-    "pattern": str,
-}
 
 _Errors = Iterator["ValidationError"]
 
 
 def check_fits(schema_json: str, value: object) -> None:
     """Raise a `ValueError` that says where and why, unless the value fits the schema."""
-    root = parsed(schema_json)
-    rewrite(root, reachable(root))
     try:
-        problem = _Check(root).problem(value)
+        problem = _Check(prepare_check(schema_json)).problem(value)
     except RecursionError:
         problem = "it is nested too deeply to check"
     except TimeoutError:
-        problem = f"checking it takes more than the limit of {MAX_SECONDS} seconds"
+        problem = f"checking it takes more than the limit of {searching.MAX_SECONDS} seconds"
     if problem:
         raise ValueError(f"the value does not fit its JSON schema: {problem}")
 
 
-def check_can_be_checked(schema_json: str) -> None:
-    """Raise a `GrammarError`, before anything is generated, if `check_fits` could not do its job.
-
-    llguidance vets the parts that the grammar enforces, but never sees those inside conditions.
-    """
-    _validator_class()  # so that the slow import is on the caller's thread, and not an engine's
-    root, searcher = parsed(schema_json), Searcher()
-    for path, part in reachable(root, with_conditions=True).items():
-        check_keywords(path, part)
-        write_as_patterns(part)
-    in_grammar = reachable(root)
-    for path, part in reachable(root, with_conditions=True).items():
-        for keyword in part.keys() & (CONDITIONS if path in in_grammar else _PYTHON_TYPES):
-            if not isinstance(part[keyword], _PYTHON_TYPES[keyword]):
-                raise refusal(path, f"{keyword!r} has a value of the wrong type")
-        for key, needed in dependencies(part):
-            if not isinstance(needed, list | dict | bool):
-                raise refusal(path, f"what {key!r} depends on has the wrong type; write a list")
-        if path not in in_grammar:
-            own = [part["pattern"]] if "pattern" in part else []
-            for pattern in (*own, *as_dict(part.get("patternProperties"))):
-                searcher.search(pattern, "")
-
-
-def has_conditions(schema_json: str) -> bool:
-    parts = reachable(parsed(schema_json)).values()
-    return any(keyword in part for part in parts for keyword in CONDITIONS)
+@cached
+def prepare_check(schema_json: str) -> Schema:
+    """The schema as the check reads it. An early call keeps this work off an engine's thread."""
+    _validator_class()
+    root = parsed(schema_json)
+    for part in reachable(root, with_conditions=True).values():
+        if part.get("format") != "regex":
+            write_as_patterns(part)
+    return root
 
 
 class _Check:
     """The state of checking one value."""
 
     def __init__(self, root: Schema) -> None:
-        parts = reachable(root, with_conditions=True).values()
         self.root = root
-        self.searcher = Searcher()
-        self.deadline = time.thread_time() + MAX_SECONDS
-        # The first error, or None, for each pair of a `$ref` and the `id` of a value.
-        self.results: dict[tuple[str, int], ValidationError | None] = {}
-        # These are looked up first, because `_update_draft` moves parts that they may lead to.
-        self.targets = {p["$ref"]: resolve(root, "#", p["$ref"]) for p in parts if "$ref" in p}
-        for part in parts:
-            write_as_patterns(part)
-            _update_draft(part)
+        self.searcher = searching.Searcher()
+        # The first error, or None, for each pair of a `$ref` and the `id` of a value. Each holds
+        # its value, so that no `id` is reused.
+        self.results: dict[tuple[str, int], tuple[object, ValidationError | None]] = {}
 
     def problem(self, value: object) -> str | None:
         token = _current.set(self)
         try:
             error = _first_error(self.root, value)
-        except (TypeError, AttributeError) as cause:  # the library takes a schema to be well formed
-            raise refusal("#", f"a keyword has a value of the wrong type ({cause})") from cause
         finally:
             _current.reset(token)
         if error is None:
@@ -137,20 +95,6 @@ class _Check:
 # The library has no way to hand state to a keyword's function, and a class of validator takes too
 # long to make for each value.
 _current: ContextVar[_Check] = ContextVar("check")
-
-
-def _update_draft(part: Schema) -> None:
-    """Rewrite, in place, the spellings of older drafts as those of draft 2020-12."""
-    part.pop("$schema", None)  # it would make the library switch to a validator of its own
-    if isinstance(part.get("items"), list):
-        part["prefixItems"], part["items"] = part["items"], part.get("additionalItems", True)
-    for exclusive, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
-        if isinstance(part.get(exclusive), bool) and part.pop(exclusive) and bound in part:
-            part[exclusive] = part.pop(bound)
-    if isinstance(part.get("required"), bool):
-        del part["required"]
-    if "type" in part:  # no value has a type that JSON Schema does not know
-        part["type"] = sorted(own_types(part) & TYPES)
 
 
 def _causes(error: "ValidationError", pointer: str) -> Iterator[str]:
@@ -170,14 +114,17 @@ def _validator_class() -> Any:
     with needs_extra("json", "A JSON schema"):
         from jsonschema import Draft7Validator, Draft202012Validator, validators
 
-    standard = Draft202012Validator.VALIDATORS
-    keywords = {name: check for name, check in standard.items() if name not in NOT_SUPPORTED}
-    keywords |= {
+    keywords = {
+        **Draft202012Validator.VALIDATORS,
         "dependencies": Draft7Validator.VALIDATORS["dependencies"],
         "$ref": _reference,
+        "format": _format,
         "pattern": _pattern,
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
+        "propertyNames": _property_names,
+        "unevaluatedProperties": _unevaluated_properties,
+        "unevaluatedItems": _unevaluated_items,
         "multipleOf": _multiple_of,
         "uniqueItems": _unique_items,
         "contentMediaType": _content_media_type,
@@ -195,7 +142,7 @@ def _first_error(root: Schema, value: object) -> "ValidationError | None":
 
 def _keywords_in_time(part: Any) -> Iterable[tuple[str, Any]]:
     """The library calls this for each part that it visits, so the time limit is kept here."""
-    if time.thread_time() > _current.get().deadline:
+    if time.thread_time() > _current.get().searcher.deadline:
         raise TimeoutError
     return as_dict(part).items()
 
@@ -211,10 +158,17 @@ def _reference(validator: Any, reference: str, value: object, part: Schema) -> _
     check, key = _current.get(), (reference, id(value))
     if key not in check.results:
         # A reference that leads back to itself finds this error, and so does not recurse for ever.
-        check.results[key] = _error("it refers to itself", validator="$ref")
-        check.results[key] = next(validator.descend(value, check.targets[reference]), None)
-    if error := check.results[key]:
+        check.results[key] = value, _error("it refers to itself", validator="$ref")
+        errors = validator.descend(value, resolve(check.root, reference))
+        check.results[key] = value, next(errors, None)
+    if error := check.results[key][1]:
         yield _error("", context=[error])  # the library adds its path to the error that it is given
+
+
+def _format(validator: Any, name: str, value: object, part: Schema) -> _Errors:
+    """Every other format has become a pattern. The library would compile this one with no limit."""
+    if name == "regex" and isinstance(value, str) and not searching.is_well_formed(value):
+        yield _error(f"{value!r:.60} is not a regular expression")
 
 
 def _pattern(validator: Any, pattern: str, value: object, part: Schema) -> _Errors:
@@ -241,11 +195,77 @@ def _additional_properties(validator: Any, schema: object, value: object, part: 
             yield from validator.descend(member, schema, path=key)
 
 
+def _property_names(validator: Any, names: object, value: object, part: Schema) -> _Errors:
+    """Takes the key "1" for the number 1 where names are numbers, as in `dict[int, X]`."""
+    for key in as_dict(value):
+        if error := next(validator.descend(key, names), None):
+            resolver = Resolver(_current.get().root)
+            if "string" not in resolver.types_of(names) or resolver.listed_values(names):
+                with contextlib.suppress(ValueError):
+                    meant = json.loads(key)
+                    if not isinstance(meant, str) and _fits(validator, meant, names):
+                        continue
+            yield error
+
+
+def _unevaluated_properties(validator: Any, schema: object, value: object, part: Schema) -> _Errors:
+    """This and the next avoid the library's own use of `re`, and its way of following a `$ref`."""
+    if not isinstance(value, dict):
+        return
+    keys, search = set(value), _current.get().searcher.search
+    for rule in _rules_met(validator, part, value):
+        if "additionalProperties" in rule or (rule is not part and "unevaluatedProperties" in rule):
+            return
+        keys.difference_update(rule.get("properties", ()))
+        for pattern in rule.get("patternProperties", ()):
+            keys = {key for key in keys if not search(pattern, key)}
+    for key in sorted(keys):
+        if not _fits(validator, value[key], schema):
+            yield _error(f"the key {key!r} is not allowed, or not with this value")
+
+
+def _unevaluated_items(validator: Any, schema: object, value: object, part: Schema) -> _Errors:
+    if not isinstance(value, list):
+        return
+    indexes = set(range(len(value)))
+    for rule in _rules_met(validator, part, value):
+        if "items" in rule or (rule is not part and "unevaluatedItems" in rule):
+            return
+        indexes.difference_update(range(len(rule.get("prefixItems", ()))))
+        if "contains" in rule:
+            indexes = {n for n in indexes if not _fits(validator, value[n], rule["contains"])}
+    for index in sorted(indexes):
+        if not _fits(validator, value[index], schema):
+            yield _error(f"item {index} is not allowed, or not with this value")
+
+
+def _rules_met(validator: Any, part: Schema, value: object) -> Iterator[Schema]:
+    """The part, and each other one that applies to the same value and that the value fits."""
+    todo, seen = [part], {id(part)}
+    while todo:
+        yield (rule := todo.pop())
+        others = [inner for keyword in COMBINE_SCHEMAS for inner in rule.get(keyword, ())]
+        others += (needed for key, needed in dependencies(rule) if key in as_dict(value))
+        if "$ref" in rule:
+            others.append(resolve(_current.get().root, rule["$ref"]))
+        if "if" in rule:
+            branch = "then" if _fits(validator, value, rule["if"]) else "else"
+            others += (rule["if"], rule.get(branch))
+        for other in others:
+            if isinstance(other, dict) and id(other) not in seen:
+                seen.add(id(other))
+                todo += [other] if _fits(validator, value, other) else []
+
+
+def _fits(validator: Any, value: object, schema: object) -> bool:
+    return next(validator.descend(value, schema), None) is None
+
+
 def _multiple_of(validator: Any, step: float, value: object, part: Schema) -> _Errors:
     """Divides in decimal. The library divides floats, by which 0.3 is no multiple of 0.1."""
-    if not (is_number(value) and is_number(step) and step):
-        return
-    if abs(value) == math.inf or Fraction(repr(value)) % Fraction(repr(step)):
+    if is_number(value) and (
+        abs(value) == math.inf or Fraction(repr(value)) % Fraction(repr(step))
+    ):
         yield _error(f"{value} is not a multiple of {step}")
 
 

@@ -105,7 +105,7 @@ class Resolver:
 
     def conjuncts(self, part: Schema) -> list[object]:
         """The other schemas that the part's value must fit too: its `$ref` and its `allOf`."""
-        target = [resolve(self._root, "#", part["$ref"])] if "$ref" in part else []
+        target = [resolve(self._root, part["$ref"])] if "$ref" in part else []
         return [*target, *as_list(part.get("allOf"))]
 
     def fold(

@@ -1,0 +1,82 @@
+"""Leaves out of a schema the fewest keywords with which it cannot be compiled.
+
+llguidance refuses a schema as a whole, for reasons that are too many to foresee: keys whose
+patterns overlap, a number with too many digits, a keyword beside a `$ref` that leads back to it.
+So the cause is found by trial. Starting from the empty schema, which allows any value, keywords are
+added in batches. A batch that fails is halved, and one keyword that fails alone is left out:
+
+    {"type": "object", "properties": {"id": {"type": "integer", "const": 9007199254740993}}}
+
+    type, properties, id's type, id's const     fails
+    type, properties                            compiles
+    ... and id's type, id's const               fails
+    ... and id's type                           compiles
+    ... and id's const                          fails, so the grammar takes any integer there
+"""
+
+import json
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from pyllama.constraints.json_schema.parts import ENFORCED, Gap, Schema, problem_in, reachable
+from pyllama.errors import GrammarError
+
+MAX_SECONDS = 3  # of CPU time. The keywords that are still untried by then are left out.
+
+# These are tried first, so that of two keywords in conflict, the one that says less is left out.
+_STRUCTURE = ("type", "properties", "prefixItems", "items", "$ref", "allOf", "anyOf")
+# Each of these applies to whatever the others do not, so without them it would forbid too much.
+_REST_OF = {"additionalProperties": ("properties", "patternProperties"), "items": ("prefixItems",)}
+
+_T = TypeVar("_T")
+_Place = tuple[str, str]  # the path of a part, and one of its keywords
+
+
+def loosened(root: Schema, compile_schema: Callable[[Schema], _T]) -> tuple[_T, list[Gap]]:
+    """What `compile_schema` makes of as much of the schema as it takes, and what was left out.
+
+    `compile_schema` is given a copy that it may change, and refuses it with a `GrammarError`.
+    """
+    deadline = time.thread_time() + MAX_SECONDS
+    places = [
+        (path, keyword)
+        for path, part in reachable(root).items()
+        for keyword in part
+        if keyword in ENFORCED
+    ]
+    places.sort(key=lambda place: (place[1] not in _STRUCTURE, place[0].count("/")))
+    left_out, batches = set(places), [places]
+    gaps: list[Gap] = []
+    results, problem = [], ""  # of the last trial that passed, and of the last that failed
+    while batches:
+        batch = batches.pop()
+        if problem and time.thread_time() > deadline:
+            gaps += (Gap(*place, problem) for place in batch)
+            continue
+        try:
+            results = [compile_schema(_without(root, left_out.difference(batch)))]
+            left_out.difference_update(batch)
+        except GrammarError as error:
+            problem = problem_in(error)
+            if len(batch) > 1:
+                batches += (batch[len(batch) // 2 :], batch[: len(batch) // 2])
+            else:
+                gaps += (Gap(*place, problem) for place in batch)
+    return results[0] if results else compile_schema({}), gaps
+
+
+def _without(root: Schema, places: set[_Place]) -> Schema:
+    copy: Schema = json.loads(json.dumps(root))
+    parts = reachable(copy)
+    for path, keyword in places:
+        _drop(parts[path], keyword)
+    return copy
+
+
+def _drop(part: Schema, keyword: str) -> None:
+    """Remove a keyword, so that the part allows all that it did before."""
+    part.pop(keyword, None)
+    for rest, others in _REST_OF.items():
+        if keyword in others:
+            part.pop(rest, None)
