@@ -1,4 +1,4 @@
-"""A real GGUF file that says what a test wants, so that a server on default settings can be steered.
+"""A real GGUF file that says what a test wants, to steer a server on default settings.
 
 Its layers add nothing, so each token depends only on the one before it. Every reply is cut into
 tokens that occur nowhere else, and each of them leads to the next. The template ends the prompt
@@ -61,7 +61,7 @@ def write_scripted_model(path, *with_tools, without_tools=None):
 
     def spell_out(text, end):
         """The first of new tokens that spell the text, and then lead to the token `end`."""
-        data, chain = text.encode(), []
+        data, chain, spelled = text.encode(), [], b""
         while data:
             sizes = range(min(_SHORTEST_TOKEN, len(data)), len(data) + 1)
             size = next((n for n in sizes if vocabulary._spell(data[:n]) not in tokens), None)
@@ -97,5 +97,6 @@ def write_scripted_model(path, *with_tools, without_tools=None):
     assert (scores.argmax(axis=1) == list(following.values())).all() and min(best - second) > 20
 
     metadata["tokenizer.chat_template"] = _TEMPLATE.replace("LAST", str(len(with_tools) - 1))
+    metadata["general.sampling.temp"] = 0.0  # for where a grammar takes it off its script
     shape = llama.llama_shape() | {"block_count": 1, "context_length": 2**17}
     return llama.write_model(path, "scripted", "llama", shape, weights, metadata)

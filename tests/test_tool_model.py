@@ -1,11 +1,13 @@
 """SmolLM3-3B, which really reasons and calls tools, with its own template. `make test-tools`."""
 
+import asyncio
 import json
 
 import pytest
 
 from pyllama import Engine, Model
 from tests.components import converted, require_module
+from tests.server.serving import process
 
 pytestmark = [pytest.mark.tools, pytest.mark.timeout(1800)]
 
@@ -82,3 +84,53 @@ def test_a_schema_after_reasoning(engine):
     result = engine.chat(question, response_format=Sum, max_tokens=800, stop="17").result()
     assert result.parsed == Sum(total=42)
     assert "17" in result.message["reasoning_content"], "a stop string is for the content alone"
+
+
+def test_a_budget_cuts_the_reasoning_and_the_answer_follows(engine):
+    result = engine.chat([ask("What is 17 + 25?")], reasoning_budget=20, max_tokens=400).result()
+    assert 20 <= result.reasoning_tokens <= 24
+    assert (result.finish_reason, "42" in result.text) == ("eos", True)
+
+
+@pytest.fixture(scope="module")
+def server():
+    with process("-m", converted("smollm3-3b-q4_k_m"), "--threads", 2) as server:
+        yield server
+
+
+@pytest.fixture
+def get_weather():
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        get_weather.cities.append(city)
+        return json.dumps(RESULTS["get_weather"])
+
+    get_weather.cities = []
+    return get_weather
+
+
+def test_a_tool_loop_of_openai_agents(server, get_weather, monkeypatch):
+    agents = require_module("agents")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    greedy = agents.ModelSettings(temperature=0)
+    agent = agents.Agent(
+        name="Guide", tools=[agents.function_tool(get_weather)], model_settings=greedy
+    )
+    result = asyncio.run(agents.Runner.run(agent, "What is the weather in Oslo?"))
+    assert set(get_weather.cities) == {"Oslo"} and "23" in result.final_output
+
+
+def test_a_tool_loop_of_the_anthropic_sdk(server, get_weather):
+    anthropic = require_module("anthropic")
+    runner = anthropic.Anthropic(base_url=server.url, api_key="none").beta.messages.tool_runner(
+        model="local",
+        max_tokens=1024,
+        max_iterations=5,
+        tools=[anthropic.beta_tool(get_weather)],
+        messages=[ask("What is the weather in Oslo?")],
+        extra_body={"temperature": 0},
+    )
+    answer = runner.until_done().content[0].text
+    assert set(get_weather.cities) == {"Oslo"} and "23" in answer

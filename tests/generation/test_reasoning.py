@@ -85,8 +85,11 @@ def test_the_answer_follows_the_budget(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "opener"),
-    [("StepFun3.5-Flash", ""), ("Kimi-K2-Thinking", "<think>")]
-    + [("openai-gpt-oss-120b", "<|channel|>analysis<|message|>")],
+    [
+        ("StepFun3.5-Flash", ""),
+        ("Kimi-K2-Thinking", "<think>"),
+        ("openai-gpt-oss-120b", "<|channel|>analysis<|message|>"),
+    ],
 )
 def test_none_holds_where_the_template_has_no_switch(name, opener, tmp_path):
     with load(name, tmp_path) as model, Session(model, n_ctx=4096, n_threads=1) as session:

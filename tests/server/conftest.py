@@ -31,8 +31,8 @@ def reranker_path(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tides(tmp_path_factory):
     """`pyllama serve` on the scripted model of tide_model.py."""
-    from tests.server.tide_model import write_tide_model
     from tests.server.serving import process
+    from tests.server.tide_model import write_tide_model
 
     with process("-m", write_tide_model(tmp_path_factory.mktemp("tides") / "tides.gguf")) as server:
         yield server

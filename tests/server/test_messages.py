@@ -8,8 +8,8 @@ from pyllama import Engine, Model, Sampling
 from tests.chatting import user
 from tests.components import require_module
 from tests.pictures import data_url, picture
-from tests.server.tide_model import ANSWER, ARGUMENTS, JSON_ANSWER, PARAMETERS, THOUGHT, VALUE
 from tests.server.serving import named_events, on_a_thread
+from tests.server.tide_model import ANSWER, ARGUMENTS, JSON_ANSWER, PARAMETERS, THOUGHT, VALUE
 
 create_app = require_module("pyllama.server.app").create_app
 anthropic = require_module("anthropic")
@@ -115,7 +115,7 @@ def test_a_tool_choice(tides):
     tools = [TIDE, {"name": "other", "input_schema": {"type": "object"}}]
     tools.append({"type": "web_search_20250305", "name": "web_search"})
     chosen = whole(tides, tools=tools, tool_choice={"type": "tool", "name": "other"})
-    assert [each.name for each in chosen.content] == ["other"]
+    assert (chosen.content[-1].name, chosen.stop_reason) == ("other", "tool_use")
     assert whole(tides, tools=tools, tool_choice={"type": "none"}).stop_reason == "end_turn"
 
 

@@ -8,8 +8,8 @@ from pyllama.protocols.endpoints import ENDPOINTS
 from pyllama.protocols.errors import ApiError
 from tests.chatting import user
 from tests.components import require_module
-from tests.server.tide_model import ANSWER, ARGUMENTS, JSON_ANSWER, PARAMETERS
 from tests.server.serving import events
+from tests.server.tide_model import ANSWER, ARGUMENTS, JSON_ANSWER, PARAMETERS
 from tests.waiting import eventually
 
 CHAT = "/v1/chat/completions"

@@ -10,6 +10,7 @@ from tests.chatting import user
 from tests.components import require_module
 from tests.pictures import data_url, picture
 from tests.scripted_model import reply, write_scripted_model
+from tests.server.serving import named_events, on_a_thread, openai
 from tests.server.tide_model import (
     ANSWER,
     ARGUMENTS,
@@ -19,7 +20,6 @@ from tests.server.tide_model import (
     THOUGHT,
     VALUE,
 )
-from tests.server.serving import named_events, on_a_thread, openai
 
 create_app = require_module("pyllama.server.app").create_app
 types = require_module("openai.types.responses")
