@@ -33,6 +33,7 @@ nav:
       - embeddings.md
       - engine.md
       - server.md
+      - clients.md
       - scaling-out.md
       - core.md
       - cli.md

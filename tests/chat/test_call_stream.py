@@ -67,15 +67,14 @@ def test_the_fragments_join_to_the_message(model):
         _, fragments, message = read(model, pieces_of(model, *calls))
         if "tool_calls" in message:  # test_round_trip.py lists the one case where there are none
             assert joined(fragments) == message["tool_calls"]
-            assert sum(each.is_last for each in fragments) == len(calls)
+            assert sum(each.is_last for each in fragments) == len(message["tool_calls"])
     assert "tool_calls" in message
 
 
 def test_a_long_text_comes_as_it_is_written(model):
-    plain = LONG.replace("<b>coat</b> &", "coat")  # MiniCPM5 would wrap the other in CDATA
-    early, _, message = read(model, pieces_of(model, call("book", code=plain)))
-    assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"code": plain}
-    assert len(early) > len(plain) // 2
+    early, _, message = read(model, pieces_of(model, call("book", code=LONG)))
+    assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"code": LONG}
+    assert len(early) > len(LONG) // 2
     assert max(len(each.arguments) for each in early) < 80
 
 

@@ -67,7 +67,7 @@ def test_a_variable_of_the_callers_replaces_the_efforts(tmp_path):
 
 @pytest.mark.parametrize("name", every_template(but="Qwen3-ASR"))
 def test_the_answer_follows_the_budget(name, tmp_path):
-    with load(name, tmp_path) as model, Session(model, n_ctx=4096, n_threads=1) as session:
+    with load(name, tmp_path) as model, Session(model, n_ctx=8192, n_threads=1) as session:
         for options in ({}, {"tools": TOOLS, "tool_choice": "required"}):
             options |= {"reasoning_effort": "high"}
             parser = (chat := prepare(model, HI, **options)).parser()
@@ -92,7 +92,7 @@ def test_the_answer_follows_the_budget(name, tmp_path):
     ],
 )
 def test_none_holds_where_the_template_has_no_switch(name, opener, tmp_path):
-    with load(name, tmp_path) as model, Session(model, n_ctx=4096, n_threads=1) as session:
+    with load(name, tmp_path) as model, Session(model, n_ctx=8192, n_threads=1) as session:
         sampling = beginning_with(model, opener)
         assert (
             "reasoning_content"

@@ -61,6 +61,16 @@ def test_a_body_gets_the_same_answer(engine, http, url, body):
     assert served["usage"]["total_tokens"] == batched["usage"]["total_tokens"]
 
 
+def test_so_does_a_body_of_the_newer_protocols(engine, http):
+    def both(url, body):
+        return http.post(url, json=body).json(), in_a_batch(engine, url, body)["response"]["body"]
+
+    served, batched = both("/v1/messages", HI)
+    assert served["content"] == batched["content"]
+    served, batched = both("/v1/responses", {"input": "Hi", "max_output_tokens": 5, "seed": 1})
+    assert served["output"][0]["content"] == batched["output"][0]["content"]
+
+
 @pytest.mark.parametrize(
     "fields",
     [{"temprature": 1}, {"top_p": 2}, {"top_logprobs": 1}, {"n": 0}, {"max_input_tokens": 3}],

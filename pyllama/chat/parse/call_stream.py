@@ -30,6 +30,7 @@ from typing import TypeAlias, TypeVar
 
 from pyllama.chat.parse.calls import Call, CallReader, marker_regex, unescape
 from pyllama.chat.parse.syntax import (
+    CDATA_CLOSER,
     CDATA_OPENER,
     CONTROL,
     KEY,
@@ -214,7 +215,9 @@ class CallStream:
         is_text = is_quoted or (syntax.is_untyped and types == {"string"})
         if is_text and syntax.escapes:
             yield from self._follow_quoted(begun, at, _IN_ANY_QUOTES, "'\"")
-        elif is_text and not text.startswith(CDATA_OPENER, at):
+        elif is_text and syntax.cdata and text.startswith(CDATA_OPENER, at):
+            yield from self._follow_text(begun, at + len(CDATA_OPENER), CDATA_CLOSER)
+        elif is_text:
             closer = common_start(*syntax.after_string).replace(KEY, key["key"])
             yield from self._follow_text(begun, at, closer)
 
