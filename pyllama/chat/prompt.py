@@ -19,7 +19,8 @@ from pyllama.chat.options import Chat, Messages
 from pyllama.chat.parse.derive import derive
 from pyllama.chat.parse.parser import Section
 from pyllama.chat.parse.syntax import Syntax, without_space
-from pyllama.chat.render.messages import Tool, normalize_messages, normalize_tools
+from pyllama.chat.render.adapt import name_label
+from pyllama.chat.render.messages import Tool, assistant_names, normalize_messages, normalize_tools
 from pyllama.chat.render.pictures import Pictures
 from pyllama.chat.render.template import ChatTemplate
 from pyllama.chat.render.truncation import find_cut, kept_messages
@@ -31,6 +32,7 @@ from pyllama.errors import ContextFullError
 # How much of a prompt's end is looked at, to see whether it opens or closes the reasoning.
 _TAIL_PARTS, _TAIL_CHARACTERS = 16, 1000
 _LONGEST_CACHED_VARIABLES = 1 << 16
+_MOST_LABELS, _LONGEST_LABEL = 32, 80
 
 
 class ReplyFormat(NamedTuple):
@@ -141,6 +143,8 @@ class PromptWriter:
             parts = render(tools_as_text=True)
         elif syntax.calls and not tools_as_text and not shows_tools:
             parts = render(call_example=syntax.controls.spell(syntax.calls.example()))
+        if "assistant" not in self.template.capabilities.named_roles:
+            syntax = _with_labels(syntax, assistant_names(messages))
         reply = ReplyFormat(syntax, Section.CONTENT) if continues else _after(parts, syntax)
         if reply.start is Section.REASONING and self.chat.skips_reasoning:
             # The template has no switch and has opened the reasoning, so we close it again.
@@ -175,6 +179,17 @@ def _learn(template: ChatTemplate, variables_json: str, with_tools: bool) -> _Le
         return _Learned(derive(template, variables, with_tools, tools_as_text=True), with_tools)
     except ValueError as error:
         raise ValueError(f"pyllama cannot learn a reply's form from a sample: {error}") from error
+
+
+def _with_labels(syntax: Syntax, names: list[object]) -> Syntax:
+    """Read a name before the content as markup, where past replies were shown with their names.
+
+    A model that has seen "Pilot: At six." begins its next answer with "Pilot: " too.
+    """
+    latest = list(dict.fromkeys(map(name_label, reversed(names))))[:_MOST_LABELS]
+    labels = [label for label in latest if len(label) <= _LONGEST_LABEL]
+    labelled = [prefix + label for prefix in {"", *syntax.content_prefixes} for label in labels]
+    return replace(syntax, content_prefixes=(*syntax.content_prefixes, *labelled))
 
 
 def _after(prompt: Parts, syntax: Syntax) -> ReplyFormat:

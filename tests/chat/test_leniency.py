@@ -6,8 +6,9 @@ import pytest
 
 import pyllama
 from pyllama._support import unknown_fields
-from tests.chat.replies import TOOLS, assistant, call
-from tests.chat.templates import every_template, template_source, write_model
+from pyllama.chat import ChatFormat
+from tests.chat.replies import TOOLS, assistant, call, thinking, tokens_of, written
+from tests.chat.templates import chat_template, every_template, template_source, write_model
 from tests.chatting import user
 
 
@@ -43,6 +44,16 @@ def test_each_participants_name_is_shown_once(model):
     ]
     text = prompt(model, messages)
     assert [text.count(name) for name in ("Harbour", "Ines", "Omar", "Pilot")] == [1] * 4
+
+
+def test_a_model_that_copies_its_name_does_not_answer_with_it(model):
+    if "assistant" not in chat_template(model).capabilities.named_roles:
+        history = [user("When?"), assistant("At six.") | {"name": "Pilot"}, user("Sure?")]
+        text, _ = written(model, assistant("Pilot: Yes, Pilot: yes."))
+        parsed = ChatFormat(model).parse(
+            tokens_of(model, text), history, template_variables=thinking(model)
+        )
+        assert parsed["content"] == "Yes, Pilot: yes."
 
 
 def test_a_name_stays_text(qwen):

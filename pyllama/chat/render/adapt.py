@@ -121,13 +121,17 @@ def arrange_turns(
     return list(_alternating(_with_system_placed(arranged, capabilities), capabilities))
 
 
+def name_label(name: object) -> str:
+    return f"{name}: "
+
+
 def _with_name_shown(message: Message, capabilities: Capabilities) -> Message:
     """Begin the text with the participant's name, if the template would leave that out."""
     if "name" not in message or message["role"] in ("tool", *capabilities.named_roles):
         return message
     unnamed = {key: value for key, value in message.items() if key != "name"}
     if message["name"] and message["content"]:
-        unnamed["content"] = f"{message['name']}: {message['content']}"
+        unnamed["content"] = name_label(message["name"]) + message["content"]
     return unnamed
 
 

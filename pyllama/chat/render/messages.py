@@ -84,6 +84,12 @@ def normalize_messages(messages: Any) -> list[Message]:
     return normal
 
 
+def assistant_names(messages: Sequence[Any]) -> list[object]:
+    """The name on each of the assistant's messages that has one. They need not be normalized."""
+    fields = (each if isinstance(each, Mapping) else each.model_dump() for each in messages)
+    return [each["name"] for each in fields if each["role"] == "assistant" and each.get("name")]
+
+
 def _normal_message(given: Any, index: int) -> Message:
     if not isinstance(given, dict):
         raise TypeError(f"message {index} must be a dict with a role and content")
