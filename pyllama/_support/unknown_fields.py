@@ -5,7 +5,8 @@ such a field is ignored, unless it looks like a misspelling of one that would ch
 """
 
 import difflib
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Iterable
 
 from pyllama._support.logs import logger
 
@@ -21,6 +22,14 @@ def near_miss(name: str, known: Iterable[str]) -> str | None:
     by_letters = {_letters(each): each for each in known}
     found = difflib.get_close_matches(_letters(name[:_LONGEST_NAME]), by_letters, 1, cutoff=0.85)
     return by_letters[found[0]] if found else None
+
+
+def check_names(where: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Raise a `ValueError` for a near miss among the names, and log the other unknown ones."""
+    for name in itertools.islice((each for each in given if each not in known), _MOST_LOGGED):
+        if meant := near_miss(name, known):
+            raise ValueError(f"{where} has {name!r:.{_LONGEST_NAME}}; did you mean {meant!r}?")
+        log_ignored("the field", name)
 
 
 def log_ignored(kind: str, name: object) -> None:

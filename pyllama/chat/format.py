@@ -11,7 +11,7 @@ from pyllama.chat.grammar import ReplyGrammar
 from pyllama.chat.options import EFFORTS, Chat, Messages, Tools
 from pyllama.chat.parse.parser import ReplyParser, Section
 from pyllama.chat.parse.syntax import Syntax
-from pyllama.chat.prompt import PromptWriter
+from pyllama.chat.prompt import PromptWriter, ReplyFormat
 from pyllama.chat.render.messages import Tool, normalize_tools
 from pyllama.chat.render.template import ChatTemplate
 from pyllama.chat.tools import ToolParameters, callable_tools, parameters_of
@@ -45,12 +45,17 @@ class PreparedChat:
 
 
 def prepare(
-    model: Model, chat: Chat, n_ctx: int | None = None, max_tokens: int | None = None
+    model: Model,
+    chat: Chat,
+    n_ctx: int | None = None,
+    max_tokens: int | None = None,
+    own_constraint: str | None = None,
 ) -> PreparedChat:
     """Do all the slow work of a chat request, and raise whatever error it has to raise.
 
     The prompt must leave room for an answer in `n_ctx`. `max_tokens` says how much room
-    `drop_oldest` should make.
+    `drop_oldest` should make. `own_constraint` is the text of a grammar or a schema that the
+    caller's sampling puts on the whole reply.
     """
     tools = normalize_tools(chat.tools)
     schemas, must_call, names_one_tool = callable_tools(tools, chat.tool_choice)
@@ -63,6 +68,9 @@ def prepare(
 
     with model.share() as model:
         writer = _writer(model, chat, tools, may_call=bool(schemas))
+        if own_constraint and _ends_inside_reasoning(writer.reply_format(), own_constraint):
+            chat = replace(chat, reasoning_effort="none")
+            writer = replace(writer, chat=chat)
         prompt = writer.write(n_ctx, max_tokens)
         syntax, start = prompt.reply
         budget, closer = 0 if chat.skips_reasoning else chat.reasoning_budget, []
@@ -97,6 +105,19 @@ def variables_read(model: Model, with_tools: bool) -> frozenset[str]:
     """The variables that the model's template reads."""
     with model.share() as model:
         return ChatTemplate.of(native_model(model), None, with_tools).compiled.variables
+
+
+def _ends_inside_reasoning(reply: ReplyFormat, constraint: str) -> bool:
+    """Whether the prompt opens reasoning that the constraint never closes, by name or by token id.
+
+    The constrained answer would then all be read as reasoning.
+    """
+    syntax, start = reply
+    if start is not Section.REASONING or not syntax.reasoning:
+        return False
+    return (
+        syntax.controls.spell(syntax.reasoning.closer) not in constraint and "<[" not in constraint
+    )
 
 
 def _writer(model: Model, chat: Chat, tools: list[Tool], may_call: bool) -> PromptWriter:

@@ -111,6 +111,8 @@ class ChatProcessor:
                 self._n_withheld += len(delta.content)
                 kept += self._release(self.stops.push(delta.content.encode()))
             else:
+                if delta.call_fragment and self._n_withheld:  # it must not overtake the content
+                    kept += self._release(self.stops.interrupt())
                 kept.append(delta)
         return kept
 

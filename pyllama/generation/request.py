@@ -98,7 +98,8 @@ def prepare(request: Request, model: Model, max_length: int) -> PreparedRequest:
     if isinstance(request.input, Chat):
         from pyllama.chat.format import prepare as prepare_chat  # Jinja is slow to import
 
-        chat = prepare_chat(model, request.input, max_length, request.max_tokens)
+        own = request.sampling.grammar or str(request.sampling.json_schema or "")
+        chat = prepare_chat(model, request.input, max_length, request.max_tokens, own)
         return PreparedRequest(request, tuple(chat.prompt), chat)
 
     if request.max_input_tokens is None:

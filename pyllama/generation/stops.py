@@ -131,6 +131,14 @@ class StopFilter:
             search.add(text)
         return self._release(final)
 
+    def interrupt(self) -> str:
+        """Return what is held back, since something comes that no stop string can span."""
+        text = "" if self.stopped else self._release(final=True)
+        if not self.stopped:
+            self._searches = [_Search(self._stops, self._stops)]
+            self._is_spelled, self._spelling_stops = {}, set()
+        return text
+
     def push_control(self, spelling: str, is_end: bool = False) -> str:
         """Like `push`, for a control token. `is_end` marks an end-of-generation token."""
         if self.stopped or not self.is_spelled(spelling, is_end):

@@ -44,13 +44,14 @@ class Block:
 
 
 def blocks_of(result: Result) -> list[Block]:
-    """The blocks of a whole reply. One with nothing in it has an empty text."""
+    """The blocks of a whole reply. If it ended with no answer, it has an empty text."""
     assert result.message
     reasoning, calls = result.message.get("reasoning_content"), result.message.get("tool_calls", ())
     blocks = [Block("reasoning", 0, [reasoning])] if reasoning else []
-    if result.text or not calls:
+    if result.text or not (calls or (reasoning and is_cut_off(result))):
         blocks.append(Block("text", len(blocks), [result.text], logprobs=result.logprobs or []))
-        blocks[-1].is_cut_off = is_cut_off(result)
+    if blocks:
+        blocks[-1].is_cut_off = is_cut_off(result) and not calls
     for call in calls:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         blocks.append(Block("call", len(blocks), [arguments], call["id"], name))
@@ -96,9 +97,10 @@ class BlockExchange(Exchange):
             self.blocks[-1].is_cut_off = not fragment.is_last
 
     def _on_result(self, result: Result) -> Iterator[Json]:
-        if all(block.kind == "reasoning" for block in self.blocks):
+        has_answer = any(block.kind != "reasoning" for block in self.blocks)
+        if not has_answer and not (self.blocks and is_cut_off(result)):
             yield from self._start("text")
-        if self.blocks[-1].kind == "text":
+        if self.blocks[-1].kind != "call":
             self.blocks[-1].is_cut_off = is_cut_off(result)
         yield from self.end_events(self.blocks[-1])
 

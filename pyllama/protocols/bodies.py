@@ -13,9 +13,9 @@ import abc
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Self, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from pyllama._support.unknown_fields import log_ignored, near_miss
+from pyllama._support.unknown_fields import check_names, log_ignored, near_miss
 from pyllama.protocols.errors import ApiError
 from pyllama.protocols.exchange import Exchange, Service
 from pyllama.protocols.json_text import Json, integer_if_whole, read_json
@@ -24,6 +24,17 @@ MAX_FIELDS = 256
 
 Item = TypeVar("Item")
 Items: TypeAlias = Annotated[list[Item], Field(fail_fast=True)]
+
+
+class Options(BaseModel):
+    """An object inside a body. Its unknown fields are treated as the body's are."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, given: object) -> object:
+        if isinstance(given, dict):
+            check_names("it", given, cls.model_fields)
+        return given
 
 
 class Body(BaseModel):
@@ -57,8 +68,12 @@ class Body(BaseModel):
             errors = error.errors(include_input=False)
             field = errors[0]["loc"][0]
             own = [each for each in errors if each["loc"][0] == field]
-            message = max(own, key=lambda each: len(each["loc"]))["msg"]
-            raise ApiError(400, f'"{field}": {message}', param=str(field)) from None
+            deepest = max(own, key=lambda each: len(each["loc"]))
+            # A union's alternatives are in the path too, with names such as "list[str]" and "str".
+            steps = map(str, deepest["loc"])
+            path = ".".join(step for step in steps if step != "str" and "[" not in step)
+            message = deepest["msg"].removeprefix("Value error, ")
+            raise ApiError(400, f'"{path:.200}": {message}', param=str(field)) from None
 
     @classmethod
     def _under_usual_names(cls, given: Json) -> Json:

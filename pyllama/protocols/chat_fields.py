@@ -2,21 +2,24 @@
 
 import abc
 from collections.abc import Mapping
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from pyllama._support.unknown_fields import log_ignored, near_miss
+from pyllama._support.unknown_fields import check_names, log_ignored, near_miss
 from pyllama.chat.format import prepare, variables_read
 from pyllama.chat.options import Chat
+from pyllama.protocols.bodies import Options
 from pyllama.protocols.completion_fields import CompletionFields
 from pyllama.protocols.exchange import Service
 from pyllama.protocols.json_text import Json
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+_TOOL_KEYS = ("type", "name", "description", "strict", "format")
 
 
-class Reasoning(BaseModel):
+class Reasoning(Options):
     """OpenAI's object, with OpenRouter's `max_tokens` and `enabled`."""
 
     effort: str | None = None
@@ -25,10 +28,23 @@ class Reasoning(BaseModel):
     enabled: bool | None = None
 
 
+class Thinking(Options):
+    """Anthropic's object, which other providers' clients send to OpenAI's endpoint too."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
+
+
 class ChatFields(CompletionFields):
+    REFUSED: ClassVar[Mapping[str, str]] = {
+        **CompletionFields.REFUSED,
+        "chat_template": "start the server with --chat-template",
+        "format": 'give the schema as "json_schema"',
+    }
     SYNONYMS: ClassVar[Mapping[str, str]] = {
         **CompletionFields.SYNONYMS,
         "template_variables": "chat_template_kwargs",
+        "think": "enable_thinking",
         **dict.fromkeys(
             ["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"],
             "reasoning_budget",
@@ -37,6 +53,8 @@ class ChatFields(CompletionFields):
 
     chat_template_kwargs: Json = Field(default_factory=dict)
     reasoning: Reasoning = Reasoning()
+    thinking: Thinking | None = None
+    enable_thinking: bool | str | None = Field(None, description="A text is an effort.")
     reasoning_effort: str | None = None
     reasoning_budget: int | None = Field(None, ge=-1, description="-1 is no limit.")
     drop_oldest: bool = False
@@ -48,8 +66,9 @@ class ChatFields(CompletionFields):
     def chat(self, service: Service) -> Chat:
         arguments = self.chat_arguments(service)
         variables = self._variables(service, with_tools=bool(arguments["tools"]))
-        budget = self.reasoning_budget
-        budget = self.reasoning.max_tokens if budget is None else budget
+        budgets = [self.reasoning_budget, self.reasoning.max_tokens]
+        budgets += [self.thinking.budget_tokens] if self.thinking else []
+        budget = next((each for each in budgets if each is not None), None)
         shared: dict[str, Any] = {
             "reasoning_effort": self._effort(variables),
             "reasoning_budget": None if budget == -1 else budget,
@@ -63,12 +82,14 @@ class ChatFields(CompletionFields):
         return len(prepare(service.model, self.chat(service)).prompt)
 
     def _effort(self, variables: Json) -> str | None:
-        """Clients also turn reasoning off through a variable that this template may not have."""
-        unread = [name for name in THINKING_SWITCHES if name not in variables]
-        switches = [self.reasoning.enabled, *map(self.chat_template_kwargs.get, unread)]
-        is_on = next((each for each in switches if isinstance(each, bool)), None)
-        by_switch = None if is_on is None else "medium" if is_on else "none"
-        return self.reasoning_effort or self.reasoning.effort or by_switch
+        """Each provider has its own way to ask. Some use a variable that this template lacks."""
+        ways = [
+            *(self.reasoning_effort, self.reasoning.effort, self.reasoning.enabled),
+            *(self.enable_thinking, self.thinking and self.thinking.type != "disabled"),
+            *(self.chat_template_kwargs.get(n) for n in THINKING_SWITCHES if n not in variables),
+        ]
+        asked = next((each for each in ways if isinstance(each, str | bool)), None)
+        return ("medium" if asked else "none") if isinstance(asked, bool) else asked or None
 
     def _variables(self, service: Service, with_tools: bool) -> Json:
         """The template's variables, less the hints that are meant for other families' templates.
@@ -87,10 +108,14 @@ class ChatFields(CompletionFields):
         return kept
 
 
-def function_tool(name: object, tool: Json, parameters: object) -> Json:
-    """A tool in the form that `chat` takes, with the description and strictness of `tool`."""
-    function = {"name": name, "description": tool.get("description"), "parameters": parameters}
-    return {"type": "function", "function": function | {"strict": tool.get("strict") or None}}
+def function_tool(name: object, tool: Json, schema_key: str) -> Json:
+    """A tool in the form that `chat` takes. `schema_key` is this protocol's for the parameters."""
+    if schema_key not in tool and (others := tool.keys() & _SCHEMA_KEYS):
+        raise ValueError(f'the tool {name!r:.80} has {min(others)!r}; call it "{schema_key}"')
+    check_names(f"the tool {name!r:.80}", tool, (*_TOOL_KEYS, schema_key))
+    function = {"name": name, "description": tool.get("description")}
+    function |= {"parameters": tool.get(schema_key), "strict": tool.get("strict") or None}
+    return {"type": "function", "function": function}
 
 
 def function_call(id_: object, name: object, arguments: object) -> Json:

@@ -168,7 +168,6 @@ def test_it_is_the_prompt_of_chat(plain, messages, options):
         ([{**user("a")[0], "contnet": "calm"}], {}, {}, "the field 'contnet'"),
         (user([IMAGE]), {}, {}, "'image_url'"),
         ([{"role": "narrator", "content": "a"}], {}, {}, "unknown role 'narrator'"),
-        ([{"role": "tool", "content": "a"}], {}, {}, "no earlier call"),
         (user("a"), {"tools": [{"type": "function"}]}, {}, "tool 0 is"),
     ],
 )

@@ -90,3 +90,19 @@ def test_the_older_form_of_a_call_and_its_result(qwen):
     ]
     newer = [user("Go."), assistant(calls=[made]), result()]
     assert prompt(qwen, older, TOOLS) == prompt(qwen, newer, TOOLS)
+
+
+def test_a_call_with_no_result_and_a_result_with_no_call(model):
+    interrupted = [user("Go."), assistant(calls=[call("book", code="a")]), user("Stop now.")]
+    assert "Stop now." in prompt(model, interrupted, TOOLS)
+    assert "It is sunny" in prompt(model, [result("It is sunny."), user("And?")], TOOLS)
+
+
+def test_half_an_emoji_becomes_the_replacement_character(qwen):
+    assert prompt(qwen, [user("tide \ud83c")]) == prompt(qwen, [user("tide \ufffd")])
+
+
+def test_the_parts_of_other_protocols(qwen):
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "output_text", "text": "Yes."}]
+    theirs = [user([{"type": "input_text", "text": "Hi"}]), assistant(parts)]
+    assert prompt(qwen, theirs) == prompt(qwen, [user("Hi"), assistant("Yes.", "Hm.")])

@@ -256,7 +256,6 @@ def test_normalizing_twice_changes_nothing():
         ([say("user", [{"type": "image_url", "image_url": {"url": "a"}}])], {}, "'image_url'"),
         ([say("narrator", "a")], {}, "unknown role 'narrator'"),
         ([USER, {**REPLY, "toolcalls": [OSLO]}], {}, "'toolcalls'.*did you mean 'tool_calls'"),
-        ([USER, SNOW], {}, "no earlier call has its tool_call_id"),
         ([USER, say("assistant", "", tool_calls=[{}])], {}, "has the tool call"),
         ([USER], {"variables": {"enable_thinkng": False}}, "did you mean 'enable_thinking'"),
         ([USER], {"variables": {"messages": []}}, "no template variable"),

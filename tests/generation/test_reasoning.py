@@ -138,3 +138,14 @@ def test_the_model_goes_on_from_the_tokens_that_were_written_for_it(tiny_with, k
 def test_a_bad_value_is_named(tiny, options, error):
     with pytest.raises(error, match=next(iter(options))):
         prepare(tiny, HI, **options)
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-4B", "StepFun3.5-Flash"])
+def test_a_constrained_answer_is_not_taken_for_the_reasoning_that_a_prompt_opens(name, tmp_path):
+    def message(**constraint):
+        return session.chat(HI, sampling=Sampling(**constraint)).result().message
+
+    with load(name, tmp_path) as model, Session(model, n_threads=1) as session:
+        assert message(json_schema={"const": 1}) == {"role": "assistant", "content": "1"}
+        assert message(grammar='root ::= "yes"') == {"role": "assistant", "content": "yes"}
+        assert message(grammar='root ::= "Hm</think>yes"')["reasoning_content"] == "Hm"

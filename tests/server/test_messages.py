@@ -103,6 +103,12 @@ def test_each_way_to_stop(tides, respond):
     assert respond(tides, max_tokens=2).stop_reason == "max_tokens"
 
 
+@both_ways
+def test_text_that_may_begin_a_stop_sequence_stays_before_the_call(tides, respond):
+    text, call = respond(tides, tools=[TIDE], stop_sequences=[".\n\n"]).content
+    assert (text.text, call.input) == ("I will look.", ARGUMENTS)
+
+
 def test_parse_gives_the_class(tides):
     tide = pydantic.create_model("Tide", hour=int, place=str)
     parsed = client(tides).messages.parse(**ASK, max_tokens=99, output_format=tide).parsed_output
@@ -171,9 +177,11 @@ def error_of(response):
         ({"messages": []}, "messages"),
         ({"messages": [user([{"type": "document", "source": {"type": "base64"}}])]}, "document"),
         ({"messages": [user([{"text": "a"}])]}, "write a block as"),
-        ({"messages": [user([{"type": "tool_result", "tool_use_id": "a"}])]}, "no earlier call"),
         ({"messages": [user("a" * 200_000)]}, "prompt is too long"),
         ({"tools": [{"description": "a"}]}, "input_schema"),
+        ({"tools": [{"name": "f", "inputSchema": PARAMETERS}]}, 'call it "input_schema"'),
+        ({"thinking": {"type": "enabled", "budgetTokens": 1}}, "did you mean 'budget_tokens'"),
+        ({"thinking": {"budget_tokens": 1}}, "thinking.type"),
         ({"stop_sequence": ["a"]}, "did you mean"),
     ],
 )

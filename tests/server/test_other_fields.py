@@ -65,6 +65,9 @@ def test_hints_are_ignored_and_each_is_logged_once(tides):
         {"reasoning": {"enabled": False}},
         {"chat_template_kwargs": {"thinking": False}},
         {"thinking_budget_tokens": 0},
+        {"thinking": {"type": "disabled"}},
+        {"enable_thinking": False},
+        {"think": False},
     ],
 )
 def test_each_way_to_turn_reasoning_off(tides, off):

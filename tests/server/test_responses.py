@@ -140,6 +140,23 @@ def test_logprobs(tides, respond):
     assert {len(each["top_logprobs"]) for each in entries} == {2}
 
 
+@both_ways
+def test_reasoning_that_is_cut_off_is_the_last_item(tides, respond):
+    [thought] = respond(tides, max_output_tokens=2)["output"]
+    assert (thought["type"], thought["status"]) == ("reasoning", "incomplete")
+
+
+def test_the_forms_of_a_chat_and_an_output_that_is_no_text(tides):
+    function = {"name": "tide", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "a"}
+    usual = [{"type": "function_call", "call_id": "a", **function}, output | {"output": '{"a": 1}'}]
+    calls = {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]}
+    other = [{"type": "additional_tools", "tools": [TIDE]}, calls, output | {"output": {"a": 1}}]
+    wanted = count(tides, input=[user("a"), *usual], tools=[TIDE])
+    wrapped = [{"type": "function", "function": TIDE}]
+    assert count(tides, input=[user("a"), *other], tools=wrapped) == wanted
+
+
 def test_a_call_that_is_cut_off_is_incomplete(tides):
     limit = whole(tides, tools=[TIDE])["usage"]["output_tokens"] - 5
     response = streamed(tides, tools=[TIDE], max_output_tokens=limit)
@@ -161,6 +178,13 @@ def test_namespaces_and_custom_tools(tmp_path, respond):
         _, tide, patch = output = respond(server, tools=tools)["output"]
         assert (tide["namespace"], tide["name"]) == ("sea", "tide")
         assert (patch["type"], patch["input"]) == ("custom_tool_call", "*** Begin\n")
+        allowed = {"type": "allowed_tools", "tools": [{"type": "namespace", "name": "sea"}]}
+        assert (
+            respond(server, tools=tools, tool_choice=allowed, parallel_tool_calls=False)["output"][
+                1
+            ]["name"]
+            == "tide"
+        )
         results = [
             {"type": f"{each['type']}_output", "call_id": each["call_id"], "output": "Done."}
             for each in (tide, patch)
@@ -235,6 +259,12 @@ def test_a_picture_is_seen_in_a_message_and_in_a_tools_output(vision_paths):
         ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "compaction"),
         ({"tools": [{"type": "function"}]}, "write a tool as"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "built-in"),
+        (
+            {"tools": [{"type": "function", "name": "f", "input_schema": {}}]},
+            'call it "parameters"',
+        ),
+        ({"input": [{"role": "user", "contnet": "a"}]}, "did you mean 'content'"),
+        ({"text": {"formats": {}}}, "did you mean 'format'"),
         ({"instruction": "a"}, "did you mean 'instructions'"),
         ({"reasoning": {"effort": "huge"}}, "huge"),
     ],

@@ -109,8 +109,11 @@ def arrange_turns(
     messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
     messages = [_with_name_shown(message, capabilities) for message in messages]
     arranged: list[Message] = []
+    takes_turns = not (capabilities.repeats_roles and capabilities.user_after_result)
     for message, results in _grouped_with_results(messages):
         calls = message.get("tool_calls", [])
+        if takes_turns and not results and message is not messages[-1]:
+            results = [_no_result(call) for call in calls]
         results_by_call = _results_by_call(calls, results)
         if calls and not calls_to_text:
             arranged += _split_reply(message, results_by_call, capabilities)
@@ -144,6 +147,12 @@ def _grouped_with_results(messages: list[Message]) -> list[tuple[Message, list[M
         else:
             groups.append((message, []))
     return groups
+
+
+def _no_result(call: dict[str, Any]) -> Message:
+    """For a call that the user interrupted, where the template insists on a result."""
+    fields = {"tool_call_id": call["id"], "name": call["function"]["name"]}
+    return {"role": "tool", "content": "No result.", **fields}
 
 
 def _results_by_call(calls: list[dict[str, Any]], results: list[Message]) -> list[list[Message]]:

@@ -48,6 +48,9 @@ def plain_copy(data: Any) -> Any:
         room -= len(value) if isinstance(value, str) else 1
         if room < 0:
             raise ValueError(f"the chat is past the limit of {MAX_TEXT} characters; shorten it")
+        if isinstance(value, str) and not value.isascii():
+            # JavaScript's `slice` leaves half of an emoji at the end of a tool's output.
+            return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         if value is None or isinstance(value, str | int | float):
             return value
         if isinstance(value, Mapping):
@@ -117,6 +120,11 @@ def _normal_message(given: Any, index: int) -> Message:
     else:
         message["tool_calls"] = [_normal_call(call, index) for call in message["tool_calls"]]
 
+    if role == "assistant" and isinstance(parts := message.get("content"), list):
+        thoughts = [each["thinking"] for each in parts if _is_thinking(each)]
+        message["content"] = [each for each in parts if not _is_thinking(each)]
+        if thoughts:
+            message.setdefault("reasoning_content", "\n\n".join(thoughts))
     for key in REASONING_KEYS[1:]:
         if role == "assistant" and isinstance(message.get(key), str):
             message["reasoning_content"] = message.get("reasoning_content") or message[key]
@@ -135,6 +143,10 @@ def _normal_message(given: Any, index: int) -> Message:
     return message
 
 
+def _is_thinking(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("thinking"), str)
+
+
 def _text_of(content: Any, index: int) -> str:
     if isinstance(content, str):
         return content
@@ -145,8 +157,8 @@ def _text_of(content: Any, index: int) -> str:
 
 def _text_of_part(part: Any, index: int) -> str:
     kind = part.get("type", part) if isinstance(part, dict) else part
-    is_text = isinstance(part, dict) and kind in ("text", "refusal")
-    if is_text and isinstance(text := part.get(kind), str):
+    is_text = isinstance(part, dict) and kind in ("text", "input_text", "output_text", "refusal")
+    if is_text and isinstance(text := part.get("text", part.get(kind)), str):
         return text
     is_picture = "image" in str(kind)[:20]
     hint = "; a picture needs Model(path, mmproj=...), or --mmproj" if is_picture else ""
@@ -192,7 +204,8 @@ def _link_results(messages: list[Message]) -> None:
     """Give every call an id, and every result the id and the name of its call.
 
     A result with no id belongs to the first unanswered call of the latest reply that fits its name.
-    A result that fits no call is let through only if it names its tool.
+    A result that fits no call and names no tool, as after a client has trimmed its history, becomes
+    a user's message.
     """
     names: dict[str, str] = {}  # of all calls so far, by id
     unanswered: dict[str, str] = {}
@@ -211,11 +224,8 @@ def _link_results(messages: list[Message]) -> None:
                 message.update(tool_call_id=id_, name=message.get("name") or names[id_])
                 unanswered.pop(id_, None)
             elif "name" not in message:
-                raise ValueError(
-                    f"message {index} is a tool's result, but no earlier call has its "
-                    f"tool_call_id, {message.get('tool_call_id')!r:.80}; put the assistant's call "
-                    "before it"
-                )
+                text = f"A tool returned:\n{message['content']}"
+                messages[index] = {"role": "user", "content": text}
 
 
 def is_built_in(tool: Any) -> bool:

@@ -11,7 +11,7 @@ gives a tool's message, and then a user's.
 import re
 from collections.abc import Iterator
 
-from pyllama._support.unknown_fields import log_ignored
+from pyllama._support.unknown_fields import check_names, log_ignored
 from pyllama.protocols.chat_fields import function_call, picture_part, refuse_kind, text_part
 from pyllama.protocols.json_text import Json
 
@@ -34,6 +34,9 @@ def system_messages(system: str | list[Json] | None) -> list[Json]:
 def messages_of(given: list[Json]) -> Iterator[Json]:
     for index, message in enumerate(given):
         where, role = f"message {index}", message.get("role")
+        check_names(where, message, ("role", "content"))
+        if message.get("tool_calls"):
+            raise ValueError(f'{where} has "tool_calls"; write each as a "tool_use" block')
         blocks = _blocks(message.get("content"), where)
         if role == "assistant":
             yield _reply(blocks, where)

@@ -3,29 +3,30 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from pyllama.protocols.anthropic.content import messages_of, system_messages
 from pyllama.protocols.anthropic.reply import MessagesExchange
-from pyllama.protocols.bodies import Items, QueryBody
+from pyllama.protocols.bodies import Items, Options, QueryBody
 from pyllama.protocols.chat_fields import THINKING_SWITCHES, ChatFields, function_tool, refuse_kind
 from pyllama.protocols.exchange import Exchange, Service
 from pyllama.protocols.json_text import Json
 
-_OTHER_REASONING_FIELDS = {"reasoning", "reasoning_effort", "reasoning_budget"}
+_REASONING_FIELDS = {
+    "thinking",
+    "enable_thinking",
+    "reasoning",
+    "reasoning_effort",
+    "reasoning_budget",
+}
 
 
-class Thinking(BaseModel):
-    type: str
-    budget_tokens: int | None = Field(None, ge=0)
-
-
-class OutputConfig(BaseModel):
+class OutputConfig(Options):
     effort: str | None = None
     format: Json | None = None
 
 
-class ToolChoice(BaseModel):
+class ToolChoice(Options):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -51,7 +52,6 @@ class MessagesBody(ChatFields):
     system: str | Items[Json] | None = None
     tools: Items[Json] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice(type="auto")
-    thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Json | None = Field(None, description="The older place of that format.")
 
@@ -75,15 +75,12 @@ class MessagesBody(ChatFields):
 
     def _reasoning(self) -> dict[str, Any]:
         """A model thinks only if it is asked to. Programs count on `content[0]` being the text."""
-        if self.thinking is None:
-            asks_otherwise = self.model_fields_set & _OTHER_REASONING_FIELDS
-            asks_otherwise |= self.chat_template_kwargs.keys() & THINKING_SWITCHES
-            return {} if asks_otherwise else {"reasoning_effort": "none"}
-        if self.thinking.type == "disabled":
+        fields, variables = self.model_fields_set, self.chat_template_kwargs.keys()
+        if not (fields & _REASONING_FIELDS or variables & THINKING_SWITCHES):
             return {"reasoning_effort": "none"}
-        budget = self.thinking.budget_tokens
-        arguments = {"reasoning_effort": self.output_config.effort or "medium"}
-        return arguments | ({} if budget is None else {"reasoning_budget": budget})
+        if self.thinking and self.thinking.type != "disabled" and self.output_config.effort:
+            return {"reasoning_effort": self.output_config.effort}
+        return {}
 
     def _tools(self) -> Iterator[Json]:
         """Those of the body, and those that a message defines in the course of the conversation."""
@@ -96,8 +93,8 @@ class MessagesBody(ChatFields):
         for tool in tools.values():
             if tool.get("type") not in (None, "custom", "function"):
                 yield {"type": tool["type"]}  # a built-in tool, which `chat` leaves out
-            elif "name" in tool and "parameters" not in tool:
-                yield function_tool(tool["name"], tool, tool.get("input_schema"))
+            elif "name" in tool:
+                yield function_tool(tool["name"], tool, "input_schema")
             else:
                 refuse_kind('"tools"', tool, 'write a tool as {"name": "f", "input_schema": {...}}')
 

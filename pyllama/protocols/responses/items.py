@@ -8,9 +8,10 @@ One reply of the model is several items, and they become one message again:
     {"type": "function_call_output", "call_id": "a", ...}   a tool's message
 """
 
+import json
 from typing import Any
 
-from pyllama._support.unknown_fields import log_ignored
+from pyllama._support.unknown_fields import check_names, log_ignored
 from pyllama.protocols.chat_fields import function_call, picture_part, refuse_kind, text_part
 from pyllama.protocols.json_text import Json
 from pyllama.protocols.recent_items import RecentItems
@@ -18,6 +19,10 @@ from pyllama.protocols.responses.tools import CUSTOM_ARGUMENT, flat_name
 
 REASONING_ID_PREFIX = "rs_"
 
+_ITEM_KEYS = (
+    *("type", "id", "status", "role", "content", "summary", "tool_calls", "tools"),
+    *("call_id", "name", "namespace", "arguments", "input", "output"),
+)
 # What another provider's built-in tools left in a history, and settings for that provider. The
 # text that the model wrote from them is in the messages around them.
 _IGNORED_ITEMS = (
@@ -48,11 +53,14 @@ def messages_of(items: list[Json]) -> list[Json]:
     messages: list[Json] = []
     for index, item in enumerate(items):
         where = f"input item {index}"
+        check_names(where, item, _ITEM_KEYS)
         match {"type": item.get("type") or "message"} | {k: v for k, v in item.items() if v}:
             case {"type": "message", "role": "assistant"}:
                 parts = _reply(messages)["content"]
                 parts += [text_part("\n\n")] if parts else []
                 parts += _parts(item.get("content"), where)
+                if isinstance(calls := item.get("tool_calls"), list):  # as in a chat
+                    messages[-1]["tool_calls"] += calls
             case {"type": "message", "role": role}:
                 messages.append({"role": role, "content": _parts(item.get("content"), where)})
             case {"type": "reasoning"}:
@@ -62,7 +70,7 @@ def messages_of(items: list[Json]) -> list[Json]:
             case {"type": "custom_tool_call", "name": name}:
                 _add_call(messages, item, name, {CUSTOM_ARGUMENT: item.get("input")})
             case {"type": "function_call_output" | "custom_tool_call_output", "call_id": id_}:
-                content = _parts(item.get("output"), where)
+                content = _output_parts(item.get("output"), where)
                 messages.append({"role": "tool", "tool_call_id": id_, "content": content})
             case {"type": kind} if kind in _IGNORED_ITEMS:
                 log_ignored("the input item", kind)
@@ -89,6 +97,13 @@ def _add_reasoning(messages: list[Json], parts: list[Json]) -> None:
 def _add_call(messages: list[Json], item: Json, name: object, arguments: object) -> None:
     call = function_call(item.get("call_id"), flat_name(name, item.get("namespace")), arguments)
     _reply(messages)["tool_calls"].append(call)
+
+
+def _output_parts(output: Any, where: str) -> list[Json]:
+    """A tool's output may also be any JSON value, which its author forgot to make text of."""
+    has_parts = isinstance(output, list) and all(type(p) is dict and "type" in p for p in output)
+    is_content = has_parts or isinstance(output, str | None)
+    return _parts(output if is_content else json.dumps(output, ensure_ascii=False), where)
 
 
 def _parts(content: Any, where: str) -> list[Json]:

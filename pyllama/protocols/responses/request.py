@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from pyllama.protocols.bodies import Items, QueryBody
+from pyllama.protocols.bodies import Items, Options, QueryBody
 from pyllama.protocols.chat_fields import ChatFields
 from pyllama.protocols.exchange import Exchange, Service
 from pyllama.protocols.json_text import Json
@@ -18,7 +18,7 @@ _ADDS_TOOLS = ("additional_tools", "tool_search_output")
 _SEND_ALL = 'this server stores no conversation, so send all of it as "input"'
 
 
-class TextOptions(BaseModel):
+class TextOptions(Options):
     format: Json | None = None
 
 
@@ -87,7 +87,7 @@ class ResponsesBody(ChatFields):
         """Those of the body, and those that an item adds in the course of the conversation."""
         lists = [item.get("tools") for item in self._items() if item.get("type") in _ADDS_TOOLS]
         added = [tool for tools in lists if isinstance(tools, list) for tool in tools]
-        return Tools([*self.tools, *added])
+        return Tools(self.tools, added)
 
 
 class InputTokensBody(ResponsesBody, QueryBody):
