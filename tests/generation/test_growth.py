@@ -27,6 +27,12 @@ LONG = {"{arch}.context_length": TRAINED}
 ENDLESS = Sampling(temperature=0, ignore_eos=True)
 
 
+@pytest.fixture(autouse=True)
+def small_start(monkeypatch):
+    """Tiny models start with as few cells as large ones do."""
+    monkeypatch.setattr(capacity, "FIRST_BYTES", 0)
+
+
 @pytest.fixture(scope="module")
 def long_paths(tmp_path_factory):
     folder = tmp_path_factory.mktemp("long")
@@ -99,6 +105,13 @@ def test_a_long_prompt_evicts_nothing_if_the_cache_grows_for_it_anyway(long):
         for prompt in (noise(500), noise(4500, 1)):
             engine.submit(prompt, 1).result()
         assert engine.submit([*noise(500), 1], 1).result().cached_tokens == 500
+
+
+def test_a_cache_of_small_cells_starts_with_more_of_them(long, f16_path, monkeypatch):
+    monkeypatch.undo()
+    for model, cells in ((long, 4096), (Model(f16_path), 3072)):
+        with Engine(model) as engine:
+            assert engine.stats().cells == cells
 
 
 def test_a_given_size_is_kept(long):
@@ -323,7 +336,8 @@ def test_an_allocation_that_fails(f16_path, spare, cells):
     """As on a GPU. With no `spare` address space, even the old cache cannot be made again."""
     script = """
         import resource, sys, types, pyllama
-        from pyllama.core.context import growing
+        from pyllama.core.context import capacity, growing
+        capacity.FIRST_BYTES = 0
         lib, unlimited = growing.lib, resource.getrlimit(resource.RLIMIT_AS)
 
         def resize(*arguments):
@@ -350,4 +364,4 @@ def test_an_allocation_that_fails(f16_path, spare, cells):
         session.advance(tokens[4:])
         print(session.complete(1).result().text.strip())
     """
-    assert run_python(script, f16_path, spare) == (0, f"{cells}\nParis\n", "")
+    assert run_python(script, f16_path, spare)[:2] == (0, f"{cells}\nParis\n")

@@ -181,6 +181,7 @@ def test_a_process(tiny_paths, script, printed):
 def test_the_cache_grows_and_keeps_its_cells(tiny_of, cpu, layers, monkeypatch):
     # A software device is slow over a thousand tokens.
     monkeypatch.setattr("pyllama.core.context.capacity.FIRST_CELLS", 256)
+    monkeypatch.setattr("pyllama.core.context.capacity.FIRST_BYTES", 0)
     with Engine(tiny_of(n_gpu_layers=layers), n_ubatch=256) as engine:
         engine.submit(PROMPT, 1).result()
         before = engine.stats().cells

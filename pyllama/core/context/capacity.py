@@ -1,7 +1,7 @@
 """How many tokens a session's or an engine's cache holds, and how many it could come to hold.
 
 A caller's `n_ctx` fixes the size. Otherwise the cache starts small, and may grow until each running
-sequence has the trained length. For an engine that runs 64 sequences of SmolLM2:
+sequence has the trained length. For an engine that runs 64 sequences of SmolLM2-1.7B:
 
     cells       1,024      what is allocated, at first
     max_length  8,192      the most tokens of one sequence
@@ -16,13 +16,16 @@ from typing import Any, NamedTuple
 
 from pyllama._support.block import holding
 from pyllama.core import params as parameters
-from pyllama.core.context.footprint import CACHE_PADDING, Footprint, allocating
+from pyllama.core.context.footprint import CACHE_PADDING, Footprint, allocating, cell_size
 from pyllama.core.context.settings import DEFAULT_CONTEXT, context_size, long_rope_threshold
 from pyllama.core.context.trained_length import trained_length
 from pyllama.core.model.native import NativeModel
 from pyllama.errors import ContextFullError
 
 FIRST_CELLS = 1024
+# Where cells are small, a cache starts with up to DEFAULT_CONTEXT of them, within this many bytes.
+# glibc serves less than 32 MB from recycled memory, where generating is up to a tenth slower.
+FIRST_BYTES = 64 << 20
 # The share of the available memory that a cache may take: for one sequence, which has no other way
 # to go on, and for what only saves time, such as running more sequences at once.
 NEEDED_SHARE, WANTED_SHARE = 0.9, 0.5
@@ -41,9 +44,10 @@ def default_limits(model: NativeModel, params: Mapping[str, Any], max_running: i
     if model.has_encoder:  # its input is one micro-batch, which would have to grow too
         length = min(length, DEFAULT_CONTEXT)
         return Limits(length, length, length)
+    cheap = min(FIRST_BYTES // max(cell_size(model), 1), DEFAULT_CONTEXT)
     # llama.cpp cuts the micro-batch down to the cache's size, and it must not change later.
     for_pictures = model.projector.micro_batch if model.projector else 0
-    first = max(FIRST_CELLS, params.get("n_ubatch", for_pictures))
+    first = max(FIRST_CELLS, cheap, params.get("n_ubatch", for_pictures))
     most = min(max_running * length, parameters.MAX_CONTEXT)
     # Growing past this size would change every answer, so the cache stays on one side of it.
     if threshold := long_rope_threshold(model):

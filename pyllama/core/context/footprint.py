@@ -191,6 +191,11 @@ def _micro_batch(values: dict[str, Any]) -> int:
     return int(min(values["n_ubatch"], values["n_batch"], values["n_ctx"]))
 
 
+def cell_size(model: NativeModel) -> int:
+    """About how many bytes of cache a token takes, in f16."""
+    return _attention_estimate(model, {"n_ctx": 1, "kv_unified": True})
+
+
 def _attention_estimate(model: NativeModel, values: dict[str, Any]) -> int:
     """The bytes of the KV cache, as if every layer kept keys and values for every cell."""
     if not model.causal:
