@@ -331,9 +331,9 @@ def test_growth_counts_the_old_cache_as_free_and_replays_if_no_copy_fits(f16_pat
     assert (ctx.cells, ctx.memory.cached(), ctx.memory.tokens()) == (2048, 0, noise(100))
 
 
-@pytest.mark.parametrize(("spare", "cells"), [(20 << 20, FIRST_CELLS), (-100 << 20, 0)])
+@pytest.mark.parametrize(("spare", "cells"), [(120 << 20, FIRST_CELLS), (-400 << 20, 0)])
 def test_an_allocation_that_fails(f16_path, spare, cells):
-    """As on a GPU. With no `spare` address space, even the old cache cannot be made again."""
+    """As on a GPU. With too little address space, even the old cache cannot be made again."""
     script = """
         import resource, sys, types, pyllama
         from pyllama.core.context import capacity, growing
@@ -355,7 +355,7 @@ def test_an_allocation_that_fails(f16_path, spare, cells):
             llama_state_get_size=lib.llama_state_get_size, pyllama_context_resize=resize
         )
         try:
-            session.advance([9] * 7000)
+            session.advance([9] * 8000)
         except pyllama.ContextFullError as error:
             assert "could not grow" in str(error) and session.tokens == tokens
             print(session._call(lambda sequence: sequence.capacity.cells))
