@@ -49,7 +49,7 @@ from pyllama.constraints.json_schema.arguments import Argument, arguments_of, br
 from pyllama.constraints.json_schema.bare_strings import bare_string
 from pyllama.constraints.json_schema.parts import ENFORCED, as_dict, resolve
 from pyllama.constraints.json_schema.validation import check_fits
-from pyllama.constraints.lark import OTHERWISE_END, Lark, literal
+from pyllama.constraints.lark import OTHERWISE_END, Lark, literal, not_starting_with
 from pyllama.constraints.unordered_json import unordered_json
 
 # Bounds on `_quoted_collection`, which would never end for a schema that refers to itself.
@@ -280,11 +280,11 @@ class ReplyGrammar:
         if closing := tags(stop):
             # The parser would end the string at this tag whatever white space is around it, so
             # the string must not hold the tag at all.
-            text = f"~({_ANY_TEXT} {literal(closing[0][0])} {_ANY_TEXT}) & {text}"
+            text = f"{not_starting_with(f'{_ANY_TEXT} {literal(closing[0][0])}')} & {text}"
         text = f"({allowed}) & {text}" if allowed else text
         if syntax.cdata:  # the parser takes the opener for the start of a section, which must end
             opener, closer = literal(CDATA_OPENER), literal(CDATA_CLOSER)
-            text = f"({text}) & ~({opener} {_ANY_TEXT}) | {opener} ({text}) {closer}"
+            text = f"({text}) & {not_starting_with(opener)} | {opener} ({text}) {closer}"
         body = f"({text}) {literal(stop) if stop else ''}"
         term = self._rule(body, lazy=not after_control, lexeme=True)
         rest = ValueSuffixes(*(suffix[len(stop) :] for suffix in syntax.after_string))

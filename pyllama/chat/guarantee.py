@@ -31,8 +31,10 @@ def is_guaranteed(schema: ChatSchema) -> bool:
     if not all(map(_is_exact, reachable(root).values())):
         return False
     arguments = arguments_of(schema.closed)
-    if not {each.name for each in arguments} >= {*listed_keys([root])}:
-        return False  # it could not be split, or no value fits one of them
+    # There must be no other keys, since MiniMax-M3 repeats a key after its value, and no grammar
+    # can hold an unknown key to that. A listed key is missing here if no value fits it.
+    if {each.name for each in arguments} != {*listed_keys([root])}:
+        return False
     return all(map(_is_exact_alone, arguments))
 
 

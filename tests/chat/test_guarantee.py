@@ -2,6 +2,9 @@
 
 import json
 import random
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
 
 import pytest
 
@@ -46,21 +49,19 @@ def is_guaranteed(parameters):
     return parameters_of([function(parameters)])["f"].is_guaranteed
 
 
-@pytest.mark.parametrize("other_keys", [False, TEXT])
-def test_a_random_call_of_a_guaranteed_tool_is_valid(models, other_keys):  # noqa: F811
+def test_a_random_call_of_a_guaranteed_tool_is_valid(models):  # noqa: F811
     rng = random.Random(0)
     names = list(GUARANTEED)
     for model in models:
         for chosen in (names[:4], names[4:9], names[9:]):
-            required = [] if other_keys else chosen  # among any keys, chance would not find them
-            schema = holding({name: GUARANTEED[name] for name in chosen}, required=required)
-            schema |= {"additionalProperties": other_keys, "$defs": {"edit": EDIT}}
+            schema = holding({name: GUARANTEED[name] for name in chosen}, required=chosen)
+            schema |= {"additionalProperties": False, "$defs": {"edit": EDIT}}
             assert is_guaranteed(schema)
             tools = [function(schema, description="Does it")]
             example = assistant(calls=[call("f", **{name: EXAMPLE[name] for name in chosen})])
             text = written(model, example, tools)[0]
             sampler = sampler_for(model, tools=tools, tool_choice=function({}))
-            for _ in range(3):
+            for _ in range(5):
                 at = rng.randrange(len(text))
                 pieces = tokens_of(model, text + text[:at] + "".join(rng.sample(TRAPS, 3)))
                 tokens = wander(model, sampler.clone(), pieces, rng, tokens_of(model, text[:at]))
@@ -78,6 +79,24 @@ def test_no_number_is_read_as_infinity(tiny_of, schema):
     assert found == [True, True, False]
 
 
+def test_what_pydantic_usually_writes_is_guaranteed():
+    pydantic = require_module("pydantic")
+
+    class Edit(pydantic.BaseModel):
+        old: str = pydantic.Field(min_length=1, description="What to replace")
+        mode: Literal["first", "all"] = "first"
+
+    class Arguments(pydantic.BaseModel):
+        path: Path
+        edits: list[Edit]
+        first: Edit | None = None
+        timeout: float | None = pydantic.Field(None, gt=0)
+        environment: dict[str, Any]
+        since: datetime
+
+    assert is_guaranteed(Arguments.model_json_schema())
+
+
 @pytest.mark.parametrize(
     "parameters",
     [
@@ -90,6 +109,7 @@ def test_no_number_is_read_as_infinity(tiny_of, schema):
         holding({"x": TEXT | {"minLength": 2, "maxLength": 1}}),
         holding({"x": {"oneOf": [INTEGER, NUMBER]}}),
         holding({"x": {}}),
+        holding({}, additionalProperties=TEXT),
         holding({"x": INTEGER}, minProperties=1),
         holding({"x": False}, required=["x"]),
     ],

@@ -151,6 +151,12 @@ def test_any_reference_within_the_schema_is_enforced(model, reference, definitio
     assert [tool.takes({"x": 1}), tool.takes({"x": []})] == [(True, True), (False, False)]
 
 
+def test_a_string_with_a_long_limit_can_be_closed(model):
+    assert (
+        Tool(model, holding({"x": TEXT | {"maxLength": 10_000}})).takes({"x": "a"}) == (True,) * 2
+    )
+
+
 def test_parameters_that_are_a_union(model):
     tool = Tool(model, {"anyOf": [A, B]})
     assert tool.takes({"a": 1}) == tool.takes({"b": 1}) == (True, True)

@@ -15,6 +15,7 @@ from pyllama.constraints.json_schema.patterns import as_lark_terminal
 from pyllama.constraints.json_schema.prepare import finish, without_known_gaps
 from pyllama.constraints.json_schema.reading import MAX_LENGTH
 from pyllama.constraints.json_schema.values import Resolver, own_types, own_values
+from pyllama.constraints.lark import not_starting_with
 from pyllama.constraints.trial import compile_error
 
 _NOTHING = r"/[^\s\S]/"  # a terminal that no text matches
@@ -22,9 +23,10 @@ _ESCAPES = str.maketrans(
     {"\\": r"\\", "'": r"\'", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 )
 # A template's own markers add to the work of matching, so the trial has the costliest kind.
-_TRIAL = """start: text "."
+_WITHOUT_TAG = not_starting_with('/(?s:.*)/ "</parameter>"')
+_TRIAL = f"""start: text "."
 text[lazy]: TEXT
-TEXT: (({}) & ~(/(?s:.*)/ "</parameter>" /(?s:.*)/)) "\\n</parameter>"
+TEXT: (({{}}) & {_WITHOUT_TAG}) "\\n</parameter>"
 """
 
 

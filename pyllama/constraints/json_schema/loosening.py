@@ -19,13 +19,22 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from pyllama.constraints.json_schema.parts import ENFORCED, Gap, Schema, problem_in, reachable
+from pyllama.constraints.json_schema.parts import (
+    COMBINE_SCHEMAS,
+    ENFORCED,
+    HOLD_SCHEMAS,
+    MAP_TO_SCHEMAS,
+    Gap,
+    Schema,
+    problem_in,
+    reachable,
+)
 from pyllama.errors import GrammarError
 
 MAX_SECONDS = 3  # of CPU time. The keywords that are still untried by then are left out.
 
 # These are tried first, so that of two keywords in conflict, the one that says less is left out.
-_STRUCTURE = ("type", "properties", "prefixItems", "items", "$ref", "allOf", "anyOf")
+_STRUCTURE = ("type", "$ref", *HOLD_SCHEMAS, *COMBINE_SCHEMAS, *MAP_TO_SCHEMAS)
 # Each of these applies to whatever the others do not, so without them it would forbid too much.
 _REST_OF = {"additionalProperties": ("properties", "patternProperties"), "items": ("prefixItems",)}
 
