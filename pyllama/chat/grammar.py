@@ -46,10 +46,10 @@ from pyllama.constraints.any_order import Member, Spelling, any_order
 from pyllama.constraints.cache import cached
 from pyllama.constraints.chat_schema import ChatSchema
 from pyllama.constraints.json_schema.arguments import Argument, arguments_of, branches_of, of_types
-from pyllama.constraints.json_schema.bare_strings import bare_string
+from pyllama.constraints.json_schema.bare_strings import bare_string, not_starting_with
 from pyllama.constraints.json_schema.parts import ENFORCED, as_dict, resolve
 from pyllama.constraints.json_schema.validation import check_fits
-from pyllama.constraints.lark import OTHERWISE_END, Lark, literal, not_starting_with
+from pyllama.constraints.lark import OTHERWISE_END, Lark, literal
 from pyllama.constraints.unordered_json import unordered_json
 
 # Bounds on `_quoted_collection`, which would never end for a schema that refers to itself.

@@ -11,7 +11,7 @@ import logging
 from typing import NamedTuple
 
 from pyllama.constraints.json_schema.closing import close_objects, close_parameters
-from pyllama.constraints.json_schema.intent import check_unknown_keys, with_fields_as_properties
+from pyllama.constraints.json_schema.intent import check_is_a_schema, with_fields_as_properties
 from pyllama.constraints.json_schema.parts import Gap, Schema, reachable, refusal
 from pyllama.constraints.json_schema.reading import loaded, read
 from pyllama.constraints.json_schema.validation import prepare_check
@@ -46,9 +46,8 @@ class ChatSchema(NamedTuple):
 
 def chat_schema(schema_json: str, *, is_tool: bool, strict: bool) -> ChatSchema:
     """Prepare a schema's grammar and its check, so that later uses of either find them cached."""
-    if not strict:
-        schema_json = json.dumps(with_fields_as_properties(loaded(schema_json)), ensure_ascii=False)
-    root, faults, originals = read(schema_json)
+    given = with_fields_as_properties(loaded(schema_json))
+    root, faults, _ = read(json.dumps(given, ensure_ascii=False))
     if is_tool and not _may_be_object(root):
         root = {"additionalProperties": True}
         faults.append(Gap("#", "type", _NOT_AN_OBJECT))
@@ -56,7 +55,7 @@ def chat_schema(schema_json: str, *, is_tool: bool, strict: bool) -> ChatSchema:
         root["type"] = "object"
     if strict:
         _refuse_any(faults)
-        check_unknown_keys(originals)
+        check_is_a_schema(given)
     elif faults:
         _log.info("part of a schema is ignored, since %s", faults[0].refusal())
 

@@ -45,15 +45,6 @@ def literal(text: str) -> str:
     return quoted(text)
 
 
-def not_starting_with(terminal: str) -> str:
-    """A terminal for the texts that do not start with a match of this one.
-
-    What follows the match is any bytes, and not any text. The lexer then sees at once that a text
-    which does start so is lost. Otherwise it tries every way to go on, up to any limit of length.
-    """
-    return rf"~({terminal} (~/[^\s\S]/))"
-
-
 def json_value(schema_json: str) -> str:
     """The term that matches just the values of a JSON schema, or a `GrammarError` if none can."""
     from pyllama.constraints.json_schema.prepare import enforceable

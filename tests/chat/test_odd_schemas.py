@@ -82,7 +82,6 @@ def test_only_the_odd_rule_is_left_to_the_check(model, name):
 # Each of these takes the text "a", and has something that can be neither enforced nor checked.
 MEANINGLESS = {
     "Unknown format 'json'": TEXT | {"format": "json"},
-    "write 'maxLength'": TEXT | {"max_length": 0},
     "'minLength' has a value of the wrong type": TEXT | {"minLength": "two"},
     "Invalid type: STRING": {"type": "STRING"},
     "'string' is not a schema": "string",
@@ -121,7 +120,7 @@ def test_only_what_is_strict_is_refused(cause, schema):
         {"type": "object", "propertyNames": {"pattern": "^a", "maxLength": 2}},
         {"oneOf": [A, B]},
         A | {"dependentRequired": {"a": ["b"]}},
-        TEXT | {"nullable": True, "maxItems": "of another type"},
+        TEXT | {"nullable": True, "max_length": 1, "maxItems": "of another type"},
     ],
 )
 def test_strict_takes_what_ordinary_types_bring(schema):

@@ -15,19 +15,12 @@ from pyllama.constraints.json_schema.patterns import as_lark_terminal
 from pyllama.constraints.json_schema.prepare import finish, without_known_gaps
 from pyllama.constraints.json_schema.reading import MAX_LENGTH
 from pyllama.constraints.json_schema.values import Resolver, own_types, own_values
-from pyllama.constraints.lark import not_starting_with
 from pyllama.constraints.trial import compile_error
 
 _NOTHING = r"/[^\s\S]/"  # a terminal that no text matches
 _ESCAPES = str.maketrans(
     {"\\": r"\\", "'": r"\'", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 )
-# A template's own markers add to the work of matching, so the trial has the costliest kind.
-_WITHOUT_TAG = not_starting_with('/(?s:.*)/ "</parameter>"')
-_TRIAL = f"""start: text "."
-text[lazy]: TEXT
-TEXT: (({{}}) & {_WITHOUT_TAG}) "\\n</parameter>"
-"""
 
 
 class BareString(NamedTuple):
@@ -48,11 +41,24 @@ def bare_string(schema_json: str, escapes: bool = False) -> BareString:
     return BareString(terminal, bool(gaps))
 
 
+def not_starting_with(terminal: str) -> str:
+    """A terminal for the texts that do not start with a match of this one.
+
+    What follows the match is any bytes, and not any text. The lexer then sees at once that a text
+    which does start so is lost. Otherwise it tries every way to go on, up to any limit of length.
+    """
+    return rf"~({terminal} (~/[^\s\S]/))"
+
+
 def _compiled_terminal(escapes: bool, root: Schema) -> str | None:
     own = partial(_own_terminal, escapes)
     terminal = Resolver(finish(root)).fold(root, own, _all_terminals, _any_terminal)
-    if terminal and (cause := compile_error(_TRIAL.format(terminal), TRIAL_LENGTH)):
-        raise refusal("#", cause)
+    if terminal:
+        # A template's own markers add to the work of matching, so the trial has the costliest kind.
+        without_tag = not_starting_with('/(?s:.*)/ "</parameter>"')
+        text = rf'TEXT: (({terminal}) & {without_tag}) "\n</parameter>"'
+        if cause := compile_error(f'start: text "."\ntext[lazy]: TEXT\n{text}', TRIAL_LENGTH):
+            raise refusal("#", cause)
     return terminal
 
 

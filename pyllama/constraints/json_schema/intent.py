@@ -6,8 +6,8 @@ JSON Schema ignores what it does not know, so a slip gives no error, only a loos
     {"properties": {"age": ...}}            allows any string; `infer_types` adds "type": "object"
     {"type": "string", "max_length": 3}     allows any length; `check_unknown_keys` refuses it
 
-Where the meaning is clear the schema is mended. Where it is not, `Sampling` and a strict chat
-refuse the schema, and any other chat follows the standard.
+Where the meaning is clear the schema is mended. Where it is not, `Sampling` refuses the schema,
+and a chat follows the standard.
 """
 
 import difflib
