@@ -12,7 +12,7 @@ from pyllama import Error
 from pyllama.chat import Delta
 from pyllama.cli.chat_file import read_chat, shown_text, write_chat
 from pyllama.cli.conversation import Conversation
-from pyllama.cli.messages import explain, note
+from pyllama.cli.messages import CUT_OFF_BY_CONTEXT, explain, note
 from pyllama.cli.text import checked, open_text
 
 
@@ -84,7 +84,7 @@ class ChatLoop:
             if self.conversation.first_in_context > first_before:
                 note("The context is full, so the model no longer sees the oldest messages.")
         if result.finish_reason == "context_full":
-            note("Cut off: the context is full. Raise --context-size for longer answers.")
+            note(CUT_OFF_BY_CONTEXT)
 
     def _save_as(self, name: str) -> None:
         try:

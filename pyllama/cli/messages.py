@@ -4,6 +4,8 @@ import click
 
 from pyllama.errors import ContextFullError
 
+CUT_OFF_BY_CONTEXT = "Cut off: the context is full. If you gave --context-size, raise it."
+
 
 def note(message: str) -> None:
     click.secho(message, err=True, dim=True)

@@ -8,7 +8,7 @@ from click.core import ParameterSource
 
 from pyllama.cli import options as shared
 from pyllama.cli.command import Command
-from pyllama.cli.messages import note
+from pyllama.cli.messages import CUT_OFF_BY_CONTEXT, note
 from pyllama.cli.text import Text, checked, open_text
 
 
@@ -55,7 +55,7 @@ def run(context: click.Context, /, prompt: str | None, **options: Any) -> None:
 
     limit_chosen = context.get_parameter_source("max_tokens") is not ParameterSource.DEFAULT
     if finish_reason == "context_full":
-        note(f"Cut off: the context of {session.n_ctx} tokens is full. Raise --context-size.")
+        note(CUT_OFF_BY_CONTEXT)
     elif finish_reason == "length" and not limit_chosen:
         note(f"Cut off after {options['max_tokens']} tokens. Raise --max-tokens for more.")
 

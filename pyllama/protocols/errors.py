@@ -45,6 +45,8 @@ def failure(error: Exception) -> ApiError:
         return error
     if isinstance(error, ClosedError):
         return shutting_down()
+    if isinstance(error, ContextFullError):  # it fitted when it came, so memory has gone since
+        return ApiError(503, f"{error.problem}; try later", "overloaded")
     _log.error("a request failed", exc_info=error)
     return ApiError(
         500, f"the request failed with {type(error).__name__}; the server's log says why"

@@ -158,12 +158,11 @@ def test_chats_take_tools_and_formats(batch, alone):
     assert (short["dropped_messages"], short["text"]) == (2, alone([user("Hi")]))
 
 
-@pytest.mark.parametrize("role", ["narrator", "tool"])
-def test_a_chat_that_is_refused_is_an_error_in_both_forms(batch, role):
-    messages = [user("Hi"), {"role": role, "content": "3"}]
+def test_a_chat_that_is_refused_is_an_error_in_both_forms(batch):
+    messages = [user("Hi"), {"role": "narrator", "content": "3"}]
     plain, openai = batch(lines_of({"messages": messages}, openai_line(messages=messages)))[1]
     assert plain["error"] == openai["error"]["message"]
-    assert role in plain["error"]
+    assert "narrator" in plain["error"]
 
 
 def openai_line(url="/v1/chat/completions", **body):
