@@ -16,7 +16,7 @@ def check_template(source: object) -> None:
             f"chat_template must be a template's text, not a {type(source).__name__}; "
             "read a file with Path.read_text()"
         )
-    if _is_json_object(source):
+    if _is_json(source):
         raise ValueError('the chat template is JSON; give only the text of its "chat_template"')
     try:
         source.encode()  # a lone surrogate would be taken for a control token
@@ -31,9 +31,9 @@ def check_template(source: object) -> None:
         )
 
 
-def _is_json_object(source: str) -> bool:
+def _is_json(source: str) -> bool:
     """A `tokenizer_config.json` may compile, and would put all its fields into the prompt."""
     try:
-        return isinstance(json.loads(source), dict)
+        return isinstance(json.loads(source), dict | list | str)
     except (ValueError, RecursionError):
         return False

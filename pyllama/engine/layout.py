@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pyllama._support.checks import integer
 from pyllama.core.context.settings import context_size
 from pyllama.core.model.model import Model
-from pyllama.core.params import MAX_SEQUENCES
+from pyllama.core.params import AGENT_CONTEXT, MAX_SEQUENCES
 
 DEFAULT_SEQUENCES = 64
 FEWEST_DEFAULT_SEQUENCES = 8
@@ -29,8 +29,9 @@ def choose_layout(model: Model, n_ctx: int | None, max_sequences: int | None) ->
     In most models a sequence takes no memory but that of its tokens. A recurrent model reserves a
     state for each sequence, and a sliding-window model a window, so these get fewer.
     """
-    # A cache that grows is laid out for one sequence of the trained length.
     cells = context_size(0 if n_ctx is None else n_ctx, model.n_ctx_train)
+    if n_ctx is None:  # a cache that grows is laid out for what a GPU's layers leave room for
+        cells = min(cells, AGENT_CONTEXT)
     window = model.sliding_window
     affordable = MAX_SEQUENCES
     if model.is_recurrent:

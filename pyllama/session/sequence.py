@@ -159,7 +159,10 @@ class Sequence(ThreadBound):
     def _continuations(self, given: Iterable[Prompt], limit: int, first: bool) -> list[list[int]]:
         if isinstance(given, str | bytes) or not isinstance(given, Iterable):
             raise TypeError("score takes a list of continuations; put a single one in a list")
-        checked = [self.model.prompt_tokens(each, first=first, limit=limit) for each in given]
+        try:
+            checked = [self.model.prompt_tokens(each, first=first, limit=limit) for each in given]
+        except ContextFullError as error:
+            raise self.capacity.explain(error) from None
         if any(map(chunks_in, checked)):
             raise ValueError("a picture has no probability; advance() past it, and score the text")
         return checked

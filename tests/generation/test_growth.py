@@ -11,6 +11,7 @@ from pyllama.core.context.capacity import FIRST_CELLS
 from pyllama.core.context.growing import GrowingContext
 from pyllama.core.model.footprint import Place
 from pyllama.engine.cache import KEPT_CELLS
+from pyllama.engine.layout import choose_layout
 from pyllama.errors import NativeError
 from pyllama.raw import lib
 from pyllama.stores import MemoryStore
@@ -313,6 +314,14 @@ def test_a_failed_allocation_is_followed_by_a_smaller_one(long, monkeypatch):
         with pytest.raises(ContextFullError, match="out of device memory"):
             engine.submit(noise(3000), 5).result(PATIENCE)
         assert engine.fault is None and engine.submit([1], 5).result(PATIENCE).tokens
+    ctx = GrowingContext(long, None, 1, {})
+    assert not ctx.try_reserve(10_000)
+    assert ctx.try_reserve(1200), "a failure must not hold up a far smaller growth"
+
+
+def test_windows_get_no_more_sequences_than_fitting_to_a_gpu_leaves_room_for(tiny_with):
+    shape = {"{arch}.context_length": 2**17, "{arch}.attention.sliding_window": 1024}
+    assert choose_layout(tiny_with("sliding", metadata=shape), None, None).sequences == 8
 
 
 def test_growth_counts_the_old_cache_as_free_and_replays_if_no_copy_fits(f16_path, monkeypatch):

@@ -178,7 +178,11 @@ def test_namespaces_and_custom_tools(tmp_path, respond):
         _, tide, patch = output = respond(server, tools=tools)["output"]
         assert (tide["namespace"], tide["name"]) == ("sea", "tide")
         assert (patch["type"], patch["input"]) == ("custom_tool_call", "*** Begin\n")
-        allowed = {"type": "allowed_tools", "tools": [{"type": "namespace", "name": "sea"}]}
+        allowed = {
+            "type": "allowed_tools",
+            "mode": "auto",
+            "tools": [{"type": "namespace", "name": "sea"}],
+        }
         assert (
             respond(server, tools=tools, tool_choice=allowed, parallel_tool_calls=False)["output"][
                 1

@@ -63,7 +63,7 @@ class CompiledTemplate:
         sandbox.globals["raise_exception"] = _refuse
         sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         source = _GENERATION_TAG.sub(lambda m: m[1] + ("endif" if m[2] else "if 1") + m[3], source)
-        tree = sandbox.parse(source)
+        tree = sandbox.parse(source.removeprefix("\N{BYTE ORDER MARK}"))
         constants = {node.value for node in tree.find_all(nodes.Const)}
         self.keys = frozenset(constants | {node.attr for node in tree.find_all(nodes.Getattr)})
         """Its literals and attribute names: all the keys that it can look up by name."""

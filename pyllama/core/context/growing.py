@@ -32,8 +32,9 @@ from pyllama.ownership import borrows
 from pyllama.raw import lib
 
 _GROWTH = 1.5  # times the cells that are asked for, so that a long answer is copied seldom
-# The seconds for which `try_reserve` gives up at once. An engine may ask at every step, and looking
-# at the free memory takes a moment, while an allocation that fails takes as long as growing does.
+# The seconds for which `try_reserve` gives up at once on about the size that it could not get. An
+# engine may ask at every step, and looking at the free memory takes a moment, while an allocation
+# that fails takes as long as growing does.
 _PAUSE_AFTER_REFUSAL, _PAUSE_AFTER_FAILURE = 1.0, 300.0
 _ALLOCATION_ERRORS = (NativeError, MemoryError)
 _SIZING_PARAMS = ("n_seq_max", "kv_unified", "n_ubatch", *parameters.CacheParams.__annotations__)
@@ -64,7 +65,7 @@ class GrowingContext(Context):
             length = min(n_ctx or base.n_ctx_train or cells, self.max_length)
             limits = Limits(cells, cells, length)
         self.capacity = Capacity(base, self._values, limits, trained_length(base, sizing))
-        self._next_try = 0.0
+        self._next_try, self._refused_cells = 0.0, 0
 
     @property
     def cells(self) -> int:
@@ -88,14 +89,18 @@ class GrowingContext(Context):
 
     def try_reserve(self, cells: int) -> bool:
         """Make room for this many cells if memory is plentiful. Return whether there is room."""
-        if self.cells < cells <= self.capacity.max_cells and time.monotonic() >= self._next_try:
+        is_paused = cells * _GROWTH >= self._refused_cells and time.monotonic() < self._next_try
+        if self.cells < cells <= self.capacity.max_cells and not is_paused:
             try:
                 if self._grow(cells, _GROWTH, needed=False) < cells:
-                    self._next_try = time.monotonic() + _PAUSE_AFTER_REFUSAL
+                    self._pause(cells, _PAUSE_AFTER_REFUSAL)
             except _ALLOCATION_ERRORS as error:
-                self._next_try = time.monotonic() + _PAUSE_AFTER_FAILURE
+                self._pause(cells, _PAUSE_AFTER_FAILURE)
                 _log.warning("the cache could not grow to hold %d tokens: %s", cells, error)
         return cells <= self.cells
+
+    def _pause(self, cells: int, seconds: float) -> None:
+        self._next_try, self._refused_cells = time.monotonic() + seconds, cells
 
     @borrows
     def _grow(self, native: NativeContext, cells: int, growth: float, needed: bool) -> int:

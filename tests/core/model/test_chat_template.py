@@ -52,6 +52,7 @@ def test_a_saved_state_stays_valid(tiny_of):
         ("{{ messages | unheard_of }}", ValueError, "unheard_of"),
         ("{{ messages }}\ud800", ValueError, "surrogates"),
         (json.dumps({"chat_template": TEMPLATE}), ValueError, "is JSON"),
+        (json.dumps([{"name": "default", "template": TEMPLATE}]), ValueError, "is JSON"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isalpha() else "",
 )
@@ -60,3 +61,9 @@ def test_a_bad_template_is_refused_before_the_model_is_looked_for(template, kind
         Model("absent.gguf", chat_template=template)
     with pytest.raises(kind, match=message):
         Model.from_hub("no repository", chat_template=template)
+
+
+def test_a_byte_order_mark_stays_out_of_the_prompt(tiny_paths):
+    models = (Model(tiny_paths["plain"], chat_template=mark + TEMPLATE) for mark in ("", "\ufeff"))
+    plain, marked = (each.chat_prompt([{"role": "user", "content": "Hi"}]) for each in models)
+    assert plain == marked
