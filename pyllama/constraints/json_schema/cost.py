@@ -8,11 +8,17 @@ copies the keywords beside an `anyOf` into each branch, so in
 X is compiled twice. If X has the same shape, and so on for 25 levels, a schema of under 2,000
 characters makes 2**25 copies. This module estimates the size of each part after all such copying.
 The weights come from measurements, and a unit of size is about 10 microseconds.
+
+A `multipleOf` is small to write, but llguidance may visit a state for each remainder. Where several
+apply to one number, it does that for their least common multiple. Past 32 bits it also
+miscounts, and then allows numbers that are no multiples.
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import NamedTuple
 
 from pyllama.constraints.json_schema.parts import (
@@ -39,6 +45,13 @@ _WIDE_CLASS = re.compile(r"\\[pP]|\\[WSD](?=[^\[\]]{0,99}\])|-(?:\\[xuU]|[^\0-\x
 _OWN_KEYWORDS = set(ENFORCED) - {*COMBINE_SCHEMAS, "$ref"}
 
 
+class _Step(NamedTuple):
+    """A `multipleOf` as a whole number and its decimal places: 0.25 is (25, 2), and none (0, 0)."""
+
+    remainders: int = 0  # it stops growing once it is past the limit
+    places: int = 0
+
+
 class _Cost(NamedTuple):
     """What a part amounts to once llguidance has made all its copies."""
 
@@ -50,14 +63,19 @@ class _Cost(NamedTuple):
     rest_size: int = 0
     pattern_properties: int = 0
     joint_patterns: int = 0  # the most patterns that may apply to one string
+    step: _Step = (
+        _Step()
+    )  # the least common multiple of every `multipleOf` in the part, at any depth
 
 
 def check_cost(parts: dict[str, Schema]) -> int:
     """The schema's size. It is a `GrammarError` if any part, or the whole, is past a limit."""
     costs: dict[str, _Cost] = {}
     targets = {"#", *(part["$ref"] for part in parts.values() if "$ref" in part)}
+    # In a cycle, a target is used before its cost is known, and it may hold any of the steps.
+    unknown = _Cost(step=_joint_step(*map(_own_step, parts.values())))
     for path in _inner_first(parts):
-        costs[path] = _checked(path, _cost(path, parts, costs))
+        costs[path] = _checked(path, _cost(path, parts, costs, unknown))
     # A bare `$ref` costs nothing where it stands, so each target is counted once here.
     size = sum(costs[path].size for path in targets if not _is_link(parts, path))
     return _checked("#", _Cost(size)).size
@@ -72,6 +90,8 @@ def _checked(path: str, cost: _Cost) -> _Cost:
         raise refusal(path, f"{problem}; merge them into one")
     if cost.size > MAX_SIZE:
         problem = f"multiplied out, it is past the size limit of {MAX_SIZE:,}"
+        if cost.step.remainders > MAX_SIZE:
+            raise refusal(path, f"{problem}; use a smaller multipleOf")
         remedy = "use fewer values and patterns, anyOf for oneOf, and no keywords beside "
         raise refusal(path, f"{problem}; {remedy}anyOf or $ref")
     return cost
@@ -97,7 +117,7 @@ def _is_link(parts: dict[str, Schema], path: str) -> bool:
     return path not in parts or parts[path].keys() & ENFORCED == {"$ref"}
 
 
-def _cost(path: str, parts: dict[str, Schema], costs: dict[str, _Cost]) -> _Cost:
+def _cost(path: str, parts: dict[str, Schema], costs: dict[str, _Cost], unknown: _Cost) -> _Cost:
     part = parts[path]
     inner: dict[str, list[_Cost]] = {}
     is_combined = len(part.keys() & ENFORCED) > 1
@@ -106,7 +126,7 @@ def _cost(path: str, parts: dict[str, Schema], costs: dict[str, _Cost]) -> _Cost
         cost = costs.get(child, _Cost())
         copied = keyword in ("allOf", "oneOf") or (keyword == "anyOf" and is_combined)
         if _is_link(parts, child) and not copied:
-            cost = _Cost(joint_patterns=cost.joint_patterns)
+            cost = _Cost(joint_patterns=cost.joint_patterns, step=cost.step)
         inner.setdefault(keyword, []).append(cost)
 
     factors = inner.pop("allOf", [])
@@ -114,7 +134,7 @@ def _cost(path: str, parts: dict[str, Schema], costs: dict[str, _Cost]) -> _Cost
         if keyword in inner:
             factors.append(_either(inner.pop(keyword), exclusive=keyword == "oneOf"))
     if "$ref" in part:
-        factors.append(costs.get(part["$ref"], _Cost()))
+        factors.append(costs.get(part["$ref"], unknown if part["$ref"] in parts else _Cost()))
     if not factors or not _OWN_KEYWORDS.isdisjoint(part):
         factors.append(_own_cost(part, inner))
     cost = factors.pop()
@@ -144,6 +164,9 @@ def _own_cost(part: Schema, inner: dict[str, list[_Cost]]) -> _Cost:
     if values := [part[keyword] for keyword in ("enum", "const") if keyword in part]:
         text = json.dumps(values)
         size = max(size, text.count(", "), len(text) // _CHARACTERS_PER_UNIT)
+    step = _joint_step(_own_step(part), *(cost.step for cost in held))
+    # A key may have to fit both its own schema and that of a pattern.
+    size += (step if patterns else _own_step(part)).remainders
     return _Cost(
         size,
         alternatives,
@@ -151,7 +174,27 @@ def _own_cost(part: Schema, inner: dict[str, list[_Cost]]) -> _Cost:
         largest("additionalProperties", "patternProperties", "items"),
         len(patterns),
         max([own_patterns, *(cost.joint_patterns for cost in held)]),
+        step,
     )
+
+
+def _own_step(part: Schema) -> _Step:
+    if "multipleOf" not in part:
+        return _Step()
+    step, places = Fraction(repr(part["multipleOf"])), 0
+    while step.denominator > 1:
+        step, places = step * 10, places + 1
+    return _Step(min(step.numerator, MAX_SIZE + 1), places)
+
+
+def _joint_step(*steps: _Step) -> _Step:
+    """The least common multiple, with the most decimal places that any of the steps has."""
+    given = {step for step in steps if step.remainders}
+    places, remainders = max((step.places for step in given), default=0), min(len(given), 1)
+    for step in given:
+        scaled = step.remainders * 10 ** (places - step.places)
+        remainders = min(math.lcm(remainders, scaled), MAX_SIZE + 1)
+    return _Step(remainders, places)
 
 
 def regex_size(regex: str) -> int:
@@ -170,7 +213,8 @@ def _either(options: list[_Cost], exclusive: bool) -> _Cost:
         others = alternatives - max(option.alternatives for option in options)
         size += size * others // _COMPARISONS_PER_UNIT
     largest = _Cost(*map(max, zip(*options, strict=True)))
-    return largest._replace(size=size, alternatives=alternatives)
+    step = _joint_step(*(option.step for option in options))
+    return largest._replace(size=size, alternatives=alternatives, step=step)
 
 
 def _both(one: _Cost, other: _Cost) -> _Cost:
@@ -179,11 +223,14 @@ def _both(one: _Cost, other: _Cost) -> _Cost:
     def copies(of: _Cost, into: _Cost) -> int:
         return into.alternatives * (of.size + of.rest_size * into.members)
 
+    size = copies(one, other) + copies(other, one) - one.alternatives * other.alternatives
+    step = _joint_step(one.step, other.step)
     return _Cost(
-        copies(one, other) + copies(other, one) - one.alternatives * other.alternatives,
+        size + (step.remainders if one.step.remainders and other.step.remainders else 0),
         one.alternatives * other.alternatives,
         one.members + other.members,
         one.rest_size + other.rest_size,
         one.pattern_properties + other.pattern_properties,
         one.joint_patterns + other.joint_patterns,
+        step,
     )
