@@ -2,6 +2,9 @@
 
 Only such a call can be given out while it is still being written. The answer holds for every call
 syntax at once, so it is no wherever one of them enforces less than the schema says.
+
+There is one exception. A grammar does not count how deeply a value nests, so an open object or a
+recursive schema allows hundreds of levels, which Python's stack cannot read or check.
 """
 
 import json
@@ -28,6 +31,8 @@ def is_guaranteed(schema: ChatSchema) -> bool:
     root = json.loads(schema.closed)
     if schema.gaps or not root.keys() & ENFORCED <= _PLAIN_OBJECT:
         return False
+    if not unordered_json(schema.closed).limits_digits:
+        return False
     if not all(map(_is_exact, reachable(root).values())):
         return False
     arguments = arguments_of(schema.closed)
@@ -46,9 +51,15 @@ def _is_exact(part: Schema) -> bool:
         and part.get("contentMediaType") != "application/json"
         and part.get("format") != "regex"
         and part.get("maxItems", 0) <= MAX_COUNT
-        # A long decimal is rounded when it is read, and may then no longer be a multiple.
-        and ("multipleOf" not in part or part.get("type") == "integer")
+        # A long decimal is rounded when it is read, and may then no longer be a multiple. And
+        # nothing but its bounds limits the digits of a multiple.
+        and ("multipleOf" not in part or _is_bounded_integer(part))
     )
+
+
+def _is_bounded_integer(part: Schema) -> bool:
+    sides = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+    return part.get("type") == "integer" and all(part.keys() & side for side in sides)
 
 
 def _is_exact_alone(argument: Argument) -> bool:

@@ -1,12 +1,12 @@
 """A grammar for a JSON schema in which an object's keys need not come in the schema's order.
 
 llguidance's own JSON grammar fixes the order. So objects, and the lists and unions that hold them,
-are written here as Lark rules, and only the values inside them are left to llguidance. For
+are written here as Lark rules, and most values inside them are left to llguidance. For
 {"days": integer, "start": integer} that is, in short:
 
     value_0: "{" (days | start, in any order) "}"
     days: "\\"days\\"" ":" value_1
-    value_1: %json {"type": "integer"}
+    value_1: /-?(0|[1-9][0-9]{0,99})/
 """
 
 import contextlib
@@ -21,7 +21,6 @@ from pyllama.constraints.json_schema.closing import listed_keys
 from pyllama.constraints.json_schema.loosening import loosened
 from pyllama.constraints.json_schema.parts import (
     ENFORCED,
-    NUMERIC,
     Gap,
     Schema,
     as_dict,
@@ -30,7 +29,12 @@ from pyllama.constraints.json_schema.parts import (
     reachable,
     refusal,
 )
-from pyllama.constraints.json_schema.prepare import finish, without_known_gaps
+from pyllama.constraints.json_schema.prepare import (
+    MAX_DIGITS,
+    MAX_INTEGER,
+    finish,
+    without_known_gaps,
+)
 from pyllama.constraints.json_schema.references import check_references, endless_parts
 from pyllama.constraints.json_schema.values import CHARACTERS_PER_STEP, Resolver
 from pyllama.constraints.lark import JSON_SPACE, json_term, literal
@@ -47,13 +51,17 @@ _KEYWORDS = {
 # A part with one of these is left to llguidance as a whole, and so keeps its order of keys.
 _LEFT_TO_LLGUIDANCE = {"patternProperties", "maxProperties", "prefixItems", "enum", "const"}
 _COMBINING = {"$ref", "allOf", "anyOf"}
-_WRITTEN_HERE = ("object", "array", "number")
+_WRITTEN_HERE = ("object", "array", "number", "integer")
 # llguidance's own numbers have any exponent, but 1e999 is read as infinity, which JSON cannot hold.
 _FINITE_NUMBER = (
     r"/-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE](-[0-9]+|\+?[01]?[0-9]{1,2}))?"
     r"|-?[1-9](\.[0-9]+)?[eE]\+?(2[0-9][0-9]|30[0-7])/"
 )
-_ANY_KEY = r"/\x22([^\x22\\\x00-\x1f\x7f]|\\[\x22\\bfnrt]|\\u00[01][0-9a-fA-F])*\x22/"
+# Its integers have any length, but Python refuses to read one of thousands of digits.
+_READABLE_INTEGER = "/-?(0|[1-9][0-9]{0,99})/"
+_PAST_ANY_BOUND = f"[1-9][0-9]{{{MAX_DIGITS},99}}"
+# Each key has only the spelling that `quoted` gives it, so a listed key cannot pass for another.
+_ANY_KEY = r"/\x22([^\x22\\\x00-\x1f\x7f]|\\[\x22\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f]))*\x22/"
 _MAX_RULES = 3000  # a grammar holds 65,000 symbols, and unions beside unions multiply
 MAX_COUNT = 100_000  # a larger maxItems is left to the check at the end
 
@@ -63,6 +71,11 @@ class JsonGrammar(NamedTuple):
     """The Lark term for the schema's values. A finished value must still go to `check_fits`."""
     gaps: tuple[Gap, ...]
     """The rules that the term does not enforce."""
+
+    @property
+    def limits_digits(self) -> bool:
+        """False if the whole schema is left to llguidance, whose numbers have any size."""
+        return self.term.startswith("%lark")
 
 
 @cached
@@ -165,8 +178,8 @@ class _Grammar:
                 own["object"] = self._object(name, parts)
             if "array" in types:
                 own["array"] = self._array(parts)
-            if "number" in types and keywords.isdisjoint(NUMERIC):
-                own["number"] = own["integer"] = _FINITE_NUMBER
+            if "integer" in types and "multipleOf" not in keywords:
+                own["number"] = own["integer"] = self._number(parts, "number" in types)
         written = {kind: term for kind, term in own.items() if term}
         if not written:
             return self._left_to_llguidance(parts)
@@ -216,6 +229,23 @@ class _Grammar:
         at_most = "" if most is None or most > MAX_COUNT else most - 1
         further = f'("," {item}){{{max(least - 1, 0)},{at_most}}}' if most != 1 else ""
         return f'"[" {item} {further} "]"' + ' | "[" "]"' * (not least)
+
+    def _number(self, parts: list[Schema], has_fraction: bool) -> str | None:
+        """The term for numbers of up to 100 digits, or None if bounds limit them on both sides."""
+        low = max((part["minimum"] for part in parts if "minimum" in part), default=None)
+        high = min((part["maximum"] for part in parts if "maximum" in part), default=None)
+        if low is None and high is None:
+            return _FINITE_NUMBER if has_fraction else _READABLE_INTEGER
+        if low is not None and high is not None:
+            return None
+        # llguidance takes the numbers that are as short as a bound, and a pattern the longer ones.
+        short = {
+            "type": "number" if has_fraction else "integer",
+            "minimum": -MAX_INTEGER if low is None else low,
+            "maximum": MAX_INTEGER if high is None else high,
+        }
+        sign, fraction = "-" * (low is None), r"(\.[0-9]+)?" * has_fraction
+        return f"{self._left_to_llguidance([short])} | /{sign}{_PAST_ANY_BOUND}{fraction}/"
 
     def _left_to_llguidance(self, parts: list[Schema]) -> str:
         schema = self_contained(self._root, parts[0] if len(parts) == 1 else {"allOf": parts})

@@ -79,6 +79,29 @@ def test_no_number_is_read_as_infinity(tiny_of, schema):
     assert found == [True, True, False]
 
 
+@pytest.mark.parametrize(
+    ("schema", "allowed", "barred"),
+    [
+        (INTEGER, ["0", "-7", "9" * 100], ["9" * 101, "1.5", "01"]),
+        (INTEGER | {"minimum": 3}, ["3", "9" * 15, str(10**15), str(2**64)], ["9" * 101, "2"]),
+        (INTEGER | {"maximum": -3}, ["-3", "-" + "9" * 100], ["-" + "9" * 101, "9" * 20]),
+        (NUMBER | {"exclusiveMinimum": 0}, ["0.5", "12", "9" * 20 + ".5"], ["9" * 400 + ".5", "0"]),
+        (NUMBER | {"maximum": 9.99}, ["9.9", "-1234.5", "0"], ["-" + "9" * 400 + ".5", "10"]),
+        ({"type": "array", "items": INTEGER}, ["[1, 22]"], [f"[{'9' * 101}]"]),
+        (
+            holding({"\n": INTEGER, "\x1f": INTEGER}, additionalProperties=True),
+            [r'{"\n": 1}', r'{"\u001e": "x"}'],
+            [r'{"\u000a": "x"}', r'{"\u001F": "x"}'],
+        ),
+    ],
+)
+def test_a_guaranteed_value_can_be_read(tiny_of, schema, allowed, barred):
+    assert is_guaranteed(holding({"x": schema}))
+    with tiny_of() as model:
+        sampler = lark_sampler(model, f"start: {unordered_json(json.dumps(schema)).term}")
+        assert [text for text in allowed + barred if matches(sampler, text)] == allowed
+
+
 def test_what_pydantic_usually_writes_is_guaranteed():
     pydantic = require_module("pydantic")
 
@@ -105,6 +128,7 @@ def test_what_pydantic_usually_writes_is_guaranteed():
         holding({"x": TEXT | {"format": "regex"}}),
         holding({"x": TEXT | {"contentMediaType": "application/json"}}),
         holding({"x": NUMBER | {"multipleOf": 0.1}}),
+        holding({"x": INTEGER | {"multipleOf": 3, "minimum": 0}}),
         holding({"x": INTEGER | {"minimum": 2, "maximum": 1}}),
         holding({"x": TEXT | {"minLength": 2, "maxLength": 1}}),
         holding({"x": {"oneOf": [INTEGER, NUMBER]}}),
