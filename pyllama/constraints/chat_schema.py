@@ -11,6 +11,7 @@ import logging
 from typing import NamedTuple
 
 from pyllama.constraints.json_schema.closing import close_objects, close_parameters
+from pyllama.constraints.json_schema.conflicts import drop_conflicting_formats
 from pyllama.constraints.json_schema.intent import check_is_a_schema, with_fields_as_properties
 from pyllama.constraints.json_schema.parts import Gap, Schema, reachable, refusal
 from pyllama.constraints.json_schema.reading import loaded, read
@@ -58,6 +59,8 @@ def chat_schema(schema_json: str, *, is_tool: bool, strict: bool) -> ChatSchema:
         check_is_a_schema(given)
     elif faults:
         _log.info("part of a schema is ignored, since %s", faults[0].refusal())
+    with contextlib.suppress(GrammarError):  # past its limit, the remaining formats stay
+        drop_conflicting_formats(root)
 
     as_given = json.dumps(root, ensure_ascii=False)
     parts = reachable(root, with_conditions=True).values()
