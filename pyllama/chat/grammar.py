@@ -47,6 +47,7 @@ from pyllama.constraints.cache import cached
 from pyllama.constraints.chat_schema import ChatSchema
 from pyllama.constraints.json_schema.arguments import Argument, arguments_of, branches_of, of_types
 from pyllama.constraints.json_schema.bare_strings import bare_string, not_starting_with
+from pyllama.constraints.json_schema.loosening import shared_time_limit
 from pyllama.constraints.json_schema.parts import ENFORCED, as_dict, resolve
 from pyllama.constraints.json_schema.validation import check_fits
 from pyllama.constraints.lark import OTHERWISE_END, Lark, literal
@@ -184,6 +185,7 @@ class ReplyGrammar:
         rest = self._terms(opener[len(text) if lazy else 0 :])
         return self._lark(f"{lazy} {rest} {reasoned} | {direct}")
 
+    @shared_time_limit()
     def _define_calls(
         self, calls: CallSyntax, schemas: Mapping[str, ToolParameters], parallel: bool
     ) -> None:

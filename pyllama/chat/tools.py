@@ -8,6 +8,7 @@ from pyllama.chat.guarantee import is_guaranteed
 from pyllama.chat.render.messages import Tool
 from pyllama.constraints.cache import cached
 from pyllama.constraints.chat_schema import chat_schema
+from pyllama.constraints.json_schema.loosening import shared_time_limit
 from pyllama.errors import GrammarError
 
 
@@ -33,6 +34,7 @@ class CallableTools(NamedTuple):
     """Whether the choice asks for one call of one tool, and so rules out parallel calls."""
 
 
+@shared_time_limit()
 def parameters_of(tools: list[Tool]) -> dict[str, ToolParameters]:
     """Each tool's parameters, by its name. A `GrammarError` names the tool that it is about."""
     parameters = {}

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import ParamSpec, TypeVar, cast
 
 MAX_CHARACTERS = 16_000_000  # of arguments and results, for all functions together
@@ -32,6 +33,12 @@ class _Cache:
 
 
 _cache = _Cache()
+_provisional_results = ContextVar("provisional_results", default=0)
+
+
+def mark_provisional() -> None:
+    """Keep out of the cache the results of all the cached calls that this thread is inside."""
+    _provisional_results.set(_provisional_results.get() + 1)
 
 
 def cached(function: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -44,8 +51,10 @@ def cached(function: Callable[_P, _T]) -> Callable[_P, _T]:
             return cast(_T, _cache.results[key])
         except KeyError:
             pass
+        before = _provisional_results.get()
         result = function(*args, **kwargs)
-        _cache.add(key, result)
+        if _provisional_results.get() == before:
+            _cache.add(key, result)
         return result
 
     return wrapper

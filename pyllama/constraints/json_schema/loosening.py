@@ -14,11 +14,14 @@ added in batches. A batch that fails is halved, and one keyword that fails alone
     ... and id's const                          fails, so the grammar takes any integer there
 """
 
+import contextlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import TypeVar
 
+from pyllama.constraints.cache import mark_provisional
 from pyllama.constraints.json_schema.parts import (
     COMBINE_SCHEMAS,
     ENFORCED,
@@ -32,6 +35,7 @@ from pyllama.constraints.json_schema.parts import (
 from pyllama.errors import GrammarError
 
 MAX_SECONDS = 3  # of CPU time. The keywords that are still untried by then are left out.
+_LEAST_SHARE = 0.01  # of that time, so that a small schema is still searched after a slow one
 
 # These are tried first, so that of two keywords in conflict, the one that says less is left out.
 _STRUCTURE = ("type", "$ref", *HOLD_SCHEMAS, *COMBINE_SCHEMAS, *MAP_TO_SCHEMAS)
@@ -41,13 +45,27 @@ _REST_OF = {"additionalProperties": ("properties", "patternProperties"), "items"
 _T = TypeVar("_T")
 _Place = tuple[str, str]  # the path of a part, and one of its keywords
 
+# The seconds that each search has taken, inside `shared_time_limit`.
+_searches: ContextVar[list[float]] = ContextVar("searches")
+
+
+@contextlib.contextmanager
+def shared_time_limit() -> Iterator[None]:
+    """Give all the searches in this block one time limit. An inner block joins the outer one."""
+    token = _searches.set(_searches.get([]))
+    try:
+        yield
+    finally:
+        _searches.reset(token)
+
 
 def loosened(root: Schema, compile_schema: Callable[[Schema], _T]) -> tuple[_T, list[Gap]]:
     """What `compile_schema` makes of as much of the schema as it takes, and what was left out.
 
     `compile_schema` is given a copy that it may change, and refuses it with a `GrammarError`.
     """
-    deadline = time.thread_time() + MAX_SECONDS
+    start, earlier = time.thread_time(), _searches.get([])
+    deadline = start + max(MAX_SECONDS - sum(earlier), MAX_SECONDS * _LEAST_SHARE)
     places = [
         (path, keyword)
         for path, part in reachable(root).items()
@@ -61,6 +79,8 @@ def loosened(root: Schema, compile_schema: Callable[[Schema], _T]) -> tuple[_T, 
     while batches:
         batch = batches.pop()
         if problem and time.thread_time() > deadline:
+            if earlier:  # a later request, which finds those cached, will get further with this one
+                mark_provisional()
             gaps += (Gap(*place, problem) for place in batch)
             continue
         try:
@@ -72,6 +92,8 @@ def loosened(root: Schema, compile_schema: Callable[[Schema], _T]) -> tuple[_T, 
                 batches += (batch[len(batch) // 2 :], batch[: len(batch) // 2])
             else:
                 gaps += (Gap(*place, problem) for place in batch)
+    if problem:
+        earlier.append(time.thread_time() - start)
     return results[0] if results else compile_schema({}), gaps
 
 
