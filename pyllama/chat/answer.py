@@ -13,23 +13,22 @@ from pyllama.constraints.json_schema.reading import loaded
 from pyllama.constraints.json_schema.validation import check_fits
 from pyllama.errors import GrammarError
 
-# Pydantic writes these for its own types, and is the judge of them: it makes a set of [1, 1].
-_LEFT_TO_PYDANTIC = {"uniqueItems", "propertyNames", "minProperties", "oneOf"}
-
 
 @dataclass(frozen=True)
 class AnswerFormat:
     schema: ChatSchema
     """A grammar cannot enforce every rule, so `parse` checks them all."""
     pydantic_class: Any = None
+    beyond_pydantic: ChatSchema | None = None
+    """The class's schema without the rules of which Pydantic is the judge."""
 
     def parse(self, text: str) -> object:
         """A Pydantic instance or the JSON value. A `ValueError` if the text does not fit."""
         if self.pydantic_class is not None:
             instance = self.pydantic_class.model_validate_json(text)
             # A class can add rules through `json_schema_extra`, which Pydantic does not check.
-            if any(gap.keyword not in _LEFT_TO_PYDANTIC for gap in self.schema.gaps):
-                check_fits(self.schema.checked, json.loads(text))
+            if self.beyond_pydantic and self.beyond_pydantic.gaps:
+                check_fits(self.beyond_pydantic.checked, json.loads(text))
             return instance
         try:
             value = json.loads(text, parse_constant=_refuse_constant)
@@ -44,7 +43,11 @@ def answer_format(response_format: object) -> AnswerFormat | None:
     if response_format is None:
         return None
     if is_pydantic_class(response_format):
-        return AnswerFormat(_schema(_as_text(schema_of(response_format)), False), response_format)
+        schema = _schema(_as_text(schema_of(response_format)), False)
+        if not schema.gaps:
+            return AnswerFormat(schema, response_format)
+        rest = _schema(_as_text(schema_of(response_format, for_check=True)), False)
+        return AnswerFormat(schema, response_format, rest)
     if not isinstance(response_format, Mapping):
         raise TypeError(
             'response_format must be a JSON schema as a dict, {"type": "json_object"} or a '

@@ -34,6 +34,9 @@ from pyllama.constraints.json_schema.values import Resolver, is_combined, own_ty
 
 MAX_JSON_DEPTH = 3  # inside `Json[...]`, whose text is held to a pattern, which cannot recurse
 
+# Pydantic writes these for its own types, and is the judge of them: it makes a set of [1, 1].
+_JUDGED_BY_PYDANTIC = ("uniqueItems", "propertyNames", "minProperties", "oneOf")
+_OWN_RULES = "x-pydantic"  # a copy of them, to tell them from those of `json_schema_extra`
 _LARGEST_DECIMAL = 10**15 - 1  # without a bound, 1e999 would be allowed, and read as infinity
 _MAX_DECIMAL_PLACES = 6  # llguidance misreads a much smaller multipleOf
 _DECIMAL_START = r"^(?!^[-+.]*$)[+-]?0*"
@@ -178,12 +181,20 @@ def is_pydantic_class(value: object) -> bool:
     )
 
 
-def schema_of(model: Any) -> Schema:
-    """The JSON schema of a Pydantic class, with the rules that Pydantic checks but leaves out."""
+def schema_of(model: Any, *, for_check: bool = False) -> Schema:
+    """The JSON schema of a Pydantic class, with the rules that Pydantic checks but leaves out.
+
+    With `for_check`, it lacks the rules of sets, dicts and unions of which Pydantic is the judge.
+    """
     base = sys.modules["pydantic.json_schema"].GenerateJsonSchema
     generator = type("Generator", (_StricterSchemas, base), {})
     root = dict(model.model_json_schema(schema_generator=generator))
     for part in reachable(root).values():
+        for keyword, value in part.pop(_OWN_RULES, {}).items():
+            if for_check and part.get(keyword) == value:
+                branches = part.pop(keyword)
+                if keyword == "oneOf":
+                    add_rule(part, {"anyOf": branches})
         if part.get("format") in formats.NO_PATTERN:
             del part["format"]  # it needs no warning, since Pydantic checks the answer
         if part.get("contentMediaType") == "application/json" and "pattern" not in part:
@@ -231,6 +242,10 @@ def _string(pattern: str) -> Schema:
     return {"type": "string", "pattern": anchored(pattern)}
 
 
+def _with_own_rules_marked(schema: Schema) -> Schema:
+    return schema | {_OWN_RULES: {key: schema[key] for key in _JUDGED_BY_PYDANTIC if key in schema}}
+
+
 class _StricterSchemas:
     """A mixin for Pydantic's `GenerateJsonSchema`, which has one method for each type.
 
@@ -266,6 +281,15 @@ class _StricterSchemas:
     def multi_host_url_schema(self, core: Schema) -> Schema:
         return self.url_schema(core)
 
+    def set_schema(self, core: Schema) -> Schema:
+        return _with_own_rules_marked(self._inherited("set_schema", core))
+
+    def frozenset_schema(self, core: Schema) -> Schema:
+        return _with_own_rules_marked(self._inherited("frozenset_schema", core))
+
+    def tagged_union_schema(self, core: Schema) -> Schema:
+        return _with_own_rules_marked(self._inherited("tagged_union_schema", core))
+
     def dict_schema(self, core: Schema) -> Schema:
         """Adds what the keys must be, which Pydantic leaves out for `dict[int, X]` and the like."""
         schema = self._inherited("dict_schema", core)
@@ -277,4 +301,4 @@ class _StricterSchemas:
                 schema["propertyNames"] = keys
             elif pattern := _KEY_PATTERNS.get(str(keys.get("type"))):
                 schema["propertyNames"] = _string(pattern)
-        return schema
+        return _with_own_rules_marked(schema)
