@@ -190,8 +190,7 @@ class _Reader:
         elif keyword == "type" and (value := self._known_types(value, path)) is None:
             return
         # Without its fault, what `not` or `if` holds would match values that it was not meant to.
-        is_misread = any(fault.keyword != "format" for fault in self.faults[faults_before:])
-        if not (keyword in ("not", "if") and is_misread):
+        if not (keyword in ("not", "if") and len(self.faults) > faults_before):
             part[keyword] = value
 
     def _known_types(self, given: object, path: str) -> object:
