@@ -1,6 +1,8 @@
 """A chat takes any schema: the grammar enforces what it can, and the rest is checked at the end."""
 
+import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,9 +11,11 @@ from pyllama.chat.answer import answer_format
 from pyllama.chat.tools import parameters_of
 from pyllama.constraints import cache
 from pyllama.constraints.json_schema import loosening
+from pyllama.constraints.lark import json_value
 from pyllama.constraints.unordered_json import unordered_json
 from tests.chat.templates import template_source, write_model
 from tests.chat.test_argument_order import INTEGER, TEXT, Tool, holding
+from tests.components import require_module
 
 SYNTAXES = ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it", "LFM2.5-8B-A1B"]
 A, B = holding({"a": INTEGER}, required=["a"]), holding({"b": INTEGER}, required=["b"])
@@ -217,3 +221,92 @@ def test_a_tool_is_prepared_once_and_the_cache_is_bounded(monkeypatch):
     for number in range(20):
         parameters_of([function(holding({f"k{number}": INTEGER}))])
     assert parameters_of([function(A)])["f"] is not first
+
+
+def multiple_of(step):
+    return {"type": "number", "multipleOf": step}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        multiple_of(2**30) | {"minimum": 2**30, "maximum": 2**40},
+        multiple_of(99400891) | {"minimum": 1},
+        multiple_of(9.9400891),
+        multiple_of(10**9),
+        {"allOf": [multiple_of(9973), multiple_of(9967)]},
+        {"allOf": [multiple_of(9973), multiple_of(1e-6)]},
+        {"allOf": [holding({"a": multiple_of(9973)}), holding({"a": multiple_of(9967)})]},
+        holding({"a": multiple_of(9973)}, patternProperties={"^a": multiple_of(9967)}),
+        holding({"a": multiple_of(9973), "b": {"$ref": "#"} | holding({"a": multiple_of(9967)})}),
+    ],
+)
+def test_a_large_multiple_never_reaches_llguidance(schema):
+    with pytest.raises(GrammarError, match="smaller multipleOf"):
+        json_value(json.dumps(schema))
+    assert [gap.keyword for gap in unordered_json(json.dumps(schema)).gaps] == ["multipleOf"]
+
+
+def test_a_large_multiple_is_left_to_the_check(model):
+    tool = Tool(model, holding({"x": multiple_of(2**30), "a": multiple_of(1024)}))
+    assert tool.takes({"x": 2**31, "a": 2048}) == (True, True)
+    assert [tool.takes({"x": 5}), tool.takes({"a": 5})] == [(True, False), (False, False)]
+
+
+CLOCK = {"pattern": r"^\d\d:\d\d$"}
+
+
+@pytest.mark.parametrize(
+    ("rules", "valid", "invalid"),
+    [
+        (CLOCK | {"format": "time"}, "10:00", "10:00:00Z"),
+        ({"allOf": [CLOCK, {"format": "time"}]}, "10:00", "10:00:00Z"),
+        ({"format": "uri", "pattern": " "}, "a b", "http://a.b"),
+        ({"format": "date", "pattern": r"^(?!.*00)\d{8}$"}, "20240101", "2024-01-01"),
+        ({"format": "date", "pattern": "^2024"}, "2024-01-01", "2024"),  # both can hold
+    ],
+)
+def test_a_format_gives_way_to_a_pattern_that_rules_it_out(model, rules, valid, invalid):
+    schema = holding({"x": TEXT | rules}, required=["x"])
+    tool = Tool(model, schema)
+    assert [tool.takes({"x": valid}), tool.takes({"x": invalid})] == [(True, True), (False, False)]
+    assert answer_format(schema).parse(json.dumps({"x": valid})) == {"x": valid}
+
+
+def test_a_shared_format_gives_way_only_beside_the_pattern(model):
+    time = {"$ref": "#/$defs/time"}
+    definitions = {"$defs": {"time": TEXT | {"format": "time"}}}
+    tool = Tool(model, holding({"x": time | CLOCK, "y": time}) | definitions)
+    assert [tool.takes({"x": "10:00"}), tool.takes({"y": "10:00"})] == [(True, True), (False,) * 2]
+
+
+def test_an_unknown_format_under_not_rules_nothing_out():
+    assert answer_format(TEXT | {"not": {"format": "foo"}}).parse('"a"') == "a"
+
+
+def test_tools_share_the_time_limit_and_one_that_was_cut_short_is_tried_again(monkeypatch):
+    monkeypatch.setattr(cache, "_cache", cache._Cache())
+    clock = SimpleNamespace(thread_time=itertools.count().__next__)  # a second for each trial
+    monkeypatch.setattr(loosening, "time", clock)
+    monkeypatch.setattr(loosening, "MAX_SECONDS", 8)
+    tools = [function(holding({name: {"const": 2**60}, "n": INTEGER}), name) for name in "ab"]
+    first, second, third = (parameters_of(tools) for _ in range(3))
+    assert first["a"] is second["a"]
+    assert first["b"] is not second["b"] is third["b"]
+    assert [gap.keyword for gap in unordered_json(third["b"].closed).gaps] == ["const"]
+
+
+def test_a_rule_that_a_class_adds_is_checked_though_pydantic_writes_it_too():
+    pydantic = require_module("pydantic")
+
+    class Answer(pydantic.BaseModel):
+        ranks: list[int] = pydantic.Field([], json_schema_extra={"uniqueItems": True})
+        tags: set[int] = pydantic.Field(set())
+        names: dict[int, int] = pydantic.Field({}, json_schema_extra={"minProperties": 2})
+
+    answer = answer_format(Answer)
+    assert answer.parse('{"ranks": [1, 2], "tags": [1, 1]}').tags == {1}
+    with pytest.raises(ValueError, match="uniqueItems"):
+        answer.parse('{"ranks": [1, 1]}')
+    with pytest.raises(ValueError, match="minProperties"):
+        answer.parse('{"names": {"1": 1}}')
