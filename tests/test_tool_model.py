@@ -94,7 +94,7 @@ def test_a_budget_cuts_the_reasoning_and_the_answer_follows(engine):
 
 @pytest.fixture(scope="module")
 def server():
-    with process("-m", converted("smollm3-3b-q4_k_m"), "--threads", 2) as server:
+    with process("-m", converted("smollm3-3b-q4_k_m")) as server:
         yield server
 
 

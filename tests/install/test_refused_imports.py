@@ -37,6 +37,7 @@ def test_a_build_for_a_better_cpu_is_refused_before_it_is_loaded(site):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/cpuinfo")
 def test_the_cpu_is_read_as_the_kernel_reads_it():
     from _pyllama_native import CPU_FEATURES, cpu
+
     from pyllama.raw import lib
 
     with open("/proc/cpuinfo") as file:
