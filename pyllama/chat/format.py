@@ -35,7 +35,7 @@ class PreparedChat:
     dropped_messages: int
     reasoning_budget: int | None
     reasoning_closer: list[int]
-    """The tokens that end the reasoning at that budget. Empty if there is nothing to end."""
+    """The tokens that end the reasoning for the model. Empty if it cannot reason."""
     _syntax: Syntax
     _start: Section
 
@@ -74,7 +74,7 @@ def prepare(
         prompt = writer.write(n_ctx, max_tokens)
         syntax, start = prompt.reply
         budget, closer = 0 if chat.skips_reasoning else chat.reasoning_budget, []
-        if budget is not None and syntax.reasoning:
+        if syntax.reasoning:
             closer = writer.markup_tokens(syntax.end_of_reasoning(may_call=bool(schemas)))
     if not schemas:
         syntax = replace(syntax, calls=None)

@@ -56,6 +56,9 @@ class ChatProcessor:
     def due_tokens(self) -> Sequence[int]:
         return self._reasoning.due_tokens(is_mid_character=bool(self._decoder.getstate()[0]))
 
+    def in_place_of_end(self) -> Sequence[int]:
+        return self._reasoning.in_place_of_end()
+
     def finish(self) -> tuple[str, list[Delta]]:
         if self.stops.stopped:
             return "", []

@@ -12,6 +12,7 @@ A session and an engine both drive it like this:
 """
 
 import contextlib
+from collections.abc import Sequence
 
 from pyllama._support.failures import for_reader
 from pyllama.core.context.abort import Abort
@@ -131,12 +132,13 @@ class Generation:
         for index, token in enumerate(drawn.tokens):
             if self.ended:
                 break
-            self._publish(token, None if logprobs is None else logprobs[index])
+            if token not in self._end_tokens or not self._replace_end():
+                self._publish(token, None if logprobs is None else logprobs[index])
         if not self.ended:
             self.error = drawn.error
         if self._speculation:
             self._speculation.observe(drawn.tokens)
-        self._write_due_tokens()
+        self._write(self._output.due_tokens())
         if stream.output_waiters:
             stream.producer.will_wake(stream.output_waiters)
 
@@ -183,9 +185,20 @@ class Generation:
         else:
             self._end_if_at_max_length()
 
-    def _write_due_tokens(self) -> None:
+    def _replace_end(self) -> bool:
+        """Take back an end that comes too early, unless `custom` chose it. True if it did."""
+        if self.prepared.request.sampling.custom or not (others := self._output.in_place_of_end()):
+            return False
+        self.sampler.reset()  # it has accepted the end, and can only go back to its start
+        for token in self.tokens[self.prompt_length :]:
+            self.sampler.accept(token)
+        length = len(self.tokens)
+        self._write(others)
+        return len(self.tokens) > length
+
+    def _write(self, tokens: Sequence[int]) -> None:
         """Add tokens that the model did not choose. The next step decodes them like a prompt."""
-        for token in self._output.due_tokens():
+        for token in tokens:
             if self.ended:
                 break
             try:

@@ -31,6 +31,9 @@ class OutputProcessor(Protocol):
     def due_tokens(self) -> Sequence[int]:
         """Tokens to write now in the model's place, as when its reasoning has to end."""
 
+    def in_place_of_end(self) -> Sequence[int]:
+        """Tokens to go on with, if the end-of-generation token that was sampled comes too early."""
+
     def finish(self) -> tuple[str, Sequence[Delta]]:
         """Like `push`, when no more tokens will come: it releases what was held back."""
 
@@ -67,6 +70,9 @@ class TextProcessor:
         return wanted
 
     def due_tokens(self) -> Sequence[int]:
+        return ()
+
+    def in_place_of_end(self) -> Sequence[int]:
         return ()
 
     def finish(self) -> tuple[str, Sequence[Delta]]:

@@ -7,6 +7,7 @@ import pyllama
 from pyllama import Engine, Sampling, Session
 from tests.chat.templates import every_template, markers, template_source, write_model
 from tests.chatting import REASONING_TEMPLATE, TOOLS, prepare, user
+from tests.scripted_model import write_scripted_model
 
 HI = [user("Hi")]
 
@@ -149,3 +150,18 @@ def test_a_constrained_answer_is_not_taken_for_the_reasoning_that_a_prompt_opens
         assert message(json_schema={"const": 1}) == {"role": "assistant", "content": "1"}
         assert message(grammar='root ::= "yes"') == {"role": "assistant", "content": "yes"}
         assert message(grammar='root ::= "Hm</think>yes"')["reasoning_content"] == "Hm"
+
+
+@pytest.mark.parametrize("kind", [Session, Engine])
+def test_a_reply_that_would_end_inside_its_reasoning_goes_on_to_an_answer(tmp_path, kind):
+    unclosed = ("<think>It is at six.", " I will say so.")
+    path = write_scripted_model(tmp_path / "model.gguf", without_tools=unclosed)
+    with pyllama.Model(path) as model, kind(model, n_threads=1) as source:
+        grammar = 'root ::= "<think>It is at six. I will say so." ("\\n</think>At six.")?'
+        result = source.chat(HI, sampling=Sampling(grammar=grammar)).result()
+        assert (result.text, result.finish_reason) == ("At six.", "eos")
+        assert result.message["reasoning_content"] == "It is at six. I will say so."
+        # Where the caller's grammar has no closer, the end stands.
+        grammar = grammar.partition(" (")[0]
+        result = source.chat(HI, sampling=Sampling(grammar=grammar)).result()
+        assert (result.text, result.finish_reason) == ("", "eos")
