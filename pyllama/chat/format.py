@@ -68,10 +68,10 @@ def prepare(
 
     with model.share() as model:
         writer = _writer(model, chat, tools, may_call=bool(schemas))
-        if own_constraint and _ends_inside_reasoning(writer.reply_format(), own_constraint):
-            chat = replace(chat, reasoning_effort="none")
-            writer = replace(writer, chat=chat)
         prompt = writer.write(n_ctx, max_tokens)
+        if own_constraint and _ends_inside_reasoning(prompt.reply, own_constraint):
+            chat = replace(chat, reasoning_effort="none")
+            prompt = replace(writer, chat=chat).write(n_ctx, max_tokens)
         syntax, start = prompt.reply
         budget, closer = 0 if chat.skips_reasoning else chat.reasoning_budget, []
         if syntax.reasoning:

@@ -7,9 +7,9 @@ schema that is marked `strict` is refused for what the grammar leaves out.
 
 import contextlib
 import json
-import logging
 from typing import NamedTuple
 
+from pyllama._support.logs import logger
 from pyllama.constraints.json_schema.closing import close_objects, close_parameters
 from pyllama.constraints.json_schema.conflicts import drop_conflicting_formats
 from pyllama.constraints.json_schema.intent import check_is_a_schema, with_fields_as_properties
@@ -33,7 +33,7 @@ _NOT_AN_OBJECT = (
     """a tool's parameters must be an object; write {"type": "object", "properties": {...}}"""
 )
 
-_log = logging.getLogger("pyllama.chat")
+_log = logger.getChild("chat")
 
 
 class ChatSchema(NamedTuple):
@@ -70,6 +70,7 @@ def chat_schema(schema_json: str, *, is_tool: bool, strict: bool) -> ChatSchema:
     closed = json.dumps(root, ensure_ascii=False)
     checked = as_given if is_changed_by_closing else closed
 
+    # These are spelled as the grammar's own calls are, which then find them in the cache.
     gaps = (
         unordered_json(closed) if is_tool else unordered_json(closed, required_in_order=True)
     ).gaps

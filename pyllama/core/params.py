@@ -19,6 +19,8 @@ MAX_THREADS = 512
 MAX_CONTEXT = 2**22
 AGENT_CONTEXT = 32768
 """The tokens that defaults plan for. An agent's first turn has 10,000, and later ones append."""
+FEWEST_DEFAULT_SEQUENCES = 8
+"""What an engine gives a model that needs memory for each sequence."""
 MAX_SEQUENCES = 256
 MAX_BATCH = 2**16
 CHECKPOINT_BYTES = 512 << 20

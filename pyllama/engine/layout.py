@@ -9,10 +9,9 @@ from typing import NamedTuple
 from pyllama._support.checks import integer
 from pyllama.core.context.settings import context_size
 from pyllama.core.model.model import Model
-from pyllama.core.params import AGENT_CONTEXT, MAX_SEQUENCES
+from pyllama.core.params import AGENT_CONTEXT, FEWEST_DEFAULT_SEQUENCES, MAX_SEQUENCES
 
 DEFAULT_SEQUENCES = 64
-FEWEST_DEFAULT_SEQUENCES = 8
 
 
 class Layout(NamedTuple):

@@ -133,10 +133,11 @@ class StopFilter:
 
     def interrupt(self) -> str:
         """Return what is held back, since something comes that no stop string can span."""
-        text = "" if self.stopped else self._release(final=True)
-        if not self.stopped:
-            self._searches = [_Search(self._stops, self._stops)]
-            self._is_spelled, self._spelling_stops = {}, set()
+        if self.stopped:
+            return ""
+        text = self._release(final=True)
+        self._searches = [_Search(self._stops, self._stops)]
+        self._is_spelled, self._spelling_stops = {}, set()
         return text
 
     def push_control(self, spelling: str, is_end: bool = False) -> str:

@@ -38,6 +38,7 @@ from pyllama.chat.parse.syntax import (
     KeyValueSyntax,
     atoms,
 )
+from pyllama.chat.render.messages import without_surrogates
 from pyllama.chat.tools import ToolParameters
 from pyllama.constraints.json_schema.arguments import Argument, arguments_of
 from pyllama.constraints.json_schema.validation import check_fits
@@ -365,9 +366,8 @@ def unescape(text: str) -> str:
         code = escape[1]
         return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, code)
 
-    # JSON writes a character past U+FFFF as two surrogates. A trip through UTF-16 joins them.
-    unescaped = _ESCAPE.sub(character, text)
-    return unescaped.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    # JSON writes a character past U+FFFF as two surrogates.
+    return without_surrogates(_ESCAPE.sub(character, text))
 
 
 def _typed(text: str, argument: Argument | None) -> object:

@@ -39,6 +39,11 @@ _REFUSED_FIELDS = {
 }
 
 
+def without_surrogates(text: str) -> str:
+    """Join each surrogate pair into its character, and make U+FFFD of half a pair."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def plain_copy(data: Any) -> Any:
     """A copy made of text, numbers, lists and dicts alone, which is safe to hand to a template."""
     room = MAX_TEXT
@@ -50,7 +55,7 @@ def plain_copy(data: Any) -> Any:
             raise ValueError(f"the chat is past the limit of {MAX_TEXT} characters; shorten it")
         if isinstance(value, str) and not value.isascii():
             # JavaScript's `slice` leaves half of an emoji at the end of a tool's output.
-            return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            return without_surrogates(value)
         if value is None or isinstance(value, str | int | float):
             return value
         if isinstance(value, Mapping):
@@ -228,7 +233,7 @@ def _link_results(messages: list[Message]) -> None:
                 messages[index] = {"role": "user", "content": text}
 
 
-def is_built_in(tool: Any) -> bool:
+def _is_built_in(tool: Any) -> bool:
     """Whether this is a provider's own tool, and neither a function nor a mistaken try at one."""
     return (
         isinstance(tool, dict)
@@ -250,7 +255,7 @@ def normalize_tools(tools: Any) -> list[Tool]:
         raise TypeError(f"tools must be a list, not a {type(tools).__name__}")
     normal: dict[str, Tool] = {}
     for index, tool in enumerate(plain_copy(list(tools))):
-        if is_built_in(tool):
+        if _is_built_in(tool):
             log_ignored("the built-in tool", tool["type"])
             continue
         function = {key: value for key, value in _function_of(tool).items() if value is not None}

@@ -63,9 +63,8 @@ class _Cost(NamedTuple):
     rest_size: int = 0
     pattern_properties: int = 0
     joint_patterns: int = 0  # the most patterns that may apply to one string
-    step: _Step = (
-        _Step()
-    )  # the least common multiple of every `multipleOf` in the part, at any depth
+    # The least common multiple of every `multipleOf` in the part, at any depth.
+    step: _Step = _Step()
 
 
 def check_cost(parts: dict[str, Schema]) -> int:

@@ -17,7 +17,12 @@ from typing import Any, NamedTuple
 from pyllama._support.block import holding
 from pyllama.core import params as parameters
 from pyllama.core.context.footprint import CACHE_PADDING, Footprint, allocating, cell_size
-from pyllama.core.context.settings import DEFAULT_CONTEXT, context_size, long_rope_threshold
+from pyllama.core.context.settings import (
+    DEFAULT_CONTEXT,
+    cache_parts,
+    context_size,
+    long_rope_threshold,
+)
 from pyllama.core.context.trained_length import trained_length
 from pyllama.core.model.native import NativeModel
 from pyllama.errors import ContextFullError
@@ -86,9 +91,7 @@ class Capacity:
 
     def footprint(self, cells: int) -> Footprint:
         if cells not in self._footprints:
-            # A cache that is not unified is divided evenly among the sequences.
-            parts = 1 if self._values["kv_unified"] else self._values["n_seq_max"]
-            n_ctx = context_size(cells, 0) * parts if cells else 0
+            n_ctx = context_size(cells, 0) * cache_parts(self._values) if cells else 0
             self._footprints[cells] = Footprint(self._model, self._values | {"n_ctx": n_ctx})
         return self._footprints[cells]
 

@@ -24,7 +24,7 @@ from pyllama.core.context.capacity import (
 from pyllama.core.context.context import Context
 from pyllama.core.context.footprint import allocating
 from pyllama.core.context.native import NativeContext
-from pyllama.core.context.settings import context_size
+from pyllama.core.context.settings import cache_parts, context_size
 from pyllama.core.context.trained_length import trained_length
 from pyllama.core.model.model import Model, native_model
 from pyllama.errors import ContextFullError, NativeError
@@ -53,8 +53,7 @@ class GrowingContext(Context):
         parameters.checked("Context", sizing, parameters.CONTEXT)
         if n_ctx is None:
             limits = default_limits(base, sizing, max_running)
-            # A cache that is not unified is divided evenly among the sequences.
-            parts = 1 if sizing.get("kv_unified", True) else sizing.get("n_seq_max", 1)
+            parts = cache_parts(sizing)
             first = min(context_size(limits.first_cells, 0) * parts, parameters.MAX_CONTEXT)
             super().__init__(model, first, **params)
             limits = limits._replace(first_cells=min(first // parts, limits.max_cells))

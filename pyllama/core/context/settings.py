@@ -6,7 +6,7 @@ example, `Context(model, n_ctx=300, n_seq_max=4, n_batch=2)` is made with `n_ctx
 of 256) and `n_batch=4` (a token for each sequence), and warns that `n_batch` has no effect.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import xxhash
@@ -178,6 +178,11 @@ def _not_for_this_model(model: NativeModel, asked: dict[str, Any]) -> Iterator[t
                 yield name, "this model has no RoPE"
 
 
+def cache_parts(values: Mapping[str, Any]) -> int:
+    """Into how many equal parts the cells go. A cache that is not unified has one per sequence."""
+    return 1 if values.get("kv_unified", True) else int(values.get("n_seq_max", 1))
+
+
 def long_rope_threshold(model: NativeModel) -> int:
     """In a cache of more cells than this, a LongRoPE model uses other frequencies. Else it is 0."""
     if not model.has_long_rope:
@@ -190,7 +195,7 @@ def cache_layout(model: NativeModel, values: dict[str, Any]) -> bytes:
 
     A saved state carries this hash, and its cache is used only by a context with the same one.
     """
-    per_sequence = values["n_ctx"] // (1 if values["kv_unified"] else values["n_seq_max"])
+    per_sequence = values["n_ctx"] // cache_parts(values)
     extended = 0 < long_rope_threshold(model) < per_sequence
     settings = [values.get(name) for name in parameters.CacheParams.__annotations__]
     return xxhash.xxh3_128_digest(repr([build.identity, extended, settings]).encode())

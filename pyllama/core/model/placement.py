@@ -23,11 +23,10 @@ from pyllama._support.logs import logger
 from pyllama.core.model.footprint import Place, dry_run, gpus, is_integrated
 from pyllama.core.model.gguf_file import GgufFile, PathLike
 from pyllama.core.model.overrides import Overrides
-from pyllama.core.params import AGENT_CONTEXT, MAX_CONTEXT
+from pyllama.core.params import AGENT_CONTEXT, FEWEST_DEFAULT_SEQUENCES, MAX_CONTEXT
 from pyllama.errors import NativeError
 from pyllama.raw import ffi, lib
 
-_SEQUENCES = 8  # what an engine gives a model that needs memory for each sequence
 _MARGIN = 512 << 20  # left free on each GPU, for the driver's kernels and scratch buffers
 _EXPERT_TENSORS = r"ffn_(gate|up|gate_up|down)_(ch)?exps"
 
@@ -99,7 +98,7 @@ def _context(n_ctx: int | None, shape: _Shape) -> dict[str, Any]:
     trained = min(shape.trained_length or AGENT_CONTEXT, MAX_CONTEXT)
     return {
         "n_ctx": min(trained, AGENT_CONTEXT) if n_ctx is None else n_ctx or trained,
-        "n_seq_max": 1 if shape.is_t5 else _SEQUENCES,
+        "n_seq_max": 1 if shape.is_t5 else FEWEST_DEFAULT_SEQUENCES,
         "kv_unified": not shape.is_t5,  # T5 asserts on a unified cache
         # A size that the caller names must fit in a session too, which keeps all cells in every
         # layer. For the default that would push much of a sliding-window model off the GPU.
