@@ -185,7 +185,7 @@ class ReplyGrammar:
         rest = self._terms(opener[len(text) if lazy else 0 :])
         return self._lark(f"{lazy} {rest} {reasoned} | {direct}")
 
-    @shared_time_limit()
+    @shared_time_limit
     def _define_calls(
         self, calls: CallSyntax, schemas: Mapping[str, ToolParameters], parallel: bool
     ) -> None:

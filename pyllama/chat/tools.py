@@ -34,7 +34,7 @@ class CallableTools(NamedTuple):
     """Whether the choice asks for one call of one tool, and so rules out parallel calls."""
 
 
-@shared_time_limit()
+@shared_time_limit
 def parameters_of(tools: list[Tool]) -> dict[str, ToolParameters]:
     """Each tool's parameters, by its name. A `GrammarError` names the tool that it is about."""
     parameters = {}

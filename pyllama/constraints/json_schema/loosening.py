@@ -14,12 +14,12 @@ added in batches. A batch that fails is halved, and one keyword that fails alone
     ... and id's const                          fails, so the grammar takes any integer there
 """
 
-import contextlib
+import functools
 import json
 import time
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from typing import TypeVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from typing import ParamSpec, TypeVar
 
 from pyllama.constraints.cache import mark_provisional
 from pyllama.constraints.json_schema.parts import (
@@ -42,6 +42,7 @@ _STRUCTURE = ("type", "$ref", *HOLD_SCHEMAS, *COMBINE_SCHEMAS, *MAP_TO_SCHEMAS)
 # Each of these applies to whatever the others do not, so without them it would forbid too much.
 _REST_OF = {"additionalProperties": ("properties", "patternProperties"), "items": ("prefixItems",)}
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Place = tuple[str, str]  # the path of a part, and one of its keywords
 
@@ -49,14 +50,20 @@ _Place = tuple[str, str]  # the path of a part, and one of its keywords
 _searches: ContextVar[list[float]] = ContextVar("searches")
 
 
-@contextlib.contextmanager
-def shared_time_limit() -> Iterator[None]:
-    """Give all the searches in this block one time limit. An inner block joins the outer one."""
-    token = _searches.set(_searches.get([]))
-    try:
-        yield
-    finally:
-        _searches.reset(token)
+def shared_time_limit(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Give all the searches in one call one time limit. An inner call joins the outer one.
+
+    The call runs in a copy of the context, so there is nothing to undo that a Ctrl-C could skip.
+    `mark_provisional` does not reach past that copy, so the caller must not be `cached`.
+    """
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        context = copy_context()
+        context.run(_searches.set, _searches.get([]))
+        return context.run(function, *args, **kwargs)
+
+    return wrapper
 
 
 def loosened(root: Schema, compile_schema: Callable[[Schema], _T]) -> tuple[_T, list[Gap]]:
