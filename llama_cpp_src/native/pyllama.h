@@ -52,6 +52,8 @@ struct pyllama_context {
     int32_t n_cells;     // the cells that a sequence can draw on
     int32_t n_sequences;
     bool can_generate;
+    // Python sets this for a cache that cannot be cut into pages. A snapshot then has all of it.
+    bool saves_whole;
     // These record what raw calls have set, which the context cannot describe in a saved state.
     bool raw_adapters;
     bool raw_computation;  // a control vector, the kind of attention, or training
@@ -211,6 +213,30 @@ size_t pyllama_memory_save_checkpoints(struct pyllama_context * context, int32_t
                                        uint8_t * out);
 void pyllama_memory_restore_checkpoints(struct pyllama_context * context, int32_t seq,
                                         const uint8_t * bytes, size_t size);
+
+// Pages and snapshots are explained in context/pages.cpp. `spare` is an empty sequence. A function
+// that saves returns the size that it wrote. If `out` is NULL, it returns the room that it needs.
+struct pyllama_page {
+    int32_t start;  // it is used from here to the start of the next page
+    const uint8_t * cells;
+    size_t size;
+};
+
+size_t pyllama_memory_save_page(struct pyllama_context * context, int32_t seq, int32_t spare,
+                                int32_t start, int32_t stop, uint8_t * out, size_t room);
+// Writes the lengths at which a snapshot is worth saving, the longest first, and returns how many.
+size_t pyllama_query_snapshots(struct pyllama_context * context, int32_t seq, int32_t * lengths,
+                               size_t room);
+size_t pyllama_memory_save_snapshot(struct pyllama_context * context, int32_t seq, int32_t length,
+                                    uint8_t * out, size_t room);
+// Makes the sequence hold `tokens`. It must have cached just those before the first page. If that
+// fails, the sequence is left empty.
+void pyllama_memory_load_pages(struct pyllama_context * context, int32_t seq, int32_t spare,
+                               const llama_token * tokens, int32_t count,
+                               const struct pyllama_page * pages, size_t n_pages,
+                               const uint8_t * snapshot, size_t snapshot_size);
+// Asks for a checkpoint at this length, where the sequence will part from a text that was saved.
+void pyllama_query_expect_branch(struct pyllama_context * context, int32_t seq, int32_t length);
 
 struct pyllama_sampling {
     float temperature, temperature_range, temperature_exponent;

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pyllama._support.checks import Tokens, instance, token_array
+from pyllama._support.prefix import common_prefix
 from pyllama.chat.answer import AnswerFormat, answer_format
 from pyllama.chat.grammar import ReplyGrammar
 from pyllama.chat.options import EFFORTS, Chat, Messages, Tools
@@ -16,6 +17,7 @@ from pyllama.chat.render.messages import Tool, normalize_tools
 from pyllama.chat.render.template import ChatTemplate
 from pyllama.chat.tools import ToolParameters, callable_tools, parameters_of
 from pyllama.constraints.lark import Lark
+from pyllama.core.media.chunks import chunk_around
 from pyllama.core.model.model import Model, native_model
 
 _ANY_CHAT = ({"role": "user", "content": "Hello"},)
@@ -91,6 +93,21 @@ def prepare(
     return PreparedChat(
         prompt.tokens, lark, answer, schemas, prompt.dropped_messages, budget, closer, syntax, start
     )
+
+
+def start_of_next_prompt(
+    model: Model, chat: Chat, n_ctx: int | None, max_tokens: int | None
+) -> list[int]:
+    """The tokens that the prompt will start with, whatever the user says after these messages."""
+    prompts = []
+    with model.share() as model:
+        for text in ("Yes", "1"):
+            messages = [*chat.messages, {"role": "user", "content": text}]
+            writer = _writer_for(model, replace(chat, messages=messages))
+            prompts.append(writer.write(n_ctx, max_tokens).tokens)
+    # The last token that they share might yet merge with the user's text.
+    length = max(common_prefix(*prompts) - 1, 0)
+    return prompts[0][: chunk_around(prompts[0], length)[0]]
 
 
 def prompt_length(model: Model, chat: Chat) -> int:

@@ -52,7 +52,8 @@ def chat(system: str | None, save: Path | None, **options: Any) -> None:
             settings = {
                 name: options[name] for name in ("max_tokens", "stop", "template_variables")
             }
-            conversation = Conversation(session, saved, settings | {"sampling": sampling}, pictures)
+            settings["sampling"] = sampling
+            conversation = Conversation(model, session, saved, settings, pictures)
             del saved  # the session has restored its state, whose bytes can take gigabytes
             if not ChatLoop(conversation, save).run():
                 sys.exit(1)

@@ -35,6 +35,7 @@ class ChatLoop:
             failures = sum(not self._turn(line.removesuffix("\n")) for line in source)
             return not failures
         finally:
+            self.conversation.stop_reading()
             # Each turn makes a new list of messages, so the same list means that nothing was added.
             if self.file and self.conversation.messages is not messages_at_start:
                 write_chat(self.file, self.conversation.saved(with_state=True))
@@ -51,8 +52,8 @@ class ChatLoop:
             try:
                 if word == "/save":
                     self._save_as(rest.strip())
-                else:
-                    self._turn(line)
+                elif self._turn(line):
+                    self.conversation.read_ahead()
             except KeyboardInterrupt:
                 note("Stopped.")
 

@@ -74,7 +74,13 @@ def _cache_type(name: str, part: str) -> Callable[[Any], Any]:
 @click.option("--reranker", metavar="FILE_OR_REPO", help="A model for /v1/rerank.")
 @click.option("--name", help="What the model is called in answers.  [default: its file's name]")
 @shared.integer("--max-sequences", low=1, help="Requests that run at once.  [default: up to 64]")
-@click.option("--store", metavar="FOLDER_OR_URL", help="A folder or a Redis for conversations.")
+@click.option(
+    "--cache-ram",
+    type=click.IntRange(0, 2**30),
+    metavar="MIB",
+    help="Memory for prefixes that leave the context.  [default: a quarter of it, up to 8192]",
+)
+@click.option("--store", metavar="FOLDER_OR_URL", help="A folder or a Redis for cached prefixes.")
 @click.option("--host", default="127.0.0.1", show_default=True)
 @shared.integer("--port", low=0, high=65535, default=8000, show_default=True, help="0 is any.")
 @click.option(
@@ -191,6 +197,7 @@ def _engine(options: dict[str, Any], stack: contextlib.ExitStack) -> "Engine":
         model,
         max_sequences=options["max_sequences"],
         store=store,
+        max_parked_bytes=None if options["cache_ram"] is None else options["cache_ram"] << 20,
         speculate=draft or options["spec_default"],
         adapters=adapters,
         type_k=options["cache_type_k"],

@@ -1,4 +1,4 @@
-"""Which sequence of the context each job has, and what is evicted or swapped out for it.
+"""Which sequence of the context each job has, and what moves in and out of the context for it.
 
 A sequence is *busy* while a running job has it. When that job finishes or is preempted, the
 sequence becomes *idle* and keeps its tokens, for a later job to reuse. It becomes *empty* only when
@@ -9,24 +9,33 @@ it is evicted, because its cells are needed. For example:
    30 cells with sequence 0. After B's prefill, 45 cells are used.
 3. Job C continues all 40 of A's tokens. Nothing would be lost, so it takes over sequence 0 itself.
 4. B is preempted. Sequence 1 is idle, and B could resume there at no cost.
-5. Sequence 1 is evicted. Only now is B's cache *swapped out*, into `B.saved`. It is restored when B
-   is admitted again. If `max_swapped_bytes` has no space for it, B prefills its tokens again.
+5. Sequence 1 is evicted. Only now is its cache *parked* in memory (`parking.py`).
+6. B is admitted again. It looks for its longest prefix like any other job, and finds it parked.
+
+The only difference that a preempted job makes is that its parked cache is pinned while it waits.
 
 This module keeps no count of tokens or cells. It asks the context each time, so it cannot be wrong
 about them after a failure.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from pyllama._support.logs import logger
 from pyllama.core.context.growing import GrowingContext
+from pyllama.core.context.pages import PAGE_TOKENS, Saved, in_use
 from pyllama.core.context.shared_cache import SharedCache
-from pyllama.engine.job import Job, SavedCache
+from pyllama.core.media.chunks import chunk_around
+from pyllama.engine.job import CachedText, Job
+from pyllama.engine.parking import Parking
 from pyllama.engine.store_io import StoreIO
 
 # The cache grows rather than evict until it has this many cells, or room for this many sequences
 # like its longest. So a few agents that take turns keep their histories, and small jobs stay small.
 KEPT_CELLS, KEPT_SEQUENCES = 4096, 4
+MIN_TOKENS = 32
+"""Fewer are computed in about one step, and are not worth a copy or a trip to the store."""
+_CELLS_PER_TOKEN = 32  # the most cells that are loaded to spare computing one token
 
 _log = logger.getChild("engine")
 
@@ -44,24 +53,26 @@ class CacheManager:
         memory: SharedCache,
         context: GrowingContext,
         sequences: int,
-        max_swapped_bytes: int,
+        max_parked_bytes: int | None,
         store_io: StoreIO | None = None,
     ) -> None:
         self.memory, self.context = memory, context
-        self.swapped_bytes = 0
-        self._max_swapped_bytes, self._store_io = max_swapped_bytes, store_io
+        self.parking = Parking(max_parked_bytes, memory.needs_snapshots)
+        self._store_io = store_io
         self._empty = list(reversed(range(sequences)))
         self._busy: dict[int, None] = {}  # a set that keeps its order
         # The least recently used comes first. The value is the preempted job whose tokens the
         # sequence holds, or None if its job has finished.
-        self._idle: dict[int, Job | None] = {}
-        # For each sequence, the store key and the fingerprint of the last job that had it.
-        self._keys: dict[int, str | None] = {}
-        self._fingerprints = [b""] * sequences
+        self._idle: dict[int, CachedText | None] = {}
+        self._scopes = [b""] * sequences  # of the last job that had each sequence
 
     @property
     def cells(self) -> int:
         return self.context.cells
+
+    @property
+    def max_cells(self) -> int:
+        return self.context.capacity.max_cells
 
     def used(self) -> int:
         """The cells in use. A cell that several sequences share counts once."""
@@ -76,25 +87,25 @@ class CacheManager:
         cached = self.memory.all_cached()
         return {job: len(job.tokens) - cached[job.seq] for job in jobs if job.seq is not None}
 
-    def resident(self) -> set[str]:
-        """The store keys of the conversations that are in the cache."""
-        cached = self.memory.all_cached()
-        return {key for seq, key in self._keys.items() if key and cached[seq]}
+    def at_hand(self, job: CachedText) -> int:
+        """How many of the job's tokens need neither computing nor a trip to the store."""
+        prefix, saved = self.best_prefix(job)
+        return max(prefix.length, saved.length)
 
-    def best_prefix(self, job: Job) -> Prefix:
-        """The longest start of the job's tokens that some sequence has cached."""
-        lengths = self.memory.prefixes(job.tokens[: job.generation.reusable])
-        if self._fingerprints.count(job.fingerprint) < len(lengths):
-            lengths = [  # a cache that was computed under other adapters is of no use
-                length if fingerprint == job.fingerprint else 0
-                for length, fingerprint in zip(lengths, self._fingerprints, strict=True)
-            ]
-        # In a tie the job's own sequence wins, and then an idle one, as these can be taken over.
-        own = [] if job.seq is None else [job.seq]
-        seq = max([*own, *self._idle, *self._busy], key=lengths.__getitem__, default=0)
-        return Prefix(seq, lengths[seq])
+    def best_prefix(self, job: CachedText) -> tuple[Prefix, Saved]:
+        """The job's longest prefix: a part that it shares in the context, and a part to load."""
+        prefix = self._resident_prefix(job)
+        parked = self.parking.find(job.scope, job.tokens, job.reusable)
+        saved = max(parked, job.fetched, key=lambda each: each.length).after(prefix.length)
+        gain = saved.length - prefix.length
+        if gain > 0 and gain * _CELLS_PER_TOKEN >= saved.cells - saved.start:
+            prefix = Prefix(prefix.seq, saved.start)
+        else:
+            saved = Saved()
+        matched = max(parked.matched, job.fetched.matched)
+        return prefix, saved if matched == saved.matched else replace(saved, matched=matched)
 
-    def allocate(self, job: Job, prefix: Prefix) -> None:
+    def allocate(self, job: CachedText, prefix: Prefix) -> None:
         """Give the job a sequence that holds the prefix and nothing else."""
         self._detach(job)
         seq = self._choose_sequence(prefix)
@@ -102,41 +113,63 @@ class CacheManager:
         self.memory.copy(prefix.seq if prefix.length else seq, seq, prefix.length)
         job.seq = seq
         self._busy[seq] = None
-        self._keys[seq], self._fingerprints[seq] = job.key, job.fingerprint
+        self._scopes[seq] = job.scope
 
-    def restore(self, job: Job) -> None:
-        """Load `job.saved` into the job's sequence. If that fails, the job prefills instead."""
-        assert job.saved and job.seq is not None
-        try:
-            self.memory.restore_under(job.fingerprint, job.saved.state, job.seq)
-            self.memory.remove(job.seq, job.saved.reusable)
-        except Exception as error:
-            self.memory.remove(job.seq)
-            if self._store_io and not job.saved.swapped_out:
-                self._store_io.warn("holds a state that cannot be used", error)
-            else:
-                _warn_of_failed_swap(error)
+    def load(self, job: CachedText, saved: Saved) -> None:
+        """Load the rest of the job's prefix into its sequence. If that fails, it prefills."""
+        assert job.seq is not None
+        if saved and self.memory.cached(job.seq) == saved.start:  # growing may have lost those
+            try:
+                self.memory.load(job.seq, job.tokens, saved, job.fingerprint)
+                self.parking.add(job.scope, job.tokens, saved)
+            except Exception as error:
+                self.memory.remove(job.seq)
+                self._discard(job, saved)
+                if self._store_io:
+                    self._store_io.warn("may hold a cache that cannot be used", error)
+                else:
+                    _log.warning("a parked cache cannot be used, and is computed again: %r", error)
+        if self.memory.needs_snapshots:
+            # A text has tokens in common with this one that could not be used, for lack of a
+            # snapshot there. Later texts are likely to part at the same place.
+            lost = saved.matched - self.memory.cached(job.seq)
+            self.memory.expect_branch(job.seq, saved.matched if lost >= MIN_TOKENS else 0)
 
-    def drop_saved(self, job: Job) -> None:
-        if job.saved and job.saved.swapped_out:
-            self.swapped_bytes -= job.saved.state.size
-        job.saved = None
+    def add_fetched(self, job: Job, saved: Saved) -> None:
+        """The job holds on to what was read for it, since there may be no room to park that."""
+        job.fetched = saved
+        self.parking.add(job.scope, job.tokens, saved)
 
-    def release(self, job: Job, preempted: bool = False) -> None:
+    def release(self, job: CachedText, preempted: bool = False) -> None:
         """Make the sequence of a finished or preempted job idle. Its tokens stay cached."""
         if job.seq in self._busy:
             del self._busy[job.seq]
             self._idle[job.seq] = job if preempted else None
         if not preempted:
             self._detach(job)
-            self.drop_saved(job)
+
+    def write(self, seq: int, is_named: bool = False) -> None:
+        """Have the sequence written to the store, if there is one."""
+        if not self._store_io or self.memory.cached(seq) < (1 if is_named else MIN_TOKENS):
+            return
+        try:
+            tokens, saved = self._park(seq, self.memory.cached(seq))
+            text = self._store_io.text(self._scopes[seq], tokens)
+            self._store_io.write(text, saved, self.parking.limit)
+        except Exception as error:  # out of memory or of threads, which must not fail other jobs
+            self._store_io.warn("cannot be given a text", error)
+
+    def distrust(self, job: Job) -> None:
+        """After NaN logits: forget the job's saved prefix, in case the NaN came from there."""
+        if saved := self.parking.contents(job.scope, job.tokens):
+            self._discard(job, saved)
 
     def grow_or_evict(self, cells: int, running: list[Job]) -> bool:
         """Take one step towards room for this many cells. Return False if there is none to take.
 
         Growing spares the idle sequences, but they alone must not make the cache ever larger.
         """
-        longest = max(*self.memory.all_cached(), *(len(job.tokens) for job in running))
+        longest = max([*self.memory.all_cached(), *(len(job.tokens) for job in running)])
         if cells <= max(KEPT_CELLS, KEPT_SEQUENCES * longest) and self.context.try_reserve(cells):
             return True
         return self.evict() or self.context.try_reserve(cells)
@@ -150,54 +183,83 @@ class CacheManager:
         self.memory.remove(seq)
         return True
 
-    def can_swap(self, job: Job) -> bool:
-        """Whether there is room to swap this running job's cache out, so that it is not lost."""
+    def can_park(self, job: Job) -> bool:
+        """Whether there is room to park this running job's cache, so that it is not lost."""
         assert job.seq is not None
-        return self.memory.size(job.seq) <= self._free_swap_bytes()
+        return self.memory.size(job.seq) <= self.parking.room
 
-    def _free_swap_bytes(self) -> int:
-        return self._max_swapped_bytes - self.swapped_bytes
+    def _resident_prefix(self, job: CachedText) -> Prefix:
+        lengths = self.memory.prefixes(job.tokens[: job.reusable])
+        if self._scopes.count(job.scope) < len(self._scopes):
+            lengths = [  # a cache of other adapters, or of another tenant, must not be used
+                length if scope == job.scope else 0
+                for length, scope in zip(lengths, self._scopes, strict=False)
+            ]
+        # In a tie the job's own sequence wins, and then an idle one, as these can be taken over.
+        own = [] if job.seq is None else [job.seq]
+        seq = max([*own, *self._idle, *self._busy], key=lengths.__getitem__, default=0)
+        return Prefix(seq, lengths[seq])
 
-    def _detach(self, job: Job) -> None:
-        """End the job's claim on its idle sequence, which then need not be swapped out."""
+    def _detach(self, job: CachedText) -> None:
+        """End the job's claims on its idle sequence, and on what was saved for it."""
         if job.seq in self._idle:
             self._idle[job.seq] = None
-        job.seq = None
+        job.seq, job.fetched = None, Saved()
+        self.parking.unpin(job)
 
     def _choose_sequence(self, prefix: Prefix) -> int:
         """The prefix's own sequence if it can be spared, else an empty one, else the oldest idle.
 
-        Taking over the prefix's sequence loses what it has after the prefix. That is accepted if
-        some sequence has to go anyway, and no more tokens are lost than kept.
+        Taking over the prefix's sequence evicts what it has after the prefix. That is accepted if
+        some sequence has to go anyway, and no more tokens go than stay.
         """
         is_unclaimed = prefix.seq in self._idle and self._idle[prefix.seq] is None
         if prefix.length and is_unclaimed:
             lost = self.memory.cached(prefix.seq) - prefix.length
             if lost == 0 or (lost <= prefix.length and not self._empty):
-                return self._take_idle(prefix.seq)
+                return self._take_idle(prefix.seq, prefix.length)
         return self._empty.pop() if self._empty else self._take_idle(next(iter(self._idle)))
 
-    def _take_idle(self, seq: int) -> int:
-        """Take a sequence off the idle list, and swap it out if a preempted job claims it."""
-        if job := self._idle.pop(seq):
+    def _take_idle(self, seq: int, staying: int = 0) -> int:
+        """Take a sequence off the idle list, and park as much of it as there is room for."""
+        job, cached = self._idle.pop(seq), self.memory.cached(seq)
+        if job:
             job.seq = None
+        if cached - staying >= (1 if job else MIN_TOKENS):
             try:
-                self._swap_out(job, seq)
+                self._park(seq, cached * self.parking.room // self.memory.size(seq), pin=job)
             except Exception as error:
-                _warn_of_failed_swap(error)
+                _log.warning("a cache cannot be parked, and is computed again: %r", error)
         return seq
 
-    def _swap_out(self, job: Job, seq: int) -> None:
-        memory, free_bytes = self.memory, self._free_swap_bytes()
-        if not 0 < memory.size(seq) <= free_bytes:  # so that nothing is copied in vain
-            return
-        state = memory.save_under(job.fingerprint, seq)
-        if state.size <= free_bytes:  # a state is larger than its cache: it has the tokens too
-            length = memory.cached(seq)
-            reusable = min(length, job.generation.reusable)
-            job.saved = SavedCache(state, length, reusable, swapped_out=True)
-            self.swapped_bytes += state.size
+    def _park(
+        self, seq: int, at_most: int, pin: CachedText | None = None
+    ) -> tuple[list[int], Saved]:
+        """Copy out what is not parked yet of the first tokens. Return them, and all their parts."""
+        memory, scope, cached = self.memory, self._scopes[seq], self.memory.cached(seq)
+        tokens, lengths = memory.tokens(seq), list[int]()
+        length = chunk_around(tokens, min(cached, at_most))[0]
+        if memory.needs_snapshots:
+            lengths = sorted(each for each in memory.snapshot_lengths(seq) if each <= length)
+            length = max(lengths, default=0)
+        del tokens[length:]
+        old = self.parking.contents(scope, tokens)
+        self.parking.add(scope, tokens, replace(old, snapshots=()))  # now they are the last to go
+        self.parking.make_room(memory.size(seq) * (length - old.length) // cached)
 
+        pages, start = list(old.pages), old.length
+        while start < length:
+            # The pages of all texts end at the same indices, so that equal ones have equal keys.
+            _, stop = chunk_around(tokens, min(start - start % PAGE_TOKENS + PAGE_TOKENS, length))
+            pages.append(memory.save_page(seq, start, tokens[start:stop]))
+            start = stop
+        known = {each.length: each for each in old.snapshots}
+        snapshots = tuple(known.get(each) or memory.save_snapshot(seq, each) for each in lengths)
+        saved = Saved(length, in_use(pages, length), snapshots)
+        self.parking.add(scope, tokens, saved, pin)
+        return tokens, saved
 
-def _warn_of_failed_swap(error: Exception) -> None:
-    _log.warning("a parked request's cache is lost, and is computed again: %r", error)
+    def _discard(self, job: CachedText, saved: Saved) -> None:
+        self.parking.discard(saved)
+        if self._store_io:
+            self._store_io.prefixes.discard(self._store_io.text(job.scope, job.tokens), saved)

@@ -30,7 +30,7 @@ from pyllama.engine.layout import choose_layout
 from pyllama.engine.runner import Runner
 from pyllama.engine.scheduler import Scheduler
 from pyllama.engine.stats import Counters, EngineStats
-from pyllama.engine.store_io import StoreIO, store_key
+from pyllama.engine.store_io import StoreIO
 from pyllama.errors import ClosedError, OverloadedError
 from pyllama.generation.completion import Completion
 from pyllama.generation.fitting import prepare_to_fit
@@ -65,14 +65,15 @@ class Engine(Unique):
         n_threads: int | None = None,
         *,
         speculate: Speculate = False,
-        max_parked_bytes: int = 1 << 30,
+        max_parked_bytes: int | None = None,
         store_timeout: float = 5.0,
         **context_params: Unpack[EngineParams],
     ) -> None:
         layout = choose_layout(instance("model", model, Model), n_ctx, max_sequences)
         self._max_unfinished = layout.max_running + integer("max_queued", max_queued)
         self._speculator = Speculator(speculate, model)
-        max_parked_bytes = integer("max_parked_bytes", max_parked_bytes, 0, sys.maxsize)
+        if max_parked_bytes is not None:
+            max_parked_bytes = integer("max_parked_bytes", max_parked_bytes, 0, sys.maxsize)
         store_timeout = number("store_timeout", store_timeout, 0, 3600)
         if store is not None and not isinstance(store, Store):
             raise TypeError(f"store must have get, put and delete methods, unlike {store!r:.80}")
@@ -99,13 +100,15 @@ class Engine(Unique):
             self._model = context.model
             self._adapters = AdapterSet(self._model, context.adapters)
             self._n_ubatch = context.n_ubatch
-            self._store_io = None if store is None else StoreIO(store)
+            memory, self._store_io = SharedCache(context), None
+            if store is not None:
+                # Without flash attention the values are transposed, which a layout does not tell.
+                transposed = bytes([params.get("flash_attn") is False])
+                self._store_io = StoreIO(
+                    store, memory.layout() + transposed, memory.needs_snapshots
+                )
             cache = CacheManager(
-                SharedCache(context),
-                context,
-                layout.sequences,
-                max_parked_bytes,
-                self._store_io,
+                memory, context, layout.sequences - 1, max_parked_bytes, self._store_io
             )
             scheduler = Scheduler(cache, layout.max_running)
             runner = Runner(context, self._model, scheduler, self._store_io, store_timeout)
@@ -158,15 +161,17 @@ class Engine(Unique):
         max_input_tokens: int | None = None,
         *,
         adapters: Adapters | None = None,
+        cache_salt: str | None = None,
     ) -> Completion:
         """Queue a request, without waiting for the model. `sampling=None` is greedy.
 
-        The prompt is the whole conversation; `conversation` only names its entry in the store.
-        Of a prompt longer than `max_input_tokens`, the end and any BOS are kept. `adapters`
-        take the place of the engine's own, for this request.
+        The prompt is the whole conversation, and its longest cached prefix is found by content.
+        Requests with different `cache_salt` share no cache. One that names a `conversation` uses
+        the store however short it is. Of a prompt longer than `max_input_tokens`, the end and any
+        BOS are kept. `adapters` take the place of the engine's own, for this request.
         """
         request = Request(
-            prompt, max_tokens, sampling, stop, conversation, max_input_tokens, adapters
+            prompt, max_tokens, sampling, stop, conversation, max_input_tokens, adapters, cache_salt
         )
         return self._start(request)
 
@@ -179,6 +184,7 @@ class Engine(Unique):
         stop: str | Iterable[str] | None = (),
         conversation: str | None = None,
         adapters: Adapters | None = None,
+        cache_salt: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> Completion:
         """Queue a request for the assistant's next message.
@@ -186,20 +192,24 @@ class Engine(Unique):
         `options` are those of docs/chat.md, such as `tools`, `response_format` and `drop_oldest`.
         """
         chat = Chat(messages, **options)
-        request = Request(chat, max_tokens, sampling, stop, conversation, adapters=adapters)
+        request = Request(
+            chat, max_tokens, sampling, stop, conversation, None, adapters, cache_salt
+        )
         return self._start(request)
 
     def _start(self, request: Request) -> Completion:
-        [completion] = self._start_group([request], object(), time.monotonic())
+        [completion] = self._start_group([request], object(), time.monotonic(), False)
         return completion
 
     def _start_group(
-        self, requests: Sequence[Request], group: object, submitted: float
+        self, requests: Sequence[Request], group: object, submitted: float, reads_ahead: bool
     ) -> list[Completion]:
         self._check_capacity()  # so that an overloaded engine spends no time on tokenizing
         jobs = []
         try:
             jobs = [self._make_job(each, group, submitted) for each in self._prepare(requests)]
+            for job in jobs[:1]:  # of several choices, the first is the likeliest to be continued
+                job.expects_next_turn = reads_ahead
             return [self._enqueue(job) for job in jobs]
         except BaseException as error:
             for job in jobs:  # a traceback that is kept, as after a Ctrl-C, would keep them going
@@ -219,20 +229,18 @@ class Engine(Unique):
                 yield (prepared := prepare_to_fit(request, self._model, self._capacity))
 
     def _make_job(self, prepared: PreparedRequest, group: object, submitted: float) -> Job:
-        runner, request, key = self._runner, prepared.request, None
+        runner, request = self._runner, prepared.request
         adapters = self._adapters
         if request.adapters is not None:
             adapters = AdapterSet(self._model, request.adapters)
-        if request.conversation is not None and self._store_io:
-            key = store_key(adapters.fingerprint, request.conversation)
-        elif request.conversation is not None:
+        if request.conversation is not None and not self._store_io:
             warn_no_effect("conversation", "on an Engine with no store")
         generation = Generation(
             self._model, prepared, self.max_length, runner.producer, self._speculator, runner.abort
         )
         generation.stopwatch.submitted = submitted
         check_micro_batch(generation.media, self._n_ubatch)
-        return Job(generation, adapters, key, group)
+        return Job(generation, adapters, group, request.cache_salt, request.conversation)
 
     def _enqueue(self, job: Job) -> Completion:
         runner, stream = self._runner, job.generation.stream
@@ -241,6 +249,7 @@ class Engine(Unique):
             with holding(self._lock):
                 self._check_capacity()
                 runner.unfinished.add(job)
+            runner.read_ahead.interrupt.set()
             stream.on_cancel = partial(runner.inbox.put, partial(runner.cancel, job))
             runner.inbox.put(partial(runner.add, job))
             # The engine may have closed since the check above, and its thread may have ended all
@@ -263,7 +272,7 @@ class Engine(Unique):
             running=running,
             parked=parked,
             cells=self._capacity.cells,
-            parked_bytes=scheduler.cache.swapped_bytes,
+            parked_bytes=scheduler.cache.parking.bytes,
             times_parked=scheduler.total_preemptions,
             drafted_tokens=self._speculator.counts.drafted,
             accepted_tokens=self._speculator.counts.accepted,
@@ -343,21 +352,19 @@ def counters_of(engine: Engine) -> Counters:
     return engine._runner.counters  # noqa: SLF001
 
 
-def start_request(engine: Engine, request: Request) -> Completion:
-    """What `submit` and `chat` do, for the protocols, which make their own `Request`."""
-    return engine._start(request)  # noqa: SLF001
-
-
 def start_group(
     engine: Engine,
     requests: Sequence[Request],
     group: object = None,
     arrived: float | None = None,
+    reads_ahead: bool = False,
 ) -> list[Completion]:
     """Start all the requests or none. Together they get the share of the engine that one user has.
 
     So do those of several calls with the same `group`, which is any object. Their wait counts
-    from `arrived`, a `time.monotonic()`, if that is given.
+    from `arrived`, a `time.monotonic()`, if that is given. With `reads_ahead`, the engine prepares
+    for a chat's next turn while it is idle.
     """
     group = object() if group is None else group
-    return engine._start_group(requests, group, arrived or time.monotonic())  # noqa: SLF001
+    arrived = arrived or time.monotonic()
+    return engine._start_group(requests, group, arrived, reads_ahead)  # noqa: SLF001

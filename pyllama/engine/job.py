@@ -1,9 +1,9 @@
 """A request inside the engine."""
 
 import enum
-from typing import NamedTuple
+import hashlib
 
-from pyllama.core.context.state import State
+from pyllama.core.context.pages import Saved
 from pyllama.core.model.adapter import AdapterSet
 from pyllama.generation.generation import Generation
 
@@ -26,13 +26,13 @@ class JobState(enum.Enum):
     in `Scheduler.running`. All other unfinished jobs are in `Scheduler.waiting`.
 
     A job that needs both the store and its pictures waits for the store first, because a stored
-    conversation brings the embeddings of its pictures with it.
+    prefix brings the embeddings of its pictures with it.
     """
 
     WAITING = enum.auto()
     """It can be admitted as soon as there is a sequence and enough of the cache for it."""
     WAITING_FOR_STORE = enum.auto()
-    """It names a conversation that is not in the cache. `Lookups` ends this wait."""
+    """The store may have more of its prompt than is at hand. `Lookups` ends this wait."""
     WAITING_FOR_PICTURES = enum.auto()
     """Its pictures are being encoded. `PictureEncoder` ends this wait."""
     ADMITTED = enum.auto()
@@ -59,38 +59,51 @@ _TRANSITIONS = {
 }
 
 
-class SavedCache(NamedTuple):
-    """A job's cache outside the context, to be restored when the job is admitted."""
+class CachedText:
+    """Tokens that `CacheManager` can give a sequence."""
 
-    state: State
-    length: int
-    """How many cells restoring it takes."""
-    reusable: int
-    """How many of its tokens, from the first, the job can use. The rest are removed again."""
-    swapped_out: bool
-    """True if it left the context after a preemption, and False if it came from the store."""
+    def __init__(self, tokens: list[int], adapters: AdapterSet, scope: bytes) -> None:
+        self.tokens, self.adapters = tokens, adapters
+        self.fingerprint = adapters.fingerprint
+        """A hash of the model and the adapters. Only equal ones can share a batch."""
+        self.scope = scope
+        """The fingerprint, and a hash of any salt. Only equal ones can share a cache."""
+        self.seq: int | None = None
+        """Its sequence. A preempted job keeps this until that sequence is evicted."""
+        self.fetched = Saved()
+        """What the store had for it, until it is admitted."""
+
+    @property
+    def reusable(self) -> int:
+        """How many of the tokens, from the first, may be taken from a cache."""
+        return len(self.tokens)
 
 
-class Job:
-    """A `Generation`, and what the engine knows about it. Times are by `time.monotonic()`."""
+class Job(CachedText):
+    """A `Generation`, and what the engine knows about it. Times are by `time.monotonic()`.
+
+    `tokens` is the generation's own list, which grows.
+    """
 
     def __init__(
-        self, generation: Generation, adapters: AdapterSet, key: str | None, group: object
+        self,
+        generation: Generation,
+        adapters: AdapterSet,
+        group: object,
+        salt: str | None = None,
+        conversation: str | None = None,
     ) -> None:
-        self.generation, self.adapters = generation, adapters
+        scope = adapters.fingerprint
+        if salt is not None:
+            scope += hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+        super().__init__(generation.tokens, adapters, scope)
+        self.generation, self.conversation = generation, conversation
         self.submitted = generation.stopwatch.submitted
         self.group = group
         """Any object. Jobs that have the same one share the engine as if they were one user."""
-        self.key = key
-        """The key of its conversation in the store, if it names one."""
-        self.tokens = generation.tokens
-        """The generation's own list, which grows."""
-        self.fingerprint = adapters.fingerprint
-        """A hash of the model and the adapters. Only equal ones can share a batch or a cache."""
         self.state = JobState.WAITING
-        self.seq: int | None = None
-        """Its sequence. A preempted job keeps this until that sequence is evicted."""
-        self.saved: SavedCache | None = None
+        self.expects_next_turn = False
+        """Whether the engine should read ahead for it, once it has its answer."""
         self.is_urgent = False
         """True for a short prompt that came by itself, until its first token."""
         self.awaited_prefix: tuple[Job, int] | None = None
@@ -99,6 +112,10 @@ class Job:
         """When it was last admitted."""
         self.slice_start: float | None = None
         """When its time slice starts. None from its admission until it samples a token."""
+
+    @property
+    def reusable(self) -> int:
+        return self.generation.reusable
 
     def start_streaming(self, now: float) -> None:
         """If it had to compute its cache again, it streams for as long before its slice starts.

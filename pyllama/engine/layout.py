@@ -17,7 +17,10 @@ DEFAULT_SEQUENCES = 64
 class Layout(NamedTuple):
     max_running: int
     sequences: int
-    """The context's sequences. Those beyond `max_running` hold finished and preempted jobs."""
+    """The context's sequences. The last is kept empty, for `SharedCache` to move pages through.
+
+    The others beyond `max_running` hold finished and preempted jobs.
+    """
     swa_full: bool
     """Whether sliding-window layers get all of `n_ctx`, and not just a window for each sequence."""
 
@@ -41,6 +44,7 @@ def choose_layout(model: Model, n_ctx: int | None, max_sequences: int | None) ->
     if max_sequences is None:
         max_sequences = min(affordable, DEFAULT_SEQUENCES)
     max_running = integer("max_sequences", max_sequences, 1, MAX_SEQUENCES)
-    sequences = max(min(2 * max_running, affordable, MAX_SEQUENCES), max_running)
+    max_running = min(max_running, MAX_SEQUENCES - 1)
+    sequences = max(min(2 * max_running, affordable, MAX_SEQUENCES), max_running + 1, 3)
     small_windows = window > 0 and (n_ctx is None or window * sequences < cells)
     return Layout(max_running, sequences, swa_full=not small_windows)

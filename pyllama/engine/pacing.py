@@ -37,6 +37,13 @@ BACKLOG_CHUNKS = 4
 # cuts the time per token to this share or less.
 WORTH_DOUBLING = 0.8
 FORGET_AFTER = 100  # measurements, so that one unlucky step does not rule a size out for ever
+# Operations a second, of a good CPU core and of a GPU, to guess a model's speed by.
+_CORE_FLOPS, _GPU_FLOPS = 1e11, 5e13
+
+
+def likely_speed(n_params: int, n_threads: int, on_gpu: bool) -> float:
+    """The tokens that a model should prefill in a second. Each takes two operations a weight."""
+    return (_GPU_FLOPS if on_gpu else _CORE_FLOPS * n_threads) / (2 * n_params)
 
 
 class Budget(NamedTuple):
@@ -50,7 +57,9 @@ class Budget(NamedTuple):
 class Pacer:
     """Doubles or halves `chunk`, going by how long the steps with a full chunk took."""
 
-    def __init__(self, largest: int) -> None:
+    def __init__(self, largest: int, likely_speed: float = math.inf) -> None:
+        self.prefill_speed = likely_speed
+        """In tokens a second: the latest that was measured, or else the caller's guess."""
         self.chunk = min(TILE, largest)
         self._largest = largest
         self._seconds_per_token: dict[int, float] = {}  # by the size of the chunk
@@ -78,7 +87,7 @@ class Pacer:
         """Note how long a whole step took, whatever kinds of tokens it had."""
         self._latest_seconds = min(seconds, URGENT_SECONDS)
         if tokens >= SMALLEST_CHUNK and seconds > 0:  # a smaller step is mostly fixed cost
-            self._tokens_per_second = tokens / seconds
+            self._tokens_per_second = self.prefill_speed = tokens / seconds
 
     def record(self, streams: int, prompt_tokens: int, seconds: float) -> None:
         """Note how long a batch took, and adjust `chunk`."""

@@ -33,7 +33,7 @@ def victim_for(
     running: list[Job],
     waiting: WaitQueue,
     now: float,
-    can_swap: Callable[[Job], bool],
+    can_park: Callable[[Job], bool],
 ) -> Job | None:
     """The job to preempt so that a job of `group` can run, or None if that has to wait."""
     counts = shares(running)
@@ -53,7 +53,7 @@ def victim_for(
         (
             each
             for each in prompts
-            if each.admitted < since and not each.is_urgent and can_swap(each)
+            if each.admitted < since and not each.is_urgent and can_park(each)
         ),
         None,
     )

@@ -23,19 +23,21 @@ from pyllama._support.logs import logger
 from pyllama.core.context.abort import Abort
 from pyllama.core.context.shared_cache import SharedContext
 from pyllama.core.context.step import Feed
-from pyllama.core.model.model import Model
+from pyllama.core.model.model import Model, native_model
 from pyllama.core.sampling.sampler import Sampler
 from pyllama.core.system import release_threads
 from pyllama.engine.batching import Scheduled
 from pyllama.engine.encoder import PictureEncoder
 from pyllama.engine.faults import lasting_fault
-from pyllama.engine.job import Job, JobState
+from pyllama.engine.job import CachedText, Job, JobState
 from pyllama.engine.lookups import Lookups
-from pyllama.engine.pacing import Pacer
+from pyllama.engine.pacing import Pacer, likely_speed
+from pyllama.engine.read_ahead import ReadAhead
 from pyllama.engine.scheduler import Scheduler
 from pyllama.engine.stats import Counters
 from pyllama.engine.store_io import StoreIO
 from pyllama.errors import ContextFullError
+from pyllama.generation.result import Result
 from pyllama.generation.stream import Producer
 
 # Requests often come in a burst. So an engine that wakes from idle pauses before its first step,
@@ -70,10 +72,14 @@ class Runner:
         self._cache, self._memory = scheduler.cache, scheduler.cache.memory
         self._store_io = store_io
         self._encoder = PictureEncoder(model, self.inbox.put, self._finish)
+        speed = likely_speed(model.n_params, context.n_threads, native_model(model).on_gpu)
+        self._pacer = Pacer(context.n_ubatch, speed)
         self.lookups = store_io and Lookups(
-            store_io, self.inbox.put, self._encoder.add, store_timeout, context.capacity
+            store_io, self._cache, self._pacer, self.inbox.put, self._encoder.add, store_timeout
         )
-        self._pacer = Pacer(context.n_ubatch)
+        self.read_ahead = ReadAhead(
+            model, self._cache, context.capacity.max_length, self.inbox.put, self._apply_adapters
+        )
         self._pause = LONGEST_PAUSE
         self._applied_fingerprint = bytes.fromhex(context.fingerprint)
         self._checked_for_fault = False  # once a step is enough, however many jobs fail in it
@@ -104,6 +110,7 @@ class Runner:
         """Any thread or finalizer may call this. `add` and `cancel` go through the inbox."""
         self.stopping = True
         self.abort.set()
+        self.read_ahead.interrupt.set()
         self.inbox.put(self.abort.set)  # any message will do, to wake the thread if it is idle
 
     def add(self, job: Job) -> None:
@@ -112,8 +119,8 @@ class Runner:
         job.generation.stopwatch.started = None  # until its first batch
         if job.generation.ended:  # as with max_tokens=0
             self._finish(job)
-        elif job.key is not None and job.key not in self._cache.resident():
-            job.move_to(JobState.WAITING_FOR_STORE)  # `Lookups` hands it to the encoder later
+        elif self.lookups:
+            self.lookups.add(job)  # which hands it on to the encoder
         else:
             self._encoder.add(job)
 
@@ -125,7 +132,7 @@ class Runner:
         idle = True
         while not self.stopping:
             try:
-                if idle:
+                if idle and not self._read_ahead():
                     self._wait_for_work()
                 self._read_inbox()
                 idle = not self._step()
@@ -134,6 +141,15 @@ class Runner:
                 self._finish_all(error)
             self.producer.wake()
         self._finish_all(None)
+
+    def _read_ahead(self) -> bool:
+        # `submit` adds its job and then sets the flag, and we do the reverse. So either we see the
+        # job, or the flag stays set and ends our batch.
+        self.read_ahead.interrupt.clear()
+        if self.unfinished or self.stopping or not self.read_ahead.step():
+            return False
+        self.counters.cells_used = self._cache.used()
+        return True
 
     def _wait_for_work(self) -> None:
         """Sleep until a message comes or a wait for the store times out, and let a burst arrive."""
@@ -167,7 +183,7 @@ class Runner:
             upcoming = scheduler.upcoming(
                 lambda job: job.state is not JobState.WAITING_FOR_PICTURES
             )
-            self.lookups.update(upcoming, self._cache.resident(), started)
+            self.lookups.update(upcoming, started)
         streams = sum(job.slice_start is not None for job in scheduler.running)
         budget = self._pacer.budget(streams, scheduler.backlog())
         cells = self._cache.cells
@@ -186,12 +202,14 @@ class Runner:
             self._pacer.record_speed(sum(each.size for each in batch), time.monotonic() - started)
         return bool(batch or scheduler.running)
 
-    def _run_batch(self, batch: list[Scheduled], started: float) -> None:
-        first = batch[0].job  # all the jobs of a batch have the same adapters
-        if first.fingerprint != self._applied_fingerprint:
+    def _apply_adapters(self, text: CachedText) -> None:
+        if text.fingerprint != self._applied_fingerprint:
             self._applied_fingerprint = b""  # if the switch fails, no one knows what is applied
-            self._context.switch_adapters(first.adapters)
-            self._applied_fingerprint = first.fingerprint
+            self._context.switch_adapters(text.adapters)
+            self._applied_fingerprint = text.fingerprint
+
+    def _run_batch(self, batch: list[Scheduled], started: float) -> None:
+        self._apply_adapters(batch[0].job)  # all the jobs of a batch have the same
         scoring = [each for each in batch if each.job.generation.scorer.unscored]
         if scoring:
             batch = [each for each in batch if each not in scoring]
@@ -274,24 +292,25 @@ class Runner:
         return cached
 
     def _finish(self, job: Job, error: BaseException | None = None) -> None:
-        """Take a job out of the scheduler, end its stream, and store its conversation."""
+        """Take a job out of the scheduler, end its stream, and store its text."""
         failed = error is not None or job.generation.error is not None
         seq = None if job in self.scheduler.waiting else job.seq
         self.scheduler.remove(job)
         if seq is not None and failed:
+            if not self._memory.cached(seq):
+                self._cache.distrust(job)
             self._memory.remove(seq)
             # This comes first, because a reader that gets an error may read `Engine.fault` next.
             self._check_for_fault(seq)
             self.counters.cells_used = self._cache.used()
         self._end_stream(job, error)
-        if seq is None or not job.key or self.stopping or not self._memory.cached(seq):
+        if seq is None or self.stopping:
             return
-        assert self._store_io
-        self.producer.wake()  # so that the reader does not wait while the cache is copied
-        try:
-            self._store_io.write(job.key, self._memory.save_under(job.fingerprint, seq))
-        except Exception as error:  # out of memory or of threads, which must not fail other jobs
-            self._store_io.warn("cannot be given a conversation", error)
+        if job.expects_next_turn and isinstance(result := job.generation.stream.outcome, Result):
+            self.read_ahead.add(job, result)
+        if self._store_io:
+            self.producer.wake()  # so that the reader does not wait while the cache is copied
+            self._cache.write(seq, is_named=job.conversation is not None)
 
     def _finish_all(self, error: BaseException | None) -> None:
         """End every job that the scheduler has, and start again from an empty cache."""

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from pyllama._support.prefix import common_prefix
+from pyllama.core.context.pages import Saved
 from pyllama.engine import preemption
 from pyllama.engine.batching import Batcher, Scheduled
 from pyllama.engine.cache import CacheManager, Prefix
@@ -55,7 +56,7 @@ class Scheduler:
         self.waiting.add(job)
         if not is_first or any(each.group is job.group for each in self.running):
             return
-        size = len(job.tokens) - self.cache.best_prefix(job).length
+        size = len(job.tokens) - self.cache.at_hand(job)
         if size <= SHORT_PROMPT:
             if not self._is_in_burst(job):
                 job.is_urgent, self._urgent[job] = True, size
@@ -160,32 +161,28 @@ class Scheduler:
             return False
         if len(self.running) == self.max_running and not self._victim_for(job, now):
             return False
-        prefix, saved = self.cache.best_prefix(job), job.saved.reusable if job.saved else 0
-        job.awaited_prefix = _coming_prefix(job, max(prefix.length, saved), prefills)
+        prefix, saved = self.cache.best_prefix(job)
+        job.awaited_prefix = _coming_prefix(job, max(prefix.length, saved.length), prefills)
         if job.awaited_prefix:
             return True
-        if saved > prefix.length:
-            prefix = Prefix()  # with no prefix, `_admit` restores the saved cache
-        if fits := self._preempt_until_fits(job, prefix, now):
-            self._admit(job, prefix, now)
+        if fits := self._preempt_until_fits(job, prefix, saved, now):
+            self._admit(job, prefix, saved, now)
         return fits
 
     def _victim_for(self, job: Job, now: float) -> Job | None:
         # While urgent jobs may not overtake, they wait for the queue's first, so it is urgent too.
         is_urgent = job.is_urgent or (bool(self._urgent) and self._only_overtakers_run())
         return preemption.victim_for(
-            job.group, is_urgent, self.running, self.waiting, now, self.cache.can_swap
+            job.group, is_urgent, self.running, self.waiting, now, self.cache.can_park
         )
 
-    def _preempt_until_fits(self, job: Job, prefix: Prefix, now: float) -> bool:
+    def _preempt_until_fits(self, job: Job, prefix: Prefix, saved: Saved, now: float) -> bool:
         """Preempt the jobs that have to make way for this one, and return whether it then fits.
 
         Idle sequences do not count, because they can be evicted.
         """
         cache = self.cache
-        needed = len(job.tokens) - prefix.length + _headroom(job)
-        if job.saved and not prefix.length:  # it is restored whole, and only then cut back
-            needed = max(needed, job.saved.length)
+        needed = max(len(job.tokens) + _headroom(job), saved.cells) - prefix.length
         while True:
             if not self.running:
                 return True  # waiting would gain it nothing
@@ -198,20 +195,18 @@ class Scheduler:
             # A stream has had its turn. A prompt has not, and goes on as soon as it can.
             self._preempt(victim, to_front=victim.slice_start is None)
 
-    def _admit(self, job: Job, prefix: Prefix, now: float) -> None:
-        to_restore = job.saved if not prefix.length else None
+    def _admit(self, job: Job, prefix: Prefix, saved: Saved, now: float) -> None:
         self.cache.allocate(job, prefix)
         self._dequeue(job)
         self.running.append(job)
         job.move_to(JobState.ADMITTED)
         job.admitted, job.slice_start = now, None
-        if to_restore:
-            # A stored conversation may be too long for the memory, and the job's prompt not.
-            with contextlib.suppress(ContextFullError):
-                self._free_cells(extra=max(to_restore.length - len(job.tokens), 0))
-                if job.state is JobState.ADMITTED:
-                    self.cache.restore(job)
-        self.cache.drop_saved(job)
+        # The last page may reach too far for the memory, though the job's prompt does not.
+        with contextlib.suppress(ContextFullError):
+            if saved:
+                self._free_cells(extra=max(saved.cells - len(job.tokens), 0))
+            if job.state is JobState.ADMITTED:
+                self.cache.load(job, saved)
         self._free_cells()
 
     def _free_cells(self, extra: int = 0) -> None:
@@ -253,12 +248,12 @@ def _coming_prefix(job: Job, cached: int, prefills: dict[Job, int]) -> tuple[Job
         # If the other's prefill is under way, even one more token is worth a step's wait.
         stop = cached + (1 if other.state is JobState.RUNNING else MIN_PREFIX_TO_WAIT_FOR)
         if (
-            len(other.tokens) - pending < stop <= job.generation.reusable
-            and other.fingerprint == job.fingerprint
+            len(other.tokens) - pending < stop <= job.reusable
+            and other.scope == job.scope
             and other.tokens[cached:stop] == job.tokens[cached:stop]  # the quick test first
             and (common := common_prefix(other.tokens, job.tokens)) >= stop
         ):
-            return other, min(common, job.generation.reusable)
+            return other, min(common, job.reusable)
     return None
 
 

@@ -22,7 +22,7 @@ class EngineStats:
     cells_used: int
     """How many of `cells` are in use, including by finished requests that are still cached."""
     parked_bytes: int
-    """The memory that holds the caches of parked requests, outside the context."""
+    """The memory that holds caches outside the context: of parked and of finished requests."""
     finished: int
     """Requests that have ended, including those that failed or were cancelled."""
     failed: int
@@ -39,7 +39,7 @@ class EngineStats:
     """The median in seconds, over the last thousand requests."""
     time_to_first_token_p99: float | None
     store_hits: int
-    """Stored entries that shared a prefix with the prompt, even if their cache went unused."""
+    """Lookups in the store that found more of a prompt than the engine had."""
     store_misses: int
     store_writes: int
     store_errors: int

@@ -36,11 +36,13 @@ class Request:
     sampling: Sampling
     stop: tuple[str, ...]
     conversation: str | None
-    """The name under which an engine keeps this conversation in its store."""
+    """With a name, even a short text goes to an engine's store, and is looked for there."""
     max_input_tokens: int | None
     """A prompt with more tokens than this loses its start, but keeps its BOS token."""
     adapters: Adapters | None
     """What an engine applies in place of its own adapters."""
+    cache_salt: str | None
+    """An engine shares a cache only between requests that have the same."""
 
     def __init__(
         self,
@@ -51,11 +53,14 @@ class Request:
         conversation: str | None = None,
         max_input_tokens: int | None = None,
         adapters: Adapters | None = None,
+        cache_salt: str | None = None,
     ) -> None:
         if max_tokens is not None:
             max_tokens = integer("max_tokens", max_tokens, 0, 2**63)
         if conversation is not None:
             instance("conversation", conversation, str)
+        if cache_salt is not None:
+            instance("cache_salt", cache_salt, str)
         if max_input_tokens is not None:
             max_input_tokens = integer("max_input_tokens", max_input_tokens, 1)
             if isinstance(input, Chat):
@@ -69,6 +74,7 @@ class Request:
         set_field("conversation", conversation)
         set_field("max_input_tokens", max_input_tokens)
         set_field("adapters", adapters)
+        set_field("cache_salt", cache_salt)
 
     def is_choice_of(self, other: "Request") -> bool:
         """Whether both have the very same input, and `prepare` would make the same of it."""

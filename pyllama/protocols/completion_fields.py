@@ -83,7 +83,6 @@ class CompletionFields(GenerationBody, SamplingFields):
         "stop_token_ids": 'spell the tokens out in "stop"',
         "prompt_logprobs": 'send "echo" with "logprobs" to /v1/completions',
         "lora": "serve a model that has the adapter merged in",
-        "cache_salt": "all requests share one cache, so give each tenant a server",
     }
 
     max_tokens: int | None = Field(None, ge=-2, description="A negative one is no limit.")
@@ -91,7 +90,8 @@ class CompletionFields(GenerationBody, SamplingFields):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="-1 is a random one.")
     stop: str | Items[str] | None = None
     logit_bias: SkipValidation[dict[str, float | bool] | list[list[int | float | bool | str]]] = {}
-    prompt_cache_key: str | None = Field(None, description="The conversation's name in the store.")
+    prompt_cache_key: str | None = Field(None, description="The conversation's name. Optional.")
+    cache_salt: str | None = Field(None, description="Different salts share no cache.")
     min_keep: Literal[0, 1] = 0
 
     def request(
@@ -113,6 +113,7 @@ class CompletionFields(GenerationBody, SamplingFields):
             max_tokens=None if limit is None or limit < 0 else limit,
             max_input_tokens=self.max_input_tokens,
             conversation=conversation,
+            cache_salt=self.cache_salt,
             **({} if self.stop is None else {"stop": self.stop or ()}),
         )
 

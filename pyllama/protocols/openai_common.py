@@ -46,11 +46,11 @@ class ChoicesBody(CompletionFields):
 
 
 def _another_choice(first: Request, index: int) -> Request:
-    """With the same seed it would repeat the first choice, which alone goes into the store."""
+    """With the same seed it would repeat the first choice."""
     sampling = first.sampling
     if sampling.seed is not None:
         sampling = dataclasses.replace(sampling, seed=(sampling.seed + index) % 2**64)
-    return dataclasses.replace(first, sampling=sampling, conversation=None)
+    return dataclasses.replace(first, sampling=sampling)
 
 
 class ChoicesExchange(Exchange):

@@ -19,7 +19,7 @@ GAUGES = {
     "parked": "Requests that were preempted, and wait to go on.",
     "cells": "Tokens that the KV cache has room for now.",
     "cells_used": "Tokens in the KV cache, including those kept from finished requests.",
-    "parked_bytes": "Memory outside the KV cache that holds the caches of preempted requests.",
+    "parked_bytes": "Memory outside the KV cache that holds prefixes, and preempted requests.",
     "tokens_per_second": "Tokens generated a second, over the last five seconds of work.",
     "prompt_tokens_per_second": "Prompt tokens decoded a second, over the last five seconds of it.",
     "time_to_first_token": "Median time to the first token, over the last thousand requests.",
@@ -35,9 +35,9 @@ COUNTERS = {
     "generated_tokens": "Tokens generated.",
     "drafted_tokens": "Tokens that speculation guessed, and the model checked.",
     "accepted_tokens": "Guessed tokens that were right.",
-    "store_hits": "Lookups in the store that found a prefix of the prompt.",
+    "store_hits": "Lookups in the store that found more of a prompt than was at hand.",
     "store_misses": "Lookups in the store that found nothing of use.",
-    "store_writes": "Conversations written to the store.",
+    "store_writes": "Texts whose new part was written to the store.",
     "store_errors": "Reads and writes of the store that failed, timed out or were dropped.",
 }
 _RENAMED = {

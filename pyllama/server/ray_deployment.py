@@ -11,7 +11,7 @@ from typing import Any
 from pyllama._support.extras import needs_extra
 from pyllama.core.context.context import Context
 from pyllama.core.model.model import Model
-from pyllama.engine.engine import Engine, start_request
+from pyllama.engine.engine import Engine, start_group
 from pyllama.generation.completion import Completion, TextStream
 from pyllama.hub.source import locate_model
 from pyllama.protocols import plain
@@ -122,7 +122,9 @@ class _Replica:
     async def _submit(self, fields: Mapping[str, Any]) -> Completion:
         # Tokenizing a long prompt or compiling a schema would hold up every stream on the loop.
         return await asyncio.to_thread(
-            lambda: start_request(self._engine, plain.read_request(fields, self._service))
+            lambda: start_group(
+                self._engine, [plain.read_request(fields, self._service)], reads_ahead=True
+            )[0]
         )
 
 

@@ -58,7 +58,13 @@ def _add_generation_route(
             return await _prepare(request, partial(body.translate, writer))
 
         async def start(exchange: Exchange) -> list[Completion]:
-            submit = partial(start_group, writer.engine, exchange.requests, arrived=record.arrived)
+            submit = partial(
+                start_group,
+                writer.engine,
+                exchange.requests,
+                arrived=record.arrived,
+                reads_ahead=True,
+            )
             completions = await _prepare(request, submit)
             record.completions, record.n = completions, exchange.n
             return completions

@@ -1,4 +1,4 @@
-"""Where an engine keeps conversations between their turns."""
+"""Where an engine keeps what it has computed, for other engines and for after a restart."""
 
 from typing import TYPE_CHECKING
 

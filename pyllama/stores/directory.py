@@ -57,6 +57,10 @@ class DirectoryStore:
         _mark_used(path)
         return data
 
+    def touch(self, key: str) -> bool:
+        _mark_used(path := self._path(key))
+        return path.exists()
+
     def put(self, key: str, data: bytes) -> None:
         path = self._path(key)
         check_data(data, self._max_bytes)

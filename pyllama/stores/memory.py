@@ -25,6 +25,9 @@ class MemoryStore:
                 self._entries.move_to_end(name)
             return self._entries.get(name)
 
+    def touch(self, key: str) -> bool:
+        return self.get(key) is not None
+
     def put(self, key: str, data: bytes) -> None:
         name = entry_name(key)
         check_data(data, self._max_bytes)

@@ -8,6 +8,9 @@ class Store(Protocol):
     """A cache of bytes under keys that may be any text. Several threads may call it at once.
 
     A store may forget an entry at any time. A call that fails must raise without a long wait.
+
+    It may also have a method `touch(key) -> bool`, which counts as a use of the entry and tells
+    whether it is there. An engine then keeps a prefix from being forgotten while it builds on it.
     """
 
     def get(self, key: str) -> bytes | None:

@@ -39,7 +39,7 @@ _MAX_SECONDS = 10**9
 
 
 class RedisStore:
-    """Keeps each entry for `expiry` seconds after its last `put`, or with None until it is evicted.
+    """Keeps each entry for `expiry` seconds after its last `put` or `touch`, or with None for ever.
 
     `url` is redis://, rediss:// or unix://, as redis-py reads it. Nothing connects until the
     first call. `timeout` bounds each wait for the server, and a failure is an `OSError`.
@@ -75,6 +75,13 @@ class RedisStore:
         with self._client() as client:
             pieces = client.lrange(name, 0, -1)
         return b"".join(pieces) if pieces else None
+
+    def touch(self, key: str) -> bool:
+        name = self._name(key)
+        with self._client() as client:
+            if self._expiry_ms is None:
+                return bool(client.touch(name))
+            return bool(client.pexpire(name, self._expiry_ms))
 
     def put(self, key: str, data: bytes) -> None:
         name = self._name(key)

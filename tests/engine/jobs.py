@@ -16,8 +16,6 @@ class FakeGeneration:
         return len(self.tokens) - 1
 
 
-def make_job(prompt, max_length, key=None, fingerprint=b"", group=None, submitted=0.0):
+def make_job(prompt, max_length, fingerprint=b"", group=None, submitted=0.0):
     adapters = SimpleNamespace(fingerprint=fingerprint, sampled_fingerprint=fingerprint)
-    return Job(
-        FakeGeneration(list(prompt), max_length, submitted), adapters, key, group or object()
-    )
+    return Job(FakeGeneration(list(prompt), max_length, submitted), adapters, group or object())

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from pyllama import ContextFullError
 from pyllama._support.prefix import common_prefix
+from pyllama.core.context.pages import Page, Snapshot, with_stops
 from pyllama.engine.cache import CacheManager
 from pyllama.engine.job import JobState
 from pyllama.engine.pacing import TILE, Budget
@@ -18,6 +19,15 @@ from pyllama.engine.scheduler import Scheduler
 from tests.engine.jobs import make_job
 
 RUNNING_STATES = {JobState.ADMITTED, JobState.RUNNING}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_pages_and_no_warning():
+    """A failure to park or load is only logged, which would hide the simulation's assertions."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pyllama.engine.cache.PAGE_TOKENS", 16)
+        patch.setattr("pyllama.engine.cache._log.warning", lambda *args: pytest.fail(repr(args)))
+        yield
 
 
 class SimulatedContext:
@@ -41,7 +51,8 @@ class SimulatedCache:
     """Answers as a context's memory does, and refuses to hold more than its cells."""
 
     def __init__(self, context, sequences, recurrent):
-        self.context, self.recurrent = context, recurrent
+        self.context = context
+        self.recurrent = self.needs_snapshots = recurrent
         self.sequences = [[] for _ in range(sequences)]  # each a list of (token, cell)
         self._new_cell = itertools.count()
 
@@ -76,15 +87,28 @@ class SimulatedCache:
     def remove(self, seq, start=0):
         self.copy(seq, seq, start)
 
-    def save_under(self, fingerprint, seq):
-        return SimpleNamespace(
-            tokens=self.tokens(seq), size=self.cached(seq), fingerprint=fingerprint
-        )
+    def save_page(self, seq, start, tokens):
+        assert self.tokens(seq)[start : start + len(tokens)] == tokens
+        return Page(start, tokens, memoryview(bytes(len(tokens))))
 
-    def restore_under(self, fingerprint, state, seq):
-        assert not self.sequences[seq]
-        assert fingerprint == state.fingerprint
-        self.put(seq, state.tokens)
+    def snapshot_lengths(self, seq):
+        return [self.cached(seq)]
+
+    def save_snapshot(self, seq, length):
+        return Snapshot(length, memoryview(repr(self.tokens(seq)).encode()))
+
+    def expect_branch(self, seq, length):
+        assert self.recurrent
+
+    def load(self, seq, tokens, saved, fingerprint):
+        assert self.cached(seq) == saved.start
+        for page, stop in with_stops(saved.pages, saved.length):
+            assert self.cached(seq) == page.start
+            self.put(seq, page.tokens)  # a page comes whole, and is then cut
+            del self.sequences[seq][stop:]
+        assert self.tokens(seq) == tokens[: saved.length]
+        if self.recurrent:
+            assert saved.snapshots[-1].data == repr(self.tokens(seq)).encode()
 
 
 class Simulation:
@@ -97,7 +121,7 @@ class Simulation:
         spare=0,
         chunk=8,
         recurrent=False,
-        saves=True,
+        parked_bytes=10**6,
         burst=1,
         grows=None,
         beside_urgent=math.inf,
@@ -106,7 +130,7 @@ class Simulation:
         first, plenty = (int(cells * share) for share in grows or (1, 1))
         self.context = SimulatedContext(first, plenty, cells)
         self.memory = SimulatedCache(self.context, max_running + spare, recurrent)
-        self.cache = CacheManager(self.memory, self.context, max_running + spare, 10**6 * saves)
+        self.cache = CacheManager(self.memory, self.context, max_running + spare, parked_bytes)
         self.scheduler = Scheduler(self.cache, max_running)
         self.chunk, self.burst, self.beside_urgent = chunk, burst, beside_urgent
         self.finished, self.now, self.decoded = [], 0.0, 0
@@ -152,8 +176,9 @@ class Simulation:
         assert scheduler.waiting.n_preempted == waiting.count(JobState.PREEMPTED)
         assert {job.state for job in scheduler.running} <= RUNNING_STATES
         assert RUNNING_STATES.isdisjoint(waiting)
-        swapped = [job.saved.state.size for job in scheduler.waiting if job.saved]
-        assert self.cache.swapped_bytes == sum(swapped)
+        parking = self.cache.parking
+        assert parking.bytes == sum(part.size for part in parking._parts) <= parking.limit
+        assert set(parking._pins.by_holder) <= set(scheduler.waiting)
         return batch
 
     def drain(self):
@@ -183,7 +208,7 @@ SIMULATIONS = st.builds(
     spare=st.integers(0, 4),
     chunk=st.integers(1, 40) | st.just(130),
     recurrent=st.booleans(),
-    saves=st.booleans(),
+    parked_bytes=st.sampled_from([0, 5000, 10**6]),
     burst=st.integers(1, 20),
     grows=st.sampled_from([None, (0.1, 0.5), (0.1, 1), (0.3, 0.3)]),
     beside_urgent=st.sampled_from([math.inf, 0, 5]),
@@ -246,9 +271,9 @@ def test_the_caches_worked_example():
     simulation.step()
     assert c.seq == 0
     simulation.scheduler._preempt(b)
-    assert (b.state, b.seq, b.saved) == (JobState.PREEMPTED, 1, None)
+    assert (b.state, b.seq, cache.parking.bytes) == (JobState.PREEMPTED, 1, 0)
     assert cache.evict()
-    assert (b.seq, b.saved.swapped_out) == (None, True)
+    assert (b.seq, cache.at_hand(b)) == (None, len(b.tokens) - 1)
     assert {each.job: each.size for each in simulation.step()} == {b: 1, c: 1}
 
 

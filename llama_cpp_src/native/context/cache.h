@@ -34,6 +34,8 @@ public:
     int32_t usable_length(int32_t seq) { return sequence(seq).cached * !holds_nan; }
     // How many tokens llama.cpp says that it holds, whatever the record says.
     int32_t length_in_memory(int32_t seq) const;
+    // Whether part of the cache is a recurrent state or a window, which cannot be cut into pages.
+    bool needs_snapshots() const { return recurrent || window > 0; }
     // Whether the cache can serve the first `length` tokens once the rest is cut off.
     bool can_rewind(int32_t seq, int32_t length) const;
 

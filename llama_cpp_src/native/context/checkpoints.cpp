@@ -19,8 +19,6 @@ constexpr int32_t CPU_PERIOD = 64, GPU_PERIOD = 512;
 // How many checkpoints a sequence keeps of each Kind.
 constexpr size_t MAX_OF_KIND[] = {2, 2, 1};
 
-constexpr auto PARTIAL = LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
-
 // In a saved state, this comes before the bytes of each checkpoint.
 struct SavedHeader {
     int32_t length, kind;
@@ -64,6 +62,10 @@ void Checkpoints::plan(const pyllama_run & run, const llama_token * tokens, size
         shared = std::max<int32_t>(shared, end - tokens);
     }
     if (shared >= MIN_SHARED && shared < count) wanted.push_back({shared, BRANCH});
+    if (const int32_t offset = held.expected_branch - start;
+        held.expected_branch > 0 && offset >= 0 && offset < count) {
+        wanted.push_back({offset, BRANCH});
+    }
     for (const int32_t before : BEFORE_PROMPT_END) {  // a run that wants logits ends its prompt
         if (run.outputs) wanted.push_back({std::max(count - before, 0), PROMPT_END});
     }
@@ -144,6 +146,19 @@ int32_t Checkpoints::last_within(int32_t seq, int32_t length) const {
 int32_t Checkpoints::load(int32_t seq, int32_t length) {
     const Checkpoint * found = find(seq, length);
     return found && load_partial_state(context, seq, *found->state) ? found->length : 0;
+}
+
+std::vector<int32_t> Checkpoints::likely_cuts(int32_t seq, int32_t length) const {
+    std::vector<int32_t> lengths;
+    for (const Checkpoint & each : by_sequence[seq]) {
+        if (each.kind != PERIODIC && each.length < length) lengths.push_back(each.length);
+    }
+    return lengths;
+}
+
+const std::vector<uint8_t> * Checkpoints::state_at(int32_t seq, int32_t length) const {
+    const Checkpoint * found = find(seq, length);
+    return found && found->length == length ? found->state.get() : nullptr;
 }
 
 void Checkpoints::drop_after(int32_t seq, int32_t length) {

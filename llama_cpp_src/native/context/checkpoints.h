@@ -19,6 +19,8 @@
 
 namespace pyllama {
 
+constexpr auto PARTIAL = LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
+
 std::vector<uint8_t> partial_state(llama_context * context, int32_t seq);
 bool load_partial_state(llama_context * context, int32_t seq, const std::vector<uint8_t> & state);
 
@@ -52,6 +54,11 @@ public:
     int32_t last_within(int32_t seq, int32_t length) const;
     // Loads that checkpoint into llama.cpp. Returns its length, or 0 if nothing was loaded.
     int32_t load(int32_t seq, int32_t length);
+
+    // The lengths of those before `length` that were taken for a reason, and not periodically.
+    std::vector<int32_t> likely_cuts(int32_t seq, int32_t length) const;
+    // The bytes of the checkpoint at just this length, or null.
+    const std::vector<uint8_t> * state_at(int32_t seq, int32_t length) const;
 
     void drop_after(int32_t seq, int32_t length);
     void copy(int32_t source, int32_t target) { by_sequence[target] = by_sequence[source]; }

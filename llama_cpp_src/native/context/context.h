@@ -53,6 +53,13 @@ public:
                  size_t size);
     void set_adapters(llama_adapter_lora ** wanted, float * scales, size_t count, bool keep_caches);
 
+    // pages.cpp
+    size_t save_page(int32_t seq, int32_t spare, int32_t start, int32_t stop, uint8_t * out,
+                     size_t room);
+    void load_pages(int32_t seq, int32_t spare, const llama_token * tokens, int32_t count,
+                    const pyllama_page * pages, size_t n_pages, const uint8_t * snapshot,
+                    size_t snapshot_size);
+
     // resize.cpp
     void resize(uint32_t n_ctx, bool keep_cache, size_t compute_bytes);
 

@@ -8,15 +8,23 @@ A sequence that is copied from another shares the cells of their common prefix. 
 """
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
 
 from pyllama.core.context.growing import GrowingContext
 from pyllama.core.context.memory import Memory
 from pyllama.core.context.native import NativeContext
-from pyllama.core.context.state import State
+from pyllama.core.context.pages import Page, Saved, Snapshot
+from pyllama.core.media.chunks import chunks_in
 from pyllama.core.model.adapter import AdapterSet
+from pyllama.errors import NativeError
 from pyllama.ownership import borrows
 from pyllama.raw import ffi, lib
+
+_MAX_SNAPSHOTS = 4
 
 
 class SharedContext(GrowingContext):
@@ -31,13 +39,74 @@ class SharedContext(GrowingContext):
 
 
 class SharedCache(Memory):
-    def save_under(self, fingerprint: bytes, seq: int) -> State:
-        """`save`, for a sequence that was computed under the adapters with this fingerprint."""
-        return self._save(seq, None, fingerprint)
+    """The context's last sequence is not the caller's to use. Pages pass through it."""
 
-    def restore_under(self, fingerprint: bytes, state: State, seq: int) -> None:
-        """`restore`, for a sequence that will go on under the adapters with this fingerprint."""
-        self._restore(state, seq, fingerprint)
+    def __init__(self, context: SharedContext) -> None:
+        super().__init__(context)
+        self._spare = context.n_seq_max - 1
+        self.needs_snapshots = self._choose_how_to_save()
+        """Whether saved pages can be used only up to the length of a snapshot."""
+
+    @borrows
+    def _choose_how_to_save(self, native: NativeContext) -> bool:
+        native.pointer.saves_whole = not _can_copy_ranges(native)
+        model = native.model
+        return bool(native.pointer.saves_whole or model.is_recurrent or model.sliding_window)
+
+    @borrows
+    def layout(self, native: NativeContext) -> bytes:
+        """A hash of the settings that decide which bytes are cached for given tokens."""
+        return native.layout
+
+    @borrows
+    def save_page(self, native: NativeContext, seq: int, start: int, tokens: list[int]) -> Page:
+        """`tokens` are those that the sequence has cached from `start` on."""
+        save = partial(lib.pyllama_memory_save_page, native.pointer, seq, self._spare)
+        return Page(start, tokens, _written_by(partial(save, start, start + len(tokens))))
+
+    @borrows
+    def snapshot_lengths(self, native: NativeContext, seq: int) -> list[int]:
+        """The sequence's end, and the checkpoints at which another text is likely to part."""
+        lengths = ffi.new("int32_t[]", _MAX_SNAPSHOTS)
+        count = lib.pyllama_query_snapshots(native.pointer, seq, lengths, len(lengths))
+        return ffi.unpack(lengths, count)  # type: ignore[no-any-return]
+
+    @borrows
+    def save_snapshot(self, native: NativeContext, seq: int, length: int) -> Snapshot:
+        save = partial(lib.pyllama_memory_save_snapshot, native.pointer, seq, length)
+        return Snapshot(length, _written_by(save))
+
+    def load(self, seq: int, tokens: list[int], saved: Saved, fingerprint: bytes) -> None:
+        """Cache `tokens[:saved.length]` in a sequence that has the first `saved.start` of them.
+
+        `fingerprint` is that of the adapters with which the sequence will go on.
+        """
+        if saved.state:
+            self._restore(saved.state, seq, fingerprint)
+            self.remove(seq, saved.length)
+        else:
+            self._load_pages(seq, tokens[: saved.length], saved)
+
+    @borrows
+    def _load_pages(self, native: NativeContext, seq: int, tokens: list[int], saved: Saved) -> None:
+        if media := chunks_in(tokens):
+            native.add_media(media, ffi.NULL)
+        pages = [
+            (page.start, ffi.from_buffer("uint8_t[]", page.cells), len(page.cells))
+            for page in saved.pages
+        ]
+        snapshot = saved.snapshots[-1].data if saved.snapshots else b""
+        lib.pyllama_memory_load_pages(
+            *(native.pointer, seq, self._spare),
+            *(ffi.from_buffer("llama_token[]", array("i", tokens)), len(tokens)),
+            *(ffi.new("struct pyllama_page[]", pages), len(pages)),
+            *(ffi.from_buffer("uint8_t[]", snapshot), len(snapshot)),
+        )
+
+    @borrows
+    def expect_branch(self, native: NativeContext, seq: int, length: int) -> None:
+        """Have a checkpoint taken when the sequence reaches this length. 0 asks for none."""
+        lib.pyllama_query_expect_branch(native.pointer, seq, length)
 
     @borrows
     def all_cached(self, native: NativeContext) -> list[int]:
@@ -64,3 +133,18 @@ class SharedCache(Memory):
         """
         listed = list(seqs)
         return lib.pyllama_query_cells(native.pointer, listed, len(listed), *prefix)
+
+
+def _can_copy_ranges(native: NativeContext) -> bool:
+    """A few caches, such as DeepSeek V4's, assert on a range. For others this copy is a no-op."""
+    try:
+        lib.llama_memory_seq_cp(lib.llama_get_memory(native.raw), 0, 0, 0, 1)
+    except NativeError:
+        return False
+    return True
+
+
+def _written_by(save: Callable[[Any, int], int]) -> memoryview:
+    data = np.empty(save(ffi.NULL, 0), np.uint8)  # NULL asks for the room that it needs
+    size = save(ffi.from_buffer("uint8_t[]", data), len(data))
+    return (data if size == len(data) else data[:size].copy()).data

@@ -11,7 +11,7 @@ Pickles name this module, so `State` must stay importable from it.
 
 import struct
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
-from pyllama.core.media.chunks import MediaChunk, with_media
+from pyllama.core.media.chunks import MediaChunk, chunks_in, with_media
 from pyllama.errors import StateError
 
 _MAGIC = b"PYLLAMA\x00"
@@ -142,6 +142,24 @@ class State:
 def state_of_tokens(fingerprint: bytes, tokens: list[int]) -> State:
     """A state with no cache, whose tokens are decoded when it is restored."""
     return State(fingerprint, bytes(16), array("i", tokens).tobytes(), b"", memoryview(b""))
+
+
+def seal(label: bytes, data: bytes | memoryview, tokens: Sequence[int] = ()) -> bytes:
+    """Any data in the format of a state, which gives it a checksum and keeps the tokens' pictures.
+
+    The 16 bytes of `label` take the place of the fingerprint, so no context will restore it.
+    """
+    ids, media = array("i", tokens).tobytes(), tuple(chunks_in(tokens))
+    return State(label, bytes(16), ids, b"", memoryview(data), _media=media).to_bytes()
+
+
+def unseal(label: bytes, sealed: bytes) -> tuple[memoryview, list[int]]:
+    """The data and the tokens that were sealed under this label."""
+    state = State.from_bytes(sealed)
+    found, _, _, _, data, _, _ = state.__native__()
+    if found != label:
+        raise StateError("this entry was written under another key")
+    return data, state.tokens
 
 
 def relabelled(state: State, old: bytes, new: bytes) -> State:
