@@ -3,6 +3,7 @@
 import gc
 import json
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_collection_finish():
     """Many tests run the garbage collector. Spare it the modules and tests that are now loaded."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def patient_lookups(monkeypatch):
+    """A tiny model is quicker than any store, so a stall of the machine would make it a miss."""
+    if lookups := sys.modules.get("pyllama.engine.lookups"):
+        monkeypatch.setattr(lookups, "GRACE_SECONDS", 3600)
 
 
 @pytest.fixture(scope="session")

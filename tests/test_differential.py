@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from pyllama import Batch, Context, ContextFullError, Engine, Image, Model, Sampling, Session, State
+from pyllama.engine import cache
 from pyllama.stores import MemoryStore
 from pyllama.testing.models.projector import VISION_KINDS
 from tests.generating import PATIENCE, small_window_cache
@@ -174,7 +175,7 @@ def test_session(model, expected, seed):
 @seeds(4)
 def test_engine(model, expected, seed):
     random = Random(f"engine {seed}")
-    params = {"n_threads": 1, "max_parked_bytes": random.choice([0, 2**30])}
+    params = {"n_threads": 1, "max_parked_bytes": random.choice([0, 300_000, None])}
     params |= batch_sizes(random, sequences=8)  # twice as many as may run
     speculate = seed % 2 == 1 and not model.is_recurrent
     histories = [random.choices(range(256), k=200)] * 8
@@ -192,6 +193,43 @@ def test_engine(model, expected, seed):
                 assert_answer(result, prompt, expected)
                 histories[user] = prompt + result.tokens
         assert engine.stats().failed == 0
+
+
+@seeds(6)
+def test_prefix_cache(model, expected, seed, monkeypatch, caplog):
+    """Chats branch off each other, leave the context, and move between engines that restart."""
+    random = Random(f"prefix cache {seed}")
+    monkeypatch.setattr(cache, "PAGE_TOKENS", [512, 50, 7][seed % 3])
+    store = MemoryStore([2**26, 2**20][seed // 2 % 2]) if seed != 1 else None
+
+    def start():
+        params = {"max_parked_bytes": random.choice([300_000, None]), "n_threads": 1}
+        n_ctx = random.choice([768, 1024, None])
+        return Engine(model, n_ctx, 4, store, **params, **batch_sizes(random, sequences=8))
+
+    engines, histories, spared = [start(), start()], [random.choices(range(256), k=200)], 0
+    for _ in range(8):
+        started = []
+        for _ in range(5):
+            history = random.choice(histories[-8:])
+            prompt = history[: min(random.choice([len(history), cut(random, history)]), 600)]
+            prompt += text(random, 650 - len(prompt))
+            count, salt = random.choice([2, 12, 90]), random.choice([None, None, None, "a"])
+            engine = random.choice(engines)
+            started.append(
+                (prompt, engine.submit(prompt, count, sampling(random), cache_salt=salt))
+            )
+        for prompt, completion in started:
+            assert_answer(result := completion.result(PATIENCE), prompt, expected)
+            histories.append(prompt + result.tokens)
+            spared += result.cached_tokens
+        if random.random() < 0.4:
+            engines.pop(0).close()
+            engines.append(start())
+    for engine in engines:
+        engine.close()
+    assert spared > 1000
+    assert [each.message for each in caplog.records if each.name == "pyllama.engine"] == []
 
 
 @pytest.fixture(scope="module", params=VISION_KINDS)
@@ -245,17 +283,21 @@ def test_session_with_pictures(vision, seed):
 
 
 @seeds(4)
-def test_engine_with_pictures(vision, seed):
+def test_engine_with_pictures(vision, seed, monkeypatch, caplog):
     (model, oracle), random = vision, Random(f"engine pictures {seed}")
+    monkeypatch.setattr(cache, "PAGE_TOKENS", [20, 512][seed // 2])
     params = {"n_ubatch": random.choice([9, 32, 256]), "max_parked_bytes": seed % 2 * 2**30}
-    histories = [[]] * 6
-    with Engine(model, 900, 4, MemoryStore(2**26), n_threads=1, **params) as engine:
-        for _ in range(4):
-            histories = [mixed(random, each) for each in histories]
-            completions = [
-                engine.submit(with_images(parts), random.choice([2, 150]), SEEING, (), str(user))
-                for user, parts in enumerate(histories)
-            ]
-            for parts, completion in zip(histories, completions, strict=True):
-                assert_sees(completion.result(PATIENCE), parts, oracle)
+    histories, store = [[]] * 6, MemoryStore(2**26)
+    for _ in range(2):  # the second engine has only the store
+        with Engine(model, 900, 4, store, n_threads=1, **params) as engine:
+            for _ in range(2):
+                histories = [mixed(random, each) for each in histories]
+                completions = [
+                    engine.submit(with_images(parts), random.choice([2, 150]), SEEING)
+                    for parts in histories
+                ]
+                for parts, completion in zip(histories, completions, strict=True):
+                    assert_sees(completion.result(PATIENCE), parts, oracle)
         assert engine.stats().failed == 0
+    assert engine.stats().store_hits > 0
+    assert [each.message for each in caplog.records if each.name == "pyllama.engine"] == []

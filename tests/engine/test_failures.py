@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from pyllama import ClosedError, Engine, Memory, Sampling, Session
+from pyllama.core.context.shared_cache import SharedCache
 from pyllama.engine.scheduler import Scheduler
 from pyllama.generation.stops import StopFilter
 from tests.engine.test_serving import hold
@@ -95,9 +96,9 @@ def test_an_engine_that_cannot_recover_ends_every_completion_and_closes(tiny, mo
             engine.submit([1])
 
 
-@pytest.mark.parametrize("method", ["_save", "_restore"])
+@pytest.mark.parametrize("method", ["save_page", "load"])
 def test_a_parked_cache_that_is_lost_is_computed_again(tiny, monkeypatch, caplog, method):
-    monkeypatch.setattr(Memory, method, raiser(MemoryError))
+    monkeypatch.setattr(SharedCache, method, raiser(MemoryError))
     prompts = [random_tokens(user, 10) for user in range(4)]
     with Engine(tiny, 256, 4, n_threads=1) as engine:
         pause = hold(engine)

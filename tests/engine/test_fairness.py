@@ -129,7 +129,7 @@ def test_a_burst_of_short_prompts_runs_in_order_with_no_preemption():
 
 
 def test_a_prompt_that_would_lose_its_cache_is_not_preempted():
-    simulation = Simulation(1000, max_running=1, chunk=32, saves=False)
+    simulation = Simulation(1000, max_running=1, chunk=32, parked_bytes=0)
     long = simulation.submit([1] * 900, 1)
     run(simulation, 10)
     short = simulation.submit([2] * 10, 1)
@@ -182,7 +182,7 @@ def test_questions_on_one_document_are_compared_with_it_once(monkeypatch):
 
 
 def test_an_answer_that_loses_its_cache_to_short_prompts_does_not_mostly_recompute_it():
-    simulation = Simulation(10**4, max_running=1, chunk=16, saves=False)
+    simulation = Simulation(10**4, max_running=1, chunk=16, parked_bytes=0)
     long, short, streaming = simulation.submit([1] * 400, 200), None, []
     while long not in simulation.finished:
         if short is None or short in simulation.finished:

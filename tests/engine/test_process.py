@@ -96,7 +96,7 @@ def test_exit_lets_a_callback_finish(tiny_paths, callback):
         engine = pyllama.Engine(pyllama.Model(sys.argv[1]), **params.get(sys.argv[2], {}))
         sampling = pyllama.Sampling(custom=linger) if sys.argv[2] == "custom" else None
         name = "ada" if sys.argv[2] == "store" else None
-        completion = engine.submit([1], 9, sampling, conversation=name)
+        completion = engine.submit([1, 2], 9, sampling, conversation=name)
         entered.wait()
     """
     assert run_python(script, tiny_paths["plain"], callback) == (0, "finished", "")

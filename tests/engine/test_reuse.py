@@ -40,7 +40,8 @@ def test_requests_that_together_exceed_n_ctx_all_finish(any_tiny, max_parked_byt
             assert len(completion.result().tokens) == 130
             assert_greedy(any_tiny, prompt, completion.result().tokens)
         assert engine.stats().times_parked > 0
-        assert engine.stats().parked_bytes == 0
+        assert engine.stats().parked_bytes <= max_parked_bytes
+        assert not engine._runner._cache.parking._pins.by_holder
 
 
 def test_a_preempted_request_goes_on_with_its_sampler_and_grammar(any_tiny, monkeypatch):

@@ -321,7 +321,7 @@ def test_a_failed_allocation_is_followed_by_a_smaller_one(long, monkeypatch):
 
 def test_windows_get_no_more_sequences_than_fitting_to_a_gpu_leaves_room_for(tiny_with):
     shape = {"{arch}.context_length": 2**17, "{arch}.attention.sliding_window": 1024}
-    assert choose_layout(tiny_with("sliding", metadata=shape), None, None).sequences == 8
+    assert choose_layout(tiny_with("sliding", metadata=shape), None, None).sequences == 9
 
 
 def test_growth_counts_the_old_cache_as_free_and_replays_if_no_copy_fits(f16_path, monkeypatch):

@@ -150,8 +150,10 @@ int32_t Checkpoints::load(int32_t seq, int32_t length) {
 
 std::vector<int32_t> Checkpoints::likely_cuts(int32_t seq, int32_t length) const {
     std::vector<int32_t> lengths;
+    const Checkpoint * last = find(seq, length - MIN_DISTANCE);
     for (const Checkpoint & each : by_sequence[seq]) {
-        if (each.kind != PERIODIC && each.length < length) lengths.push_back(each.length);
+        const bool wanted = each.kind != PERIODIC || &each == last;
+        if (wanted && each.length < length) lengths.push_back(each.length);
     }
     return lengths;
 }

@@ -55,7 +55,8 @@ public:
     // Loads that checkpoint into llama.cpp. Returns its length, or 0 if nothing was loaded.
     int32_t load(int32_t seq, int32_t length);
 
-    // The lengths of those before `length` that were taken for a reason, and not periodically.
+    // The lengths of those before `length` at which a later text is likely to part from this one.
+    // A periodic one counts only if it is the last, in case the end of an answer is rewritten.
     std::vector<int32_t> likely_cuts(int32_t seq, int32_t length) const;
     // The bytes of the checkpoint at just this length, or null.
     const std::vector<uint8_t> * state_at(int32_t seq, int32_t length) const;

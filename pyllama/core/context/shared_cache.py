@@ -24,7 +24,7 @@ from pyllama.errors import NativeError
 from pyllama.ownership import borrows
 from pyllama.raw import ffi, lib
 
-_MAX_SNAPSHOTS = 4
+_MAX_SNAPSHOTS = 5
 
 
 class SharedContext(GrowingContext):

@@ -98,7 +98,7 @@ def _context(n_ctx: int | None, shape: _Shape) -> dict[str, Any]:
     trained = min(shape.trained_length or AGENT_CONTEXT, MAX_CONTEXT)
     return {
         "n_ctx": min(trained, AGENT_CONTEXT) if n_ctx is None else n_ctx or trained,
-        "n_seq_max": 1 if shape.is_t5 else FEWEST_DEFAULT_SEQUENCES,
+        "n_seq_max": 1 if shape.is_t5 else FEWEST_DEFAULT_SEQUENCES + 1,  # and the spare one
         "kv_unified": not shape.is_t5,  # T5 asserts on a unified cache
         # A size that the caller names must fit in a session too, which keeps all cells in every
         # layer. For the default that would push much of a sliding-window model off the GPU.

@@ -105,5 +105,5 @@ def test_a_system_prompt_is_shared_once_two_prompts_have_parted_after_it(model):
 
 def test_an_engines_windowed_layers_are_not_full_size(tiny_with):
     model = tiny_with("sliding", metadata={"{arch}.attention.sliding_window": 1024})
-    assert choose_layout(model, 32768, None) == (8, 8, False)
+    assert choose_layout(model, 32768, None) == (8, 9, False)
     assert choose_layout(model, 4096, None) == (64, 128, True)  # where it would save nothing
