@@ -131,7 +131,7 @@ def test_it_can_be_mounted_and_has_cors_only_if_asked(engine):
 def test_sigterm_lets_requests_finish_and_flushes_the_store(long_path, tmp_path, place, request):
     store = tmp_path if place == "folder" else request.getfixturevalue("redis_server").url
     options = ["-m", long_path, "-c", N_CTX, "--store", store, "--shutdown-timeout", 3]
-    turn = {"prompt": "xy" * 50, "max_tokens": 400, "temperature": 0, "prompt_cache_key": "../ada"}
+    turn = {"prompt": "xy" * 50, "max_tokens": 400, "temperature": 0}
     with (
         process(*options) as server,
         server.http.stream("POST", TEXT, json=ENDLESS | {"stream": True}) as endless,

@@ -46,6 +46,21 @@ def test_put_get_replace_delete(store):
     assert store.get("key") is None
 
 
+def test_touch_tells_whether_an_entry_is_there(store):
+    store.put("key", b"")
+    assert (store.touch("key"), store.touch("other")) == (True, False)
+    assert (store.get("key"), store.get("other")) == (b"", None)
+
+
+def test_touch_counts_as_a_use(bounded):
+    store = bounded(20)
+    for key in "ab":
+        store.put(key, bytes(10))
+    store.touch("a")
+    store.put("c", bytes(10))
+    assert held(store, "abc") == "ac"
+
+
 def test_any_text_is_a_key_of_its_own(store, tmp_path):
     for number, key in enumerate(AWKWARD_KEYS):
         store.put(key, b"%d" % number)

@@ -51,6 +51,13 @@ def test_each_put_sets_the_expiry(redis_server, admin):
     assert admin.ttl(name) == -1
 
 
+def test_touch_renews_the_expiry(redis_server, admin):
+    RedisStore(redis_server.url, expiry=1000).put("abc", b"data")
+    assert RedisStore(redis_server.url, expiry=None).touch("abc")
+    assert RedisStore(redis_server.url).touch("abc")
+    assert admin.ttl(f"pyllama:{STORED_NAMES['abc']}") > 80_000
+
+
 def test_a_value_past_the_servers_limit(redis_server, admin):
     admin.config_set("proto-max-bulk-len", MB)
     data = random.Random(0).randbytes(17 * MB + 1)

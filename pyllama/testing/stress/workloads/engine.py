@@ -10,6 +10,7 @@ from pyllama.testing.stress.workloads.completions import Completions, Pending
 from pyllama.testing.stress.workloads.oracle import expect
 
 _PREFIXES = [b"", b"abcabcabcabc", b"abcabcabcddd"]
+_LONG_PREFIX = b"abcd" * 10  # long enough to be parked when it leaves the context
 
 
 class Serving(Completions):
@@ -32,11 +33,12 @@ class Serving(Completions):
         engine = self._engine
         for _ in range(random.choice([1, 1, 5])):
             prompt = [*random.choice(_PREFIXES), *some_tokens(random, 6)]
+            if engine.n_ctx > 2 * len(_LONG_PREFIX) and random.random() < 0.5:
+                prompt[:0] = _LONG_PREFIX
             max_tokens = random.randrange(10)
+            name, salt = random.choices([None, "a", "b"], k=2)
             try:
-                completion = engine.submit(
-                    prompt, max_tokens, conversation=random.choice([None, "a", "b"])
-                )
+                completion = engine.submit(prompt, max_tokens, conversation=name, cache_salt=salt)
             except ClosedError:
                 expect(engine.closed, True, "after a ClosedError, engine.closed")
             except OverloadedError:
