@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from pyllama._support.checks import Tokens, instance, token_array
@@ -13,7 +14,7 @@ from pyllama.chat.options import EFFORTS, Chat, Messages, Tools
 from pyllama.chat.parse.parser import ReplyParser, Section
 from pyllama.chat.parse.syntax import Syntax
 from pyllama.chat.prompt import PromptWriter, ReplyFormat
-from pyllama.chat.render.messages import Tool, normalize_tools
+from pyllama.chat.render.messages import SYSTEM_ROLES, Tool, normalize_tools
 from pyllama.chat.render.template import ChatTemplate
 from pyllama.chat.tools import ToolParameters, callable_tools, parameters_of
 from pyllama.constraints.lark import Lark
@@ -108,6 +109,23 @@ def start_of_next_prompt(
     # The last token that they share might yet merge with the user's text.
     length = max(common_prefix(*prompts) - 1, 0)
     return prompts[0][: chunk_around(prompts[0], length)[0]]
+
+
+def shared_start(model: Model, chat: Chat, prompt: list[int]) -> int:
+    """How much of a new chat's prompt other new chats will share: its instructions and its tools.
+
+    It is 0 for a later turn, and for a template that refuses the chats that are tried.
+    """
+    fields = (each if isinstance(each, Mapping) else each.model_dump() for each in chat.messages)
+    roles = [each["role"] for each in fields]
+    if "assistant" in roles:
+        return 0
+    instructions = [*chat.messages][: len([*takewhile(SYSTEM_ROLES.__contains__, roles)])]
+    try:
+        start = start_of_next_prompt(model, replace(chat, messages=instructions), None, None)
+    except ValueError:
+        return 0
+    return common_prefix(start, prompt)
 
 
 def prompt_length(model: Model, chat: Chat) -> int:

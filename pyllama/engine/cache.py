@@ -130,10 +130,11 @@ class CacheManager:
                 else:
                     _log.warning("a parked cache cannot be used, and is computed again: %r", error)
         if self.memory.needs_snapshots:
-            # A text has tokens in common with this one that could not be used, for lack of a
-            # snapshot there. Later texts are likely to part at the same place.
-            lost = saved.matched - self.memory.cached(job.seq)
-            self.memory.expect_branch(job.seq, saved.matched if lost >= MIN_TOKENS else 0)
+            # If a saved text matched further than it had a snapshot for, then later texts are
+            # likely to part at that place too.
+            far_enough = self.memory.cached(job.seq) + MIN_TOKENS
+            branches = (each for each in (saved.matched, job.likely_branch) if each >= far_enough)
+            self.memory.expect_branch(job.seq, next(branches, 0))
 
     def add_fetched(self, job: Job, saved: Saved) -> None:
         """The job holds on to what was read for it, since there may be no room to park that."""

@@ -101,6 +101,7 @@ class Engine(Unique):
             self._adapters = AdapterSet(self._model, context.adapters)
             self._n_ubatch = context.n_ubatch
             memory, self._store_io = SharedCache(context), None
+            self._needs_snapshots = memory.needs_snapshots
             if store is not None:
                 # Without flash attention the values are transposed, which a layout does not tell.
                 transposed = bytes([params.get("flash_attn") is False])
@@ -208,8 +209,9 @@ class Engine(Unique):
         jobs = []
         try:
             jobs = [self._make_job(each, group, submitted) for each in self._prepare(requests)]
-            for job in jobs[:1]:  # of several choices, the first is the likeliest to be continued
+            for job in jobs[:1]:  # the others are its choices, and would add nothing
                 job.expects_next_turn = reads_ahead
+                self._note_system_prompt(job)
             return [self._enqueue(job) for job in jobs]
         except BaseException as error:
             for job in jobs:  # a traceback that is kept, as after a Ctrl-C, would keep them going
@@ -241,6 +243,14 @@ class Engine(Unique):
         generation.stopwatch.submitted = submitted
         check_micro_batch(generation.media, self._n_ubatch)
         return Job(generation, adapters, group, request.cache_salt, request.conversation)
+
+    def _note_system_prompt(self, job: Job) -> None:
+        """Without a snapshot where it ends, the next chat could not use it."""
+        chat = job.generation.prepared.request.input
+        if isinstance(chat, Chat) and self._needs_snapshots:
+            from pyllama.chat.format import shared_start  # Jinja is slow to import
+
+            job.likely_branch = shared_start(self._model, chat, job.tokens)
 
     def _enqueue(self, job: Job) -> Completion:
         runner, stream = self._runner, job.generation.stream

@@ -72,6 +72,8 @@ class CachedText:
         """Its sequence. A preempted job keeps this until that sequence is evicted."""
         self.fetched = Saved()
         """What the store had for it, until it is admitted."""
+        self.likely_branch = 0
+        """The length at which later texts are likely to part from it, or 0 if that is not known."""
 
     @property
     def reusable(self) -> int:
