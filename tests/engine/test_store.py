@@ -98,13 +98,13 @@ def test_a_new_chat_skips_a_system_prompt_that_other_engines_stored(any_tiny):
 def test_one_chat_is_enough_to_store_its_system_prompt(any_tiny):
     store, found = PlainStore(), []
     system = {"role": "system", "content": "Be brief. " * 70}
-    for question in ("x" * 200, "y" * 200):
+    for question in ("x" * 200, "z" * 200):
         messages = [system, {"role": "user", "content": question}]
         with Engine(any_tiny, 2048, 2, store, n_threads=1) as engine:
             result = engine.chat(messages, max_tokens=5).result(PATIENCE)
         assert_greedy(any_tiny, prompt := any_tiny.chat_prompt(messages), result.tokens)
         found.append(result.cached_tokens)
-    assert found == [0, pytest.approx(prompt.index(ord("y")), abs=1)]
+    assert found == [0, pytest.approx(prompt.index(ord("z")), abs=1)]
 
 
 @pytest.mark.parametrize("kind", [PlainStore, TouchedStore])
