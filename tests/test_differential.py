@@ -12,6 +12,7 @@ import pytest
 
 from pyllama import Batch, Context, ContextFullError, Engine, Image, Model, Sampling, Session, State
 from pyllama.engine import cache
+from pyllama.raw import lib
 from pyllama.stores import MemoryStore
 from pyllama.testing.models.projector import VISION_KINDS
 from tests.generating import PATIENCE, small_window_cache
@@ -195,6 +196,13 @@ def test_engine(model, expected, seed):
         assert engine.stats().failed == 0
 
 
+def engine_warnings(model, caplog):
+    """An older llama.cpp also saves cells that have left a window, which then may not fit."""
+    found = [each.message for each in caplog.records if each.name == "pyllama.engine"]
+    is_excused = model.sliding_window and not hasattr(lib, "llama_process")
+    return [each for each in found if not (is_excused and "available cells" in each)]
+
+
 @seeds(6)
 def test_prefix_cache(model, expected, seed, monkeypatch, caplog):
     """Chats branch off each other, leave the context, and move between engines that restart."""
@@ -229,7 +237,7 @@ def test_prefix_cache(model, expected, seed, monkeypatch, caplog):
     for engine in engines:
         engine.close()
     assert spared > 1000
-    assert [each.message for each in caplog.records if each.name == "pyllama.engine"] == []
+    assert engine_warnings(model, caplog) == []
 
 
 @pytest.fixture(scope="module", params=VISION_KINDS)
@@ -290,8 +298,9 @@ def test_engine_with_pictures(vision, seed, monkeypatch, caplog):
     histories, store = [[]] * 6, MemoryStore(2**26)
     for _ in range(2):  # the second engine has only the store
         with Engine(model, 900, 4, store, n_threads=1, **params) as engine:
-            for _ in range(2):
-                histories = [mixed(random, each) for each in histories]
+            for turn in range(3):
+                if turn or not any(histories):
+                    histories = [mixed(random, each) for each in histories]
                 completions = [
                     engine.submit(with_images(parts), random.choice([2, 150]), SEEING)
                     for parts in histories
@@ -300,4 +309,4 @@ def test_engine_with_pictures(vision, seed, monkeypatch, caplog):
                     assert_sees(completion.result(PATIENCE), parts, oracle)
         assert engine.stats().failed == 0
     assert engine.stats().store_hits > 0
-    assert [each.message for each in caplog.records if each.name == "pyllama.engine"] == []
+    assert engine_warnings(model, caplog) == []
