@@ -235,6 +235,8 @@ void pyllama_memory_load_pages(struct pyllama_context * context, int32_t seq, in
                                const llama_token * tokens, int32_t count,
                                const struct pyllama_page * pages, size_t n_pages,
                                const uint8_t * snapshot, size_t snapshot_size);
+// Sequences of different scopes have no influence on each other's checkpoints.
+void pyllama_query_set_scope(struct pyllama_context * context, int32_t seq, int64_t scope);
 // Asks for a checkpoint at this length, where the sequence will part from a text that was saved.
 void pyllama_query_expect_branch(struct pyllama_context * context, int32_t seq, int32_t length);
 

@@ -36,6 +36,7 @@ KEPT_CELLS, KEPT_SEQUENCES = 4096, 4
 MIN_TOKENS = 32
 """Fewer are computed in about one step, and are not worth a copy or a trip to the store."""
 _CELLS_PER_TOKEN = 32  # the most cells that are loaded to spare computing one token
+_MAX_PAGES_IN_BLOCK = 3
 
 _log = logger.getChild("engine")
 
@@ -114,6 +115,7 @@ class CacheManager:
         job.seq = seq
         self._busy[seq] = None
         self._scopes[seq] = job.scope
+        self.memory.set_scope(seq, job.scope)
 
     def load(self, job: CachedText, saved: Saved) -> None:
         """Load the rest of the job's prefix into its sequence. If that fails, it prefills."""
@@ -136,11 +138,6 @@ class CacheManager:
             branches = (each for each in (saved.matched, job.likely_branch) if each >= far_enough)
             self.memory.expect_branch(job.seq, next(branches, 0))
 
-    def add_fetched(self, job: Job, saved: Saved) -> None:
-        """The job holds on to what was read for it, since there may be no room to park that."""
-        job.fetched = saved
-        self.parking.add(job.scope, job.tokens, saved)
-
     def release(self, job: CachedText, preempted: bool = False) -> None:
         """Make the sequence of a finished or preempted job idle. Its tokens stay cached."""
         if job.seq in self._busy:
@@ -155,6 +152,7 @@ class CacheManager:
             return
         try:
             tokens, saved = self._park(seq, self.memory.cached(seq))
+            saved = self._merge_pages(seq, tokens, saved, new_from=saved.matched)
             text = self._store_io.text(self._scopes[seq], tokens)
             self._store_io.write(text, saved, self.parking.limit)
         except Exception as error:  # out of memory or of threads, which must not fail other jobs
@@ -256,9 +254,25 @@ class CacheManager:
             start = stop
         known = {each.length: each for each in old.snapshots}
         snapshots = tuple(known.get(each) or memory.save_snapshot(seq, each) for each in lengths)
-        saved = Saved(length, in_use(pages, length), snapshots)
+        saved = Saved(length, in_use(pages, length), snapshots, matched=old.length)
         self.parking.add(scope, tokens, saved, pin)
         return tokens, saved
+
+    def _merge_pages(self, seq: int, tokens: list[int], saved: Saved, new_from: int) -> Saved:
+        """Short turns make small pages, and each would take a trip to the store to read.
+
+        So when a text fills a block of `PAGE_TOKENS`, its pages there are stored again as one.
+        The first is left as it is, since it may be a system prompt that other texts share.
+        """
+        block = new_from // PAGE_TOKENS
+        before = [page for page in saved.pages if page.start // PAGE_TOKENS < block]
+        inside = [page for page in saved.pages if page.start // PAGE_TOKENS == block]
+        after = saved.pages[len(before) + len(inside) :]
+        if len(inside) <= _MAX_PAGES_IN_BLOCK or saved.length < (block + 1) * PAGE_TOKENS:
+            return saved
+        start, stop = inside[1].start, after[0].start if after else saved.length
+        merged = self.memory.save_page(seq, start, tokens[start:stop])
+        return replace(saved, pages=(*before, inside[0], merged, *after))
 
     def _discard(self, job: CachedText, saved: Saved) -> None:
         self.parking.discard(saved)

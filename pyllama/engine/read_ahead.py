@@ -30,6 +30,7 @@ from pyllama.generation.request import Request
 from pyllama.generation.result import Result
 
 MAX_CHATS = 8  # a server that has had no pause for more answers than this forgets the oldest
+_TRIES = 3
 
 _log = logger.getChild("engine")
 
@@ -54,6 +55,7 @@ class ReadAhead:
         self._worker = Workers("pyllama-read-ahead")
         self._to_render = deque[Callable[[], None]](maxlen=MAX_CHATS)
         self._to_decode = deque[CachedText](maxlen=MAX_CHATS)
+        self._needless = 0  # how many prompts in a row turned out to be cached already
         # To interrupt a recurrent model would spoil its states, so it gets small batches instead.
         self._chunk, self._abort = TILE, self.interrupt
         if model.is_recurrent:
@@ -63,7 +65,10 @@ class ReadAhead:
         """Note a chat's answer. After a call, the next turn comes soon and keeps the reasoning."""
         prepared = job.generation.prepared
         is_answer = result.finish_reason not in ("tool_calls", "cancelled", "context_full")
-        if is_answer and prepared.chat and prepared.chat.reasoning_closer:
+        if not is_answer or not prepared.chat or len(result.tokens) < SMALLEST_CHUNK:
+            return
+        # Some templates rewrite an answer though they have no reasoning. A few tries show that.
+        if prepared.chat.reasoning_closer or self._needless < _TRIES:
             prompt = CachedText([], job.adapters, job.scope)
             self._to_render.append(partial(self._render, prompt, prepared.request, result.text))
 
@@ -103,7 +108,14 @@ class ReadAhead:
         except Exception as error:  # the next turn will meet the same, and its client will hear
             _log.debug("the next prompt cannot be foreseen: %r", error)
         else:
-            self._post(partial(self._to_decode.append, prompt))
+            self._post(partial(self._rendered, prompt))
+
+    def _rendered(self, prompt: CachedText) -> None:
+        if len(prompt.tokens) - self._cache.at_hand(prompt) < SMALLEST_CHUNK:
+            self._needless += 1
+        else:
+            self._needless = 0
+            self._to_decode.append(prompt)
 
     def _decode_chunk(self, prompt: CachedText) -> bool:
         """Return whether more is left. Between chunks, the tokens are in an idle sequence."""

@@ -12,6 +12,7 @@ Other threads put functions into its `inbox`, and it calls them between steps. F
 Each round ends by waking the readers that have something new.
 """
 
+import math
 import queue
 import threading
 import time
@@ -154,13 +155,12 @@ class Runner:
     def _wait_for_work(self) -> None:
         """Sleep until a message comes or a wait for the store times out, and let a burst arrive."""
         release_threads()
-        deadline = self.lookups.next_deadline if self.lookups and self.scheduler.waiting else None
-        if deadline is None:
+        if not self.lookups or self.lookups.next_deadline == math.inf:
             self.inbox.get()()
         else:
             # This polls because `SimpleQueue.get(timeout=...)` can miss a short timeout, and then
             # wait for ever.
-            while self.inbox.empty() and time.monotonic() < deadline:
+            while self.inbox.empty() and time.monotonic() < self.lookups.next_deadline:
                 time.sleep(LONGEST_PAUSE)
         for _ in range(MAX_PAUSES):
             self._read_inbox()

@@ -12,6 +12,7 @@ from pyllama.engine.stored import StoredPrefixes, Text
 from pyllama.stores import Store
 
 READERS = 4
+MAX_PENDING = 256  # texts. Those that share all their pages still have a list of tokens each.
 MIN_PENDING_BYTES = 512 << 20
 CLOSE_PATIENCE = 30.0  # seconds that closing waits for a write to succeed
 
@@ -31,6 +32,11 @@ class StoreIO:
         self._changed = threading.Condition()
         self._pending = Holds[Text]()  # the texts still to be written, oldest first
         self._writing = False
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether reads are waiting for a thread."""
+        return self._readers.has_backlog
 
     def text(self, scope: bytes, tokens: list[int]) -> Text:
         return Text.of_tokens(scope + self._layout, tokens)
@@ -61,7 +67,9 @@ class StoreIO:
         dropped, pending = 0, self._pending
         with holding(self._changed):
             pending.add(text, saved)
-            while pending.bytes > max(max_bytes, MIN_PENDING_BYTES) and len(pending.by_holder) > 1:
+            while len(pending.by_holder) > (
+                MAX_PENDING if pending.bytes <= max(max_bytes, MIN_PENDING_BYTES) else 1
+            ):
                 pending.remove(next(iter(pending.by_holder)))
                 dropped += 1
             if not self._writing:

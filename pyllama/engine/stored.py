@@ -129,7 +129,7 @@ class Wanted(NamedTuple):
     """A prefix is of use only if it is longer than this."""
     max_cells: int
     go_on: Callable[[], bool]
-    """False once the request has stopped waiting."""
+    """False once the request cannot wait any longer. What has been read by then is returned."""
 
 
 class StoredPrefixes:
@@ -186,19 +186,19 @@ class StoredPrefixes:
         found = self._search(text, 0, lambda: True)
         for key in found.keys:
             self._touch(key)
-        # The first page is touched last, so that a full store forgets the ends of texts first.
+        # Pages are touched and written from the last to the first, so that a full store forgets
+        # the end of a text first.
         gone = [ref.start for ref in reversed(found.pages) if self._touch(ref.key) is False]
         kept = min(gone, default=found.length)
-        refs = list(in_use(found.pages, kept))
-        for page, stop in with_stops(saved.pages, saved.length):
-            if stop > kept:
-                refs.append(ref := _PageRef(page.start, page.stop, text.page_key(page)))
-                if not self._touch(ref.key):
-                    self._put(ref.key, page.cells, page.tokens)
         for snapshot in saved.snapshots:
             is_there = self._touch(key := text.key("snapshot", snapshot.length))
             if is_there is False or (is_there is None and snapshot.length not in found.snapshots):
                 self._put(key, snapshot.data)
+        new = [page for page, stop in with_stops(saved.pages, saved.length) if stop > kept]
+        refs = [_PageRef(page.start, page.stop, text.page_key(page)) for page in new]
+        for page, ref in zip(reversed(new), reversed(refs), strict=True):
+            if not self._touch(ref.key):
+                self._put(ref.key, page.cells, page.tokens)
 
         lengths = {each.length for each in saved.snapshots}
         # Other texts that part from the stored one where this does will find only its record.
@@ -208,8 +208,9 @@ class StoredPrefixes:
             self._put_record(text.branch(old.start, old.ids), old)
         if kept < saved.length:
             start = 0 if gone else kept  # old records must not lead a search to what is gone
-            pages, snapshots = list(in_use(refs, saved.length)), sorted(found.snapshots | lengths)
-            self._put_record(text, _Record(start, text.ids[start:], pages, snapshots))
+            pages, snapshots = [*in_use(found.pages, kept), *refs], found.snapshots | lengths
+            pages = list(in_use(pages, saved.length))
+            self._put_record(text, _Record(start, text.ids[start:], pages, sorted(snapshots)))
 
     def discard(self, text: Text, saved: Saved) -> None:
         """Have these parts written again, since they turned out to be bad."""

@@ -98,6 +98,19 @@ def test_salts_keep_tenants_apart(tiny, n_ctx):
             engine.submit([1], cache_salt=7)
 
 
+def test_where_a_checkpoint_lies_tells_nothing_of_another_tenants_text(any_tiny):
+    secret, found = random_tokens(1, 300), []
+    guess = secret[:101] + random_tokens(2, 300)
+    for others in ([], [secret]):
+        with Engine(any_tiny, 2048, n_threads=1, n_ubatch=512) as engine:
+            for each in others:
+                engine.submit(each, 1, cache_salt="a").result(PATIENCE)
+            engine.submit(guess, 1, cache_salt="b").result(PATIENCE)
+            again = engine.submit(guess[:120] + [7] * 50, 1, cache_salt="b").result(PATIENCE)
+            found.append(again.cached_tokens)
+    assert 101 not in found
+
+
 def test_tenants_that_arrive_together_share_a_batch_and_no_prefix(tiny):
     messages = [{"role": "user", "content": "a" * 100}]
     with Engine(tiny, 2048, n_threads=1) as engine:

@@ -90,15 +90,36 @@ def test_a_request_interrupts_the_batch_and_reading_goes_on_afterwards(thinker, 
         assert decoded_next(thinker, engine) < 25
 
 
-def test_nothing_is_read_after_a_call_or_for_a_python_caller(thinker, tiny, monkeypatch):
+def test_a_template_with_no_reasoning_is_read_ahead_if_it_rewrites_answers(tiny_with, finished):
+    template = (
+        "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}"
+        "{% if add_generation_prompt %}[assistant](now){% endif %}"
+    )
+    model = tiny_with(metadata={"tokenizer.chat_template": template})
+    with Engine(model, n_threads=1) as engine:
+        request = Request(Chat(FIRST), sampling=saying(ANSWER.encode()))
+        start_group(engine, [request], reads_ahead=True)[0].result(PATIENCE)
+        assert finished.wait(PATIENCE)
+        assert decoded_next(model, engine) < 25
+
+
+def test_a_template_that_rewrites_nothing_is_soon_left_alone(tiny):
+    with Engine(tiny, n_threads=1) as engine:
+        reader = engine._runner.read_ahead
+        for count in (1, 2, 3):
+            answer(engine, reply=b"xy" * 20)
+            eventually(lambda count=count: reader._needless == count)
+        reader.step = lambda: False  # so that what is added stays
+        answer(engine, reply=b"xy" * 20)
+        assert engine.submit([1], 1).result(PATIENCE).tokens
+        assert not reader._to_render
+
+
+def test_nothing_is_read_after_a_call_or_for_a_python_caller(thinker, monkeypatch):
     rendered = []
     monkeypatch.setattr(ReadAhead, "_render", lambda self, _, request, text: rendered.append(text))
-    with Engine(tiny, n_threads=1) as engine:
-        answer(engine)  # this template has no reasoning
-        engine.submit([1], 1).result(PATIENCE)
-        assert not engine._runner.read_ahead._to_render
     with Engine(thinker, n_threads=1) as engine:
         answer(engine, reads_ahead=False)
         assert answer(engine, reply=CALL, tools=TOOLS).finish_reason == "tool_calls"
-        answer(engine, reply=b"Last")
-        assert eventually(lambda: rendered) == ["Last"]
+        answer(engine, reply=b"The last one")
+        assert eventually(lambda: rendered) == ["The last one"]

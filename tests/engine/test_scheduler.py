@@ -96,6 +96,9 @@ class SimulatedCache:
     def save_snapshot(self, seq, length):
         return Snapshot(length, memoryview(repr(self.tokens(seq)).encode()))
 
+    def set_scope(self, seq, scope):
+        pass
+
     def expect_branch(self, seq, length):
         assert self.recurrent
 

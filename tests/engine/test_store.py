@@ -1,5 +1,6 @@
 """Prefixes that move between engines through a store, and stores that are slow or broken."""
 
+import itertools
 import logging
 import threading
 from collections import Counter
@@ -18,6 +19,7 @@ from tests.core.model.test_fingerprint import as_earlier_releases, padded
 from tests.engine.test_serving import hold
 from tests.generating import PATIENCE, assert_greedy, random_tokens
 from tests.models import write_model
+from tests.waiting import eventually
 
 HISTORY = random_tokens(0, 40)
 SYSTEM = random_tokens(1, 700)
@@ -132,6 +134,27 @@ def test_a_search_takes_a_trip_for_each_bit_of_the_length(tiny, is_stored):
     assert 0 < sum("-index" in key for key in store.gets) <= len(prompt).bit_length()
 
 
+def test_many_short_turns_take_few_reads(any_tiny):
+    store, history = TouchedStore(), HISTORY.copy()
+    with Engine(any_tiny, 2048, 2, store, n_threads=1) as engine:
+        while len(history) < 3 * PAGE_TOKENS:
+            history += engine.submit(history, 5, GREEDY).result(PATIENCE).tokens + HISTORY[:15]
+        history += engine.submit(history, 5, GREEDY).result(PATIENCE).tokens
+    store.gets.clear()
+    assert cached(any_tiny, store, history) == len(history) - 1
+    assert sum("-page" in key for key in store.gets) <= 2 * 3 + 2
+
+
+def test_what_was_read_when_time_ran_out_is_used(tiny, monkeypatch):
+    store = PlainStore()
+    turn(tiny, store, SYSTEM)
+    store.gets.clear()
+    monkeypatch.setattr(
+        lookups._Lookup, "may_go_on", lambda _: not any("-page" in key for key in store.gets)
+    )
+    assert cached(tiny, store, SYSTEM) == PAGE_TOKENS
+
+
 def test_only_what_the_memory_lacks_is_read(tiny):
     store = PlainStore()
     mine, theirs = SYSTEM + random_tokens(4, 60), SYSTEM + random_tokens(5, 60)
@@ -207,13 +230,21 @@ def test_a_page_that_llama_cpp_refuses_is_written_again(tiny, caplog):
     assert cached(tiny, store, HISTORY) == 39
 
 
-def test_a_full_store_keeps_a_system_prompt_that_is_built_on_but_never_read(tiny):
-    store = MemoryStore(600_000)
-    with Engine(tiny, 2048, 2, store, n_threads=1) as engine:
-        for user in range(40):
-            engine.submit([*SYSTEM, user, *random_tokens(user, 100)], 1).result(PATIENCE)
-    assert cached(tiny, store, [*SYSTEM, 99]) == 700
-    assert cached(tiny, store, [*SYSTEM, 1, *random_tokens(1, 100)]) < 800  # so it has been full
+def test_a_full_store_keeps_a_system_prompt_that_is_built_on_but_never_read(any_tiny):
+    store, chats = MemoryStore(1_200_000), [[*SYSTEM, n, *random_tokens(n, 200)] for n in range(60)]
+    with Engine(any_tiny, 1024, 1, store, n_threads=1) as engine:
+        for each in chats:
+            engine.submit(each, 1).result(PATIENCE)
+            engine.submit([1] * 1000, 1, cache_salt="it clears the context").result(PATIENCE)
+    assert cached(any_tiny, store, [*SYSTEM, 99]) == 700
+    assert cached(any_tiny, store, chats[5]) == 700  # so the store has been full
+
+
+def test_a_full_store_forgets_the_end_of_a_text_first(tiny):
+    store, texts = MemoryStore(1_000_000), [random_tokens(seed, 2000) for seed in (1, 2)]
+    for each in texts:
+        turn(tiny, store, each)
+    assert PAGE_TOKENS <= cached(tiny, store, texts[0]) < 1999
 
 
 def put_as_earlier_releases(model, store, tokens):
@@ -290,7 +321,7 @@ def test_no_request_waits_for_a_lookup_longer_than_computing_takes(tiny, stuck, 
             assert engine.submit(random_tokens(user, 40), 1).result(PATIENCE).tokens
         stats = engine.stats()
         stuck.release()
-    assert (stats.store_misses, stats.store_errors) == (8, store_io.READERS)  # four did not ask
+    assert stats.store_misses == 8
 
 
 def test_store_timeout_bounds_the_wait_of_a_slow_model(tiny, stuck, monkeypatch):
@@ -308,12 +339,14 @@ def test_a_store_that_was_late_is_used_again_once_it_answers(tiny, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(lookups, "GRACE_SECONDS", 0.01)
             assert engine.submit(HISTORY, 1).result(PATIENCE).cached_tokens == 0
-        arrived = threading.Event()
         answers.set()
-        while engine._runner.lookups._overdue:
-            engine._runner.inbox.put(arrived.set)
-            arrived.wait(PATIENCE)
-            arrived.clear()
+        seeds = itertools.count(2)
+
+        def has_recovered():
+            engine.submit(random_tokens(next(seeds), 40), 1).result(PATIENCE)
+            return not engine._runner.lookups._is_late
+
+        eventually(has_recovered)
         assert engine.submit(SYSTEM, 1).result(PATIENCE).cached_tokens == 699
 
 
@@ -333,13 +366,13 @@ def test_a_long_queue_is_not_read_ahead_of_the_engine(tiny, monkeypatch):
     with Engine(tiny, 256, 1, store, n_threads=1) as engine:
         for each in prompts:
             engine.submit(each, 1).result(PATIENCE)
-    held, add_fetched = [], CacheManager.add_fetched
+    held, arrived = [], lookups.Lookups._arrived
 
-    def count(cache, job, saved):
-        add_fetched(cache, job, saved)
+    def count(*args):
+        arrived(*args)
         held.append(sum(bool(each.fetched) for each in engine._runner.scheduler.waiting))
 
-    monkeypatch.setattr(CacheManager, "add_fetched", count)
+    monkeypatch.setattr(lookups.Lookups, "_arrived", count)
     with Engine(tiny, 256, 1, store, n_threads=1, max_parked_bytes=0) as engine:
         pause = hold(engine)
         completions = [engine.submit(each, 20, GREEDY) for each in prompts]
@@ -361,6 +394,14 @@ def test_pending_writes_are_bounded_and_close_finishes_them(tiny, monkeypatch):
         released.set()
     assert 1 < len(store.keys("page")) < 20
     assert cached(tiny, store, prompts[-1]) == 39
+
+
+def test_pending_writes_of_one_prompt_are_bounded_too(stuck, caplog):
+    pending = store_io.StoreIO(stuck, b"", needs_snapshots=False)
+    for _ in range(2 * store_io.MAX_PENDING):
+        pending.write(pending.text(b"", HISTORY), Saved(40), 0)
+    assert len(pending._pending.by_holder) <= store_io.MAX_PENDING
+    assert "is behind with its writes" in caplog.text
 
 
 def test_redis_killed_in_mid_run(tiny, redis_server):

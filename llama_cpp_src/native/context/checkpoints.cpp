@@ -53,8 +53,9 @@ void Checkpoints::plan(const pyllama_run & run, const llama_token * tokens, size
     // sequences are likely to differ too.
     int32_t shared = 0;
     for (const Sequence & other : sequences) {
-        if (other.length() < start || !std::equal(held.tokens.begin(), held.tokens.end(),
-                                                  other.tokens.begin())) {
+        // A checkpoint's place shows in `cached_tokens`, so it must not depend on another tenant.
+        if (other.scope != held.scope || other.length() < start ||
+            !std::equal(held.tokens.begin(), held.tokens.end(), other.tokens.begin())) {
             continue;
         }
         const auto rest = other.tokens.begin() + start;

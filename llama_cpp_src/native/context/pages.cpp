@@ -93,6 +93,9 @@ void Context::load_pages(int32_t seq, int32_t spare_seq, const llama_token * tok
                           Call::current()->logged_errors());
     }
     held.cached = count;
+    // Others may want to go on from here too. It is also saved again with the longer text, which
+    // keeps it from being forgotten while it is in use.
+    if (cache.needs_snapshots()) cache.checkpoints.take(seq, count, Checkpoints::BRANCH);
 }
 
 }  // namespace pyllama
@@ -135,6 +138,10 @@ void pyllama_memory_load_pages(pyllama_context * context, int32_t seq, int32_t s
                                const uint8_t * snapshot, size_t snapshot_size) {
     context_of(context).load_pages(seq, spare, tokens, count, pages, n_pages, snapshot,
                                    snapshot_size);
+}
+
+void pyllama_query_set_scope(pyllama_context * context, int32_t seq, int64_t scope) {
+    context_of(context).cache.sequence(seq).scope = scope;
 }
 
 void pyllama_query_expect_branch(pyllama_context * context, int32_t seq, int32_t length) {

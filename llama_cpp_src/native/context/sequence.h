@@ -36,6 +36,8 @@ struct Sequence {
     // From this index on, the cells were computed beside tokens that an approximate removal has
     // since taken out. It is -1 if the cache is exact.
     int32_t approximate_from = -1;
+    // An engine's sequences have different numbers here if nothing may pass between them.
+    int64_t scope = 0;
     // The length at which it will part from a text that is not in the context, or 0.
     int32_t expected_branch = 0;
     // The first cells, which other sequences may have too. The cells after them are its own.

@@ -104,6 +104,11 @@ class SharedCache(Memory):
         )
 
     @borrows
+    def set_scope(self, native: NativeContext, seq: int, scope: bytes) -> None:
+        """Where a sequence takes its checkpoints depends only on others with the same scope."""
+        lib.pyllama_query_set_scope(native.pointer, seq, hash(scope))
+
+    @borrows
     def expect_branch(self, native: NativeContext, seq: int, length: int) -> None:
         """Have a checkpoint taken when the sequence reaches this length. 0 asks for none."""
         lib.pyllama_query_expect_branch(native.pointer, seq, length)
