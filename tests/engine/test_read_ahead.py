@@ -26,8 +26,10 @@ def thinker(request, tiny_with):
     return tiny_with(kind, metadata={"tokenizer.chat_template": REASONING_TEMPLATE})
 
 
-def answer(engine, reads_ahead=True, reply=None, salt=None, **options):
-    sampling = saying(b"<think>Hm.</think>" + (reply or ANSWER.encode()))
+def answer(
+    engine, reads_ahead=True, reply=None, salt=None, reasoning=b"<think>Hm.</think>", **options
+):
+    sampling = saying(reasoning + (reply or ANSWER.encode()))
     request = Request(Chat(FIRST, **options), sampling=sampling, cache_salt=salt)
     [completion] = start_group(engine, [request], reads_ahead=reads_ahead)
     return completion.result(PATIENCE)
@@ -97,8 +99,7 @@ def test_a_template_with_no_reasoning_is_read_ahead_if_it_rewrites_answers(tiny_
     )
     model = tiny_with(metadata={"tokenizer.chat_template": template})
     with Engine(model, n_threads=1) as engine:
-        request = Request(Chat(FIRST), sampling=saying(ANSWER.encode()))
-        start_group(engine, [request], reads_ahead=True)[0].result(PATIENCE)
+        answer(engine, reasoning=b"")
         assert finished.wait(PATIENCE)
         assert decoded_next(model, engine) < 25
 
@@ -107,10 +108,10 @@ def test_a_template_that_rewrites_nothing_is_soon_left_alone(tiny):
     with Engine(tiny, n_threads=1) as engine:
         reader = engine._runner.read_ahead
         for count in (1, 2, 3):
-            answer(engine, reply=b"xy" * 20)
+            answer(engine, reply=b"xy" * 20, reasoning=b"")
             eventually(lambda count=count: reader._needless == count)
         reader.step = lambda: False  # so that what is added stays
-        answer(engine, reply=b"xy" * 20)
+        answer(engine, reply=b"xy" * 20, reasoning=b"")
         assert engine.submit([1], 1).result(PATIENCE).tokens
         assert not reader._to_render
 
