@@ -59,6 +59,13 @@ def test_an_effort_sets_the_templates_own_variables(name, effort, variables, tmp
         assert model.chat_prompt(HI, reasoning_effort=effort) == wanted
 
 
+def test_reasoning_that_a_template_shows_only_beside_calls_is_read_with_no_tools(tmp_path):
+    with load("google-gemma-4-31B-it", tmp_path) as model, Session(model, n_threads=1) as session:
+        sampling = beginning_with(model, "<|channel>thought\nHm.<channel|>Yes")
+        result = session.chat(HI, sampling=sampling, reasoning_effort="high").result()
+    assert (result.message["reasoning_content"], result.text[:3]) == ("Hm.", "Yes")
+
+
 def test_a_variable_of_the_callers_replaces_the_efforts(tmp_path):
     with load("openai-gpt-oss-120b", tmp_path) as model:
         own = {"template_variables": {"reasoning_effort": "low"}}

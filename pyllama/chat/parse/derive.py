@@ -214,7 +214,8 @@ def _find_reasoning(
     """
     # Some templates keep reasoning only beside content, and some only beside a call.
     beside_content = thinking.reply(_CONTENT, _REASONING)
-    beside_call = thinking.reply("", _REASONING, [{}]) if with_tools else ""
+    is_shown = _REASONING in beside_content
+    beside_call = thinking.reply("", _REASONING, [{}]) if with_tools or not is_shown else ""
     after_beside_content = beside_content.partition(_REASONING)[2]
     gap_to_content = after_beside_content.partition(_CONTENT)[0]
     gap_to_call = PLACEHOLDER.split(beside_call.partition(_REASONING)[2])[0]
