@@ -22,8 +22,6 @@ from pyllama.engine.stored import Wanted
 # However quick the model is, a store that has not been late gets this many seconds. On a busy
 # machine it can take that long for its thread just to get a turn.
 GRACE_SECONDS = 0.25
-
-
 # Reading stops after this share of the time, so that what has been read is in time to be used.
 _READING_SHARE = 0.8
 _TRIPS = 16  # about as many as a lookup takes
