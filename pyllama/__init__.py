@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from pyllama.engine.stats import EngineStats as EngineStats
     from pyllama.generation.completion import Completion as Completion
     from pyllama.generation.result import Result as Result
-    from pyllama.generation.speculation.drafters import Drafter as Drafter
+    from pyllama.generation.speculation.draft_function import Drafter as Drafter
     from pyllama.ownership import Mutex as Mutex
     from pyllama.ownership import Parcel as Parcel
     from pyllama.ownership import ThreadBound as ThreadBound
@@ -48,7 +48,7 @@ _MODULES = {
     "Batch": "core.context.batch",
     "Completion": "generation.completion",
     "Context": "core.context.context",
-    "Drafter": "generation.speculation.drafters",
+    "Drafter": "generation.speculation.draft_function",
     "Drawn": "core.context.step",
     "Engine": "engine.engine",
     "EngineStats": "engine.stats",

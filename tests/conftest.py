@@ -113,6 +113,13 @@ def tiny_with(tmp_path_factory):
     )
 
 
+@pytest.fixture
+def drafts(monkeypatch):
+    from tests.generating import Drafts
+
+    return Drafts(monkeypatch)
+
+
 @pytest.fixture(scope="module", params=["plain", "sliding", "recurrent", "hybrid"])
 def any_tiny(request, tiny_of):
     """A tiny model with each kind of cache."""

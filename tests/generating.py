@@ -1,12 +1,11 @@
 """Ways to steer and to hold up a generation, for the tests of Session and Engine."""
 
-import contextlib
 import threading
 
 import numpy as np
-import pytest
 
 from pyllama import Batch, Context, Sampler, Sampling
+from pyllama.core.context.context import draft_counts
 
 PATIENCE = 60  # seconds; only a failing test waits this long
 EOS = 282  # of the tiny models, whose token N below 256 is the byte N
@@ -38,11 +37,24 @@ class SamplingPause:
         self._opened.set()
 
 
-def warns_if_recurrent(model):
-    """For a block that passes `speculate`, which a recurrent model refuses with a warning."""
-    if model.is_recurrent:
-        return pytest.warns(UserWarning, match="speculate has no effect on a recurrent model")
-    return contextlib.nullcontext()
+class Drafts:
+    """Follows every step: the tokens that were drafted and accepted, and the most left uncached."""
+
+    def __init__(self, monkeypatch):
+        self.drafted = self.accepted = self.uncached = 0
+        generate = Context.generate
+
+        def spy(context, feeds, abort=None):
+            before = draft_counts(context)
+            drawn = generate(context, feeds, abort)
+            after, memory = draft_counts(context), context.memory
+            self.drafted += after[0] - before[0]
+            self.accepted += after[1] - before[1]
+            lacking = (memory.length(feed.seq) - memory.cached(feed.seq) for feed in feeds)
+            self.uncached = max(self.uncached, *lacking)
+            return drawn
+
+        monkeypatch.setattr(Context, "generate", spy)
 
 
 def small_window_cache(model):

@@ -137,7 +137,7 @@ def sampling(random):
 def test_session(model, expected, seed):
     random = Random(f"session {seed}")
     params = {**window(model, seed), "n_threads": 1, **batch_sizes(random)}
-    speculate = seed % 2 == 1 and not model.is_recurrent
+    speculate = seed % 2 == 1
     session = Session(model, 768, speculate=speculate, **params)
     tokens, states = [], [session.save()]
     for _ in range(80):
@@ -176,7 +176,7 @@ def test_engine(model, expected, seed):
     random = Random(f"engine {seed}")
     params = {"n_threads": 1, "max_parked_bytes": random.choice([0, 2**30])}
     params |= batch_sizes(random, sequences=8)  # twice as many as may run
-    speculate = seed % 2 == 1 and not model.is_recurrent
+    speculate = seed % 2 == 1
     histories = [random.choices(range(256), k=200)] * 8
     store = MemoryStore(2**26)
     with Engine(model, 1024, 4, store, speculate=speculate, **params) as engine:

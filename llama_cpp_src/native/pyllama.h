@@ -56,10 +56,30 @@ struct pyllama_context {
     bool raw_adapters;
     bool raw_computation;  // a control vector, the kind of attention, or training
     int32_t raw_threads;   // the number of threads, or 0 if no raw call has set it
+    int64_t drafted_tokens, accepted_tokens;  // in all its steps
+};
+
+// Which drafts a step chooses for a sampler. All but the first include a constraint's forced tokens.
+enum pyllama_drafts {
+    PYLLAMA_NO_DRAFTS,
+    PYLLAMA_FORCED_DRAFTS,
+    PYLLAMA_LOOKUP_DRAFTS,
+    PYLLAMA_OFFERED_DRAFTS,  // the guesses of pyllama_query_offer
+};
+
+enum pyllama_draft_limits {
+    PYLLAMA_MAX_DRAFT_BATCH = 64,      // the tokens that drafts may fill a batch up to
+    PYLLAMA_MAX_DRAFTING_STREAMS = 8,  // more than these keep the machine busy without drafts
+};
+
+struct pyllama_guess {
+    llama_token token;
+    float chance;  // that it is right, if all the guesses before it are
 };
 
 struct pyllama_sampler {
     struct llama_sampler * raw;
+    enum pyllama_drafts drafts;  // Python sets it
     // Filled in if `logprobs` was asked for. For each token that the last call sampled, there is an
     // entry for that token, and then one for each of the likeliest tokens.
     const llama_logit_bias * reports;  // `bias` is the log-probability
@@ -251,10 +271,15 @@ void pyllama_sampler_accept(struct pyllama_sampler * sampler, llama_token token)
 void pyllama_sampler_forbid(struct pyllama_sampler * sampler, float * logits);
 void pyllama_sampler_report(struct pyllama_sampler * sampler, const float * logits,
                             llama_token token);
-// Writes up to `room` tokens that the constraint makes near certain, and returns how many. Later
-// steps end early wherever there is another such draft, so that the caller can ask for it. A `room`
-// of 0 turns that off.
-size_t pyllama_sampler_draft(struct pyllama_sampler * sampler, llama_token * draft, size_t room);
+// Writes up to `room` tokens that the constraint makes near certain, and returns how many.
+size_t pyllama_sampler_forced(struct pyllama_sampler * sampler, llama_token * tokens, size_t room);
+// Gives the sampler guesses at its next tokens. Steps send as many of them as should pay.
+void pyllama_query_offer(struct pyllama_sampler * sampler, const struct pyllama_guess * guesses,
+                         size_t count);
+// Writes the time that a draft of the first 0 to `count` such guesses should save, in a batch of
+// `streams` and after `length` tokens (speculation/costs.h).
+void pyllama_query_gains(struct pyllama_sampler * sampler, const struct pyllama_guess * guesses,
+                         size_t count, size_t streams, size_t length, double * gains);
 // Raises the error that the sampler met in the last step, if there was one.
 void pyllama_sampler_raise(struct pyllama_sampler * sampler);
 llama_token pyllama_sample(struct pyllama_sampler * sampler, struct pyllama_context * context,

@@ -201,6 +201,12 @@ def generation(max_tokens: int | None) -> Callable[[Command], Command]:
         click.option("--stop", type=Text(), multiple=True, help="End before it. May be repeated."),
         click.option("--grammar", type=FileText(), help="A GBNF grammar that answers must follow."),
         click.option("--json-schema", type=FileText(), help="A schema that answers must follow."),
+        click.option(
+            "--speculate/--no-speculate",
+            "--spec-default",
+            default=True,
+            help="Guess ahead where the text repeats itself, which is faster.  [default: on]",
+        ),
         compute,
     )
 
@@ -253,7 +259,9 @@ def sampling(options: dict[str, Any], model: "Model") -> "Sampling":
 
 
 def context_params(options: dict[str, Any]) -> dict[str, Any]:
-    return {"n_ctx": options["context_size"], "n_threads": options["threads"]}
+    """The arguments of a `Session` or an `Engine`."""
+    names = {"n_ctx": "context_size", "n_threads": "threads", "speculate": "speculate"}
+    return {argument: options[option] for argument, option in names.items()}
 
 
 def load_model(options: dict[str, Any]) -> "Model":

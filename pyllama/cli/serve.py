@@ -59,7 +59,6 @@ def _cache_type(name: str, part: str) -> Callable[[Any], Any]:
 @shared.integer("--reasoning-budget", low=-1, help="The most tokens of reasoning; -1 for no limit.")
 @shared.template_variables
 @click.option("--model-draft", metavar="FILE_OR_REPO", help="A small model that guesses ahead.")
-@click.option("--spec-default", is_flag=True, help="Guess ahead from the text, with no such model.")
 @_cache_type("--cache-type-k", "keys")
 @_cache_type("--cache-type-v", "values")
 @click.option("--lora", metavar="FILE", multiple=True, help="A LoRA adapter. May be repeated.")
@@ -126,8 +125,8 @@ def serve(context: click.Context, /, **options: Any) -> None:
 
     generates = _generates(context)
     shared.check_sampling(options)
-    if options["model_draft"] and options["spec_default"]:
-        raise click.UsageError("--model-draft and --spec-default are two ways to guess; keep one")
+    if options["model_draft"] and not options["speculate"]:
+        raise click.UsageError("--model-draft guesses ahead, and --no-speculate does not; keep one")
     with contextlib.ExitStack() as stack:
         # Before the long load, so that a port that is taken is known at once.
         listener = stack.enter_context(listening.listen(options["host"], options["port"]))
@@ -191,11 +190,10 @@ def _engine(options: dict[str, Any], stack: contextlib.ExitStack) -> "Engine":
         model,
         max_sequences=options["max_sequences"],
         store=store,
-        speculate=draft or options["spec_default"],
         adapters=adapters,
         type_k=options["cache_type_k"],
         type_v=options["cache_type_v"],
-        **shared.context_params(options),
+        **shared.context_params(options) | ({"speculate": draft} if draft else {}),
     )
     stack.enter_context(engine)
     note("\n".join(engine_summary(engine, options["name"], draft)))

@@ -21,6 +21,7 @@ from functools import partial
 from pyllama._support.failures import copy_error
 from pyllama._support.logs import logger
 from pyllama.core.context.abort import Abort
+from pyllama.core.context.context import draft_counts
 from pyllama.core.context.shared_cache import SharedContext
 from pyllama.core.context.step import Feed
 from pyllama.core.model.model import Model
@@ -42,8 +43,6 @@ from pyllama.generation.stream import Producer
 # and again for as long as more requests arrive, to prefill them in one batch. A pause lasts a tenth
 # of the latest step, within this many seconds.
 LONGEST_PAUSE, MAX_PAUSES = 0.002, 16
-# Drafts fill a batch up to this many tokens. A larger batch keeps the CPU busy without them.
-SPECULATIVE_BATCH = 16
 
 _log = logger.getChild("engine")
 
@@ -216,8 +215,8 @@ class Runner:
 
     def _generate(self, batch: list[Scheduled], started: float) -> None:
         """Decode the batch in one native step, and give each job the tokens sampled for it."""
-        max_draft, counters = max(SPECULATIVE_BATCH // len(batch) - 1, 0), self.counters
-        feeds = [self._feed(each, max_draft) for each in batch]
+        counters = self.counters
+        feeds = [self._feed(each, len(batch)) for each in batch]
         try:
             results = self._context.generate(feeds, self.abort)
         except Exception as error:
@@ -228,6 +227,7 @@ class Runner:
             return
 
         now, generated = time.monotonic(), 0
+        counters.drafted_tokens, counters.accepted_tokens = draft_counts(self._context)
         sampled = [each.job for each in batch if each.limit]
         for job, drawn in zip(sampled, results, strict=True):
             length, previous = len(job.tokens), job.generation.stopwatch.latest_token
@@ -248,12 +248,12 @@ class Runner:
             if job.generation.ended:
                 self._finish(job)
 
-    def _feed(self, scheduled: Scheduled, max_draft: int) -> Feed:
+    def _feed(self, scheduled: Scheduled, streams: int) -> Feed:
         job, size, limit = scheduled
         assert job.seq is not None
         cached = self._cached(job)
         if limit:
-            return job.generation.feed(job.seq, cached, limit, max_draft)
+            return job.generation.feed(job.seq, cached, limit, streams)
         return Feed(job.tokens[cached : cached + size], job.seq)
 
     def _cached(self, job: Job) -> int:

@@ -44,7 +44,7 @@ class EngineStats:
     store_writes: int
     store_errors: int
     drafted_tokens: int = 0
-    """Guesses that `speculate` sent to the model to be checked."""
+    """Guesses that were sent to the model to be checked, a grammar's forced tokens included."""
     accepted_tokens: int = 0
     """Those of `drafted_tokens` that were right."""
     cells: int = 0
@@ -92,6 +92,7 @@ class Counters:
     def __init__(self) -> None:
         self.finished = self.failed = self.cells_used = 0
         self.prompt_tokens = self.cached_tokens = self.cache_hits = self.generated_tokens = 0
+        self.drafted_tokens = self.accepted_tokens = 0
         self.first_tokens, self.token_gaps = Histogram(), Histogram()
         self._recent_first_tokens: deque[float] = deque(maxlen=_RECENT_REQUESTS)
         self._generating, self._prefilling = _Rate(), _Rate()

@@ -5,7 +5,7 @@ A session and an engine both drive it like this:
 
     generation.start()
     while not generation.ended:
-        feed = generation.feed(seq, cached, limit, max_draft)
+        feed = generation.feed(seq, cached, limit, streams)
         [drawn] = context.generate([feed])
         generation.take(drawn)
     generation.finish()
@@ -29,7 +29,7 @@ from pyllama.generation.request import PreparedRequest
 from pyllama.generation.result import FinishReason
 from pyllama.generation.result_builder import ResultBuilder
 from pyllama.generation.scoring import PromptScorer
-from pyllama.generation.speculation.speculator import Speculator
+from pyllama.generation.speculation.speculator import Speculator, offer_guesses
 from pyllama.generation.stream import Producer, Stream
 from pyllama.generation.timings import Stopwatch
 
@@ -80,10 +80,10 @@ class Generation:
         self.stream.prompt_tokens = len(prepared.encoder_input or prepared.prompt)
         self._output = _output_processor(model, prepared)
         self._result = ResultBuilder(self.stream, self._output, self.scorer)
-        self._speculation = speculator.for_request(prepared, abort)
         self.sampler = Sampler(
             model, sampling, prepared.prompt, _lark=prepared.lark, _in_completion=True
         )
+        self._proposer = speculator.set_up(self.sampler, abort)
         self._sampler_parcel = self.sampler.send()
 
     @property
@@ -111,22 +111,21 @@ class Generation:
         self.scorer.score(context, seq, cached, size, abort)
         self._end_if_at_max_length()
 
-    def feed(self, seq: int, cached: int, limit: int, max_draft: int) -> Feed:
+    def feed(self, seq: int, cached: int, limit: int, streams: int) -> Feed:
         """This completion's part of the next step, for a sequence with its first `cached` tokens.
 
-        The step may sample up to `limit` tokens, and check a draft of up to `max_draft`.
+        The step may sample up to `limit` tokens, and its batch has this many `streams`.
         """
         tokens = self.tokens
         # The first token is sampled alone, so that the reader gets it at once.
         limit = min(limit, self.max_length - len(tokens)) if len(tokens) > self.prompt_length else 1
         limit = self._output.limit(limit)
-        draft: list[int] = []
-        if self._speculation:
+        if self._proposer:
             try:
-                draft = self._speculation.draft(self.sampler, tokens, limit, max_draft)
+                offer_guesses(self._proposer, self.sampler, tokens, limit, streams)
             except BaseException as error:  # a user's drafter failed, which ends this request alone
                 self.error = error
-        return Feed(tokens[cached:], seq, self.sampler, limit, draft, self._output.stops.last_bytes)
+        return Feed(tokens[cached:], seq, self.sampler, limit, (), self._output.stops.last_bytes)
 
     def take(self, drawn: Drawn) -> None:
         """Publish the tokens that a step sampled, up to the one that ends the completion."""
@@ -140,8 +139,6 @@ class Generation:
                 self._publish(token, None if logprobs is None else logprobs[index])
         if not self.ended:
             self.error = drawn.error
-        if self._speculation:
-            self._speculation.observe(drawn.tokens)
         self._write(self._output.due_tokens())
         if stream.output_waiters:
             stream.producer.will_wake(stream.output_waiters)

@@ -97,11 +97,6 @@ class PreparedRequest:
         """The grammar that a chat's tools or response format put on its reply."""
         return self.chat.lark if self.chat else None
 
-    @property
-    def is_constrained(self) -> bool:
-        sampling = self.request.sampling
-        return any((self.lark, sampling.grammar, sampling.json_schema))
-
 
 def prepare(request: Request, model: Model, max_length: int) -> PreparedRequest:
     """Tokenize the request. Its prompt must leave room for an answer in `max_length` tokens."""

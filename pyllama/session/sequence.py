@@ -30,7 +30,6 @@ from pyllama.errors import ContextFullError
 from pyllama.generation.generation import Generation
 from pyllama.generation.request import PreparedRequest
 from pyllama.generation.scoring import score_tokens
-from pyllama.generation.speculation.drafters import MAX_DRAFT
 from pyllama.generation.speculation.speculator import Speculator
 from pyllama.ownership import ThreadBound
 
@@ -218,7 +217,7 @@ class Sequence(ThreadBound):
             except ContextFullError as error:
                 return generation.run_out_of_room(error)
             # The last token that a step samples is not decoded, so it needs no cell.
-            feed = generation.feed(0, cached, self._context.cells - len(tokens) + 1, MAX_DRAFT)
+            feed = generation.feed(0, cached, self._context.cells - len(tokens) + 1, streams=1)
             [drawn] = self._context.generate([feed], abort)
             cached = len(tokens) + len(drawn.tokens) - 1  # a step decodes all but its last token
             generation.take(drawn)

@@ -52,7 +52,7 @@ class Session(Unique):
         model: Model,
         n_ctx: int | None = None,
         *,
-        speculate: Speculate = False,
+        speculate: Speculate = True,
         **context_params: Unpack[SessionParams],
     ) -> None:
         self._speculator = Speculator(speculate, instance("model", model, Model))

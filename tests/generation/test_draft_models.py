@@ -1,4 +1,4 @@
-"""Draft models, on a clock that counts work, so that the policy decides the same on any machine."""
+"""Draft models. A tiny model drafts for itself, and is taken to be a tenth of its own size."""
 
 import threading
 from dataclasses import replace
@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from pyllama import Context, Engine, Model, Sampling, Session
-from pyllama.generation.speculation import draft_model
+from pyllama.core.context.context import draft_counts
+from pyllama.core.sampling.drafts import offer
+from pyllama.generation.speculation import draft_model, speculator
 from pyllama.generation.speculation.draft_context import CHUNK
-from pyllama.generation.speculation.step_costs import StepCosts, gains
 from pyllama.testing import assert_no_leaks
 from pyllama.testing.models.vocabulary import vocabulary_metadata
 from tests.generating import PATIENCE, alone, assert_greedy, random_tokens
@@ -23,6 +24,7 @@ class Work:
 
     def __init__(self):
         self.steps, self.read, self.on_read = 0.0, [], lambda abort: None
+        self.offered = 0
 
 
 @pytest.fixture(autouse=True)
@@ -30,12 +32,18 @@ def work(monkeypatch):
     work, generate, decode = Work(), Context.generate, Context.decode
 
     def counted_generate(context, feeds, abort):
-        # One token a step, as with a large model.
-        feeds = [
-            replace(feed, limit=len(feed.draft) + 1) if feed.sampler else feed for feed in feeds
-        ]
-        work.steps += 1 + sum(len(feed.draft) for feed in feeds) / 5
-        return generate(context, feeds, abort)
+        # Without guesses, one token a step, as with a large model.
+        feeds = [replace(feed, limit=min(feed.limit, work.offered + 1)) for feed in feeds]
+        drafted, accepted = draft_counts(context)
+        drawn = generate(context, feeds, abort)
+        work.steps += max((len(each.tokens) for each in drawn), default=1)
+        work.steps += (draft_counts(context)[0] - drafted) / 5
+        work.steps -= draft_counts(context)[1] - accepted
+        return drawn
+
+    def counted_offer(sampler, guesses):
+        work.offered = len(guesses)
+        offer(sampler, guesses)
 
     def counted_decode(context, batch, abort=None):
         if context.n_ubatch == CHUNK and abort:
@@ -46,7 +54,8 @@ def work(monkeypatch):
 
     monkeypatch.setattr(Context, "generate", counted_generate)
     monkeypatch.setattr(Context, "decode", counted_decode)
-    monkeypatch.setattr(draft_model, "perf_counter", lambda: work.steps)
+    monkeypatch.setattr(speculator, "offer", counted_offer)
+    monkeypatch.setattr(draft_model, "_guess_cost", lambda model, draft: 0.1)
     return work
 
 
@@ -94,12 +103,12 @@ def test_an_engine_shares_one_draft_context_and_counts(tiny, caplog):
 
 
 def test_a_drafters_tokens_are_counted(tiny):
-    guesses = PROMPT + alone(tiny, PROMPT, 6)
+    guesses = PROMPT + alone(tiny, PROMPT, 9)
     guesses[-3] ^= 1
     with Engine(tiny, 64, n_threads=1, speculate=lambda seen, _: guesses[len(seen) :]) as engine:
-        engine.submit(PROMPT, 6).result()
+        engine.submit(PROMPT, 9).result()
         stats = engine.stats()
-    assert (stats.drafted_tokens, stats.accepted_tokens) == (4, 2)
+    assert (stats.drafted_tokens, stats.accepted_tokens) == (7, 5)
 
 
 def test_the_next_turn_reads_only_what_is_new(tiny, work):
@@ -184,12 +193,3 @@ def test_either_vocabulary_may_be_padded(tiny, tiny_paths, tmp_path, work, caplo
         assert_greedy(model, prompt, answer(model, draft, 100, prompt))
         assert work.read
     assert "the draft model failed" not in caplog.text
-
-
-def test_the_size_follows_measured_costs():
-    costs = StepCosts()
-    for size, seconds in (0, 9.0), (0, 1.0), (1, 1.8), (3, 2.5), (7, 3.0):
-        costs.record([size], seconds)
-    for chance, best in (0.5, 0), (0.9, 7):
-        by_size = gains([chance] * 7, costs.draft_costs())
-        assert max(by_size, key=by_size.get) == best

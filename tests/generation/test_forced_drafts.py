@@ -5,8 +5,7 @@ import pytest
 
 from pyllama import Context, Engine, Feed, Model, Sampler, Sampling, Session
 from pyllama.constraints.lark import Lark
-from pyllama.core.sampling.sampler import forced_draft
-from pyllama.generation.generation import Generation
+from pyllama.core.sampling.drafts import forced_tokens
 from tests.components import require_module
 
 require_module("llguidance")
@@ -24,19 +23,6 @@ PROMPT = f"A ticket, as JSON with the schema {json.dumps(SCHEMA)}:\n"
 def real(f16_path):
     with Model(f16_path) as model:
         yield model
-
-
-@pytest.fixture
-def drafts(monkeypatch):
-    sent, feed = [], Generation.feed
-
-    def recording(*arguments):
-        made = feed(*arguments)
-        sent.extend(made.draft)
-        return made
-
-    monkeypatch.setattr(Generation, "feed", recording)
-    return sent
 
 
 def one_by_one(sampling):
@@ -60,14 +46,14 @@ def test_the_draft_follows_the_answers_own_white_space(real, written, expected):
     for token in real.tokenize(written, False):
         sampler.accept(token)
     before = sampler.allowed()
-    assert forced_draft(sampler, 30) == real.tokenize(expected, False)
+    assert forced_tokens(sampler, 30) == real.tokenize(expected, False)
     assert (sampler.allowed() == before).all()
 
 
 def test_sentencepiece_adds_no_space_to_a_draft(tmp_path):
     with Model(models.write_model(tmp_path / "model.gguf", sentencepiece=True)) as model:
         sampler = Sampler(model, Sampling(grammar='root ::= "abcdefgh:" [0-9]'))
-        draft = forced_draft(sampler, 30)
+        draft = forced_tokens(sampler, 30)
         for token in draft:
             sampler.accept(token)
         assert model.detokenize(draft) == "abcdefgh:"
@@ -75,18 +61,18 @@ def test_sentencepiece_adds_no_space_to_a_draft(tmp_path):
 
 def test_an_idle_constraint_drafts_nothing(tiny):
     sampler = Sampler(tiny, _lark=Lark('start: "0123456789"', trigger=(1,)))
-    assert forced_draft(sampler, 5) == []
+    assert forced_tokens(sampler, 5) == []
     sampler.accept(1)
-    assert forced_draft(sampler, 5) == list(b"01234")
+    assert forced_tokens(sampler, 5) == list(b"01234")
 
 
 def test_drafts_change_neither_tokens_nor_logprobs(real, drafts):
     sampling = Sampling(json_schema=SCHEMA, temperature=0, logprobs=2)
-    with Engine(real, n_ctx=256, n_threads=1) as engine:
+    with Engine(real, n_ctx=256, n_threads=1, speculate=False) as engine:
         plain = engine.submit(PROMPT, 60, one_by_one(sampling)).result()
-        assert not drafts
+        assert not drafts.drafted
         drafted = engine.submit(PROMPT, 60, sampling).result()
-    assert len(drafts) > len(drafted.tokens) / 2
+    assert drafts.drafted > len(drafted.tokens) / 2
     assert drafted.tokens == plain.tokens == [each.id for each in drafted.logprobs]
     for ours, theirs in zip(drafted.logprobs, plain.logprobs, strict=True):
         assert ours.logprob == pytest.approx(theirs.logprob, abs=0.05)
@@ -98,12 +84,12 @@ def test_every_kind_of_model_gives_the_same_tokens(any_tiny, drafts, n_ctx, n_ba
     sampling = Sampling(json_schema=SCHEMA, seed=1)
     results = []
     for each in (one_by_one(sampling), sampling):
-        with Session(any_tiny, n_ctx, n_batch=n_batch, n_threads=1) as session:
+        with Session(any_tiny, n_ctx, n_batch=n_batch, n_threads=1, speculate=False) as session:
             session.advance([1, 2, 3])
             results.append(session.complete(sampling=each).result())
             assert session.tokens == [1, 2, 3, *results[-1].tokens]
     assert results[0] == results[1]
-    assert bool(drafts) != any_tiny.is_recurrent
+    assert drafts.accepted or n_batch == 4  # a draft of three need not pay
 
 
 def test_a_step_draws_through_a_draft_with_a_schema_and_logprobs(tiny):

@@ -29,7 +29,7 @@ from pyllama.raw import lib
 from pyllama.stores import MemoryStore
 from pyllama.testing.models.projector import VISION_KINDS, write_tiny_projector
 from tests.core.support import TOLERANCE, assert_close, feed, gap, noise
-from tests.generating import PATIENCE, warns_if_recurrent
+from tests.generating import PATIENCE
 from tests.pictures import Oracle, data_url, picture
 
 BEFORE, AFTER = noise(12, 1), noise(9, 2)
@@ -233,10 +233,10 @@ def test_a_picture_of_any_shape_is_taken_or_refused(model, size):
 def test_settings_that_read_the_prompt_pass_over_pictures(model):
     parts = prompt(BEFORE, FIRST, BEFORE, FIRST, BEFORE)
     sampling = Sampling(temperature=0, repeat_penalty=1.2, dry_multiplier=0.5)
-    wanted = session_of(model, *parts).complete(12, sampling).result().tokens
-    for speculate in (True, model, lambda tokens, count: tokens[10:]):
-        with warns_if_recurrent(model):
-            session = session_of(model, *parts, speculate=speculate)
+    wanted = session_of(model, *parts, speculate=False).complete(12, sampling).result().tokens
+    draft_models = [] if model.is_recurrent else [model]
+    for speculate in (True, *draft_models, lambda tokens, count: tokens[10:]):
+        session = session_of(model, *parts, speculate=speculate)
         assert session.complete(12, sampling).result().tokens == wanted
     with pytest.raises(ValueError, match="prompt_logprobs"):
         session.complete(1, Sampling(prompt_logprobs=0))

@@ -5,10 +5,12 @@ import doctest
 import pytest
 
 from pyllama.generation import stops, stream
-from pyllama.generation.speculation import draft_model, drafters
+from pyllama.generation.speculation import draft_function, draft_model
+
+MODULES = [stops, stream, draft_function, draft_model]
 
 
-@pytest.mark.parametrize("module", [stops, stream, drafters, draft_model], ids=lambda m: m.__name__)
+@pytest.mark.parametrize("module", MODULES, ids=lambda m: m.__name__)
 def test_the_worked_example(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

@@ -9,7 +9,6 @@ from click.testing import CliRunner
 from pyllama import Engine, Model, Sampling
 from pyllama.cli.program import program
 from pyllama.generation.speculation.draft_model import DraftModelProposer
-from pyllama.generation.speculation.drafters import FunctionProposer
 from tests.chatting import user
 from tests.components import require_module
 from tests.models import write_lora
@@ -86,27 +85,19 @@ def test_the_caches_type_changes_its_memory(serve, tiny_paths):
     )
 
 
-def test_speculation_is_asked_and_changes_no_answer(serve, tiny_paths, monkeypatch):
-    """Whether a guess is sent depends on the clock, so this notes who is asked for one."""
-    asked = set()
-    for kind in (FunctionProposer, DraftModelProposer):
-
-        def noting(self, *arguments, propose=kind.propose):
-            asked.add(type(self))
-            return propose(self, *arguments)
-
-        monkeypatch.setattr(kind, "propose", noting)
+def test_speculation_is_on_by_default_and_changes_no_answer(serve, tiny_paths, drafts, monkeypatch):
+    asked, propose = [], DraftModelProposer.propose
+    monkeypatch.setattr(DraftModelProposer, "propose", lambda *a: asked.append(1) or propose(*a))
 
     def use(server):
-        asked.clear()
-        return greedy(server, prompt="abcd" * 9, max_tokens=8)["text"], asked.copy()
+        drafts.drafted = 0
+        fields = {"prompt": "abcd", "max_tokens": 40, "logit_bias": {"97": 100}}
+        return greedy(server, **fields)["text"], drafts.drafted > 0, bool(asked)
 
-    text, by = serve(use=use).found
-    assert not by and serve("--spec-default", use=use).found == (text, {FunctionProposer})
-    assert serve("--model-draft", tiny_paths["plain"], use=use).found == (
-        text,
-        {DraftModelProposer},
-    )
+    assert serve("--no-speculate", use=use).found == ("a" * 40, False, False)
+    for options in [], ["--spec-default"]:
+        assert serve(*options, use=use).found == ("a" * 40, True, False)
+    assert serve("--model-draft", tiny_paths["plain"], use=use).found[::2] == ("a" * 40, True)
 
 
 @pytest.mark.parametrize(("option", "scale"), [("--lora", 1), ("--lora-scaled", 0.5)])
@@ -212,7 +203,7 @@ def test_a_default_variable_is_in_the_prompt_that_is_counted_too(tiny_paths):
         (["--cache-type-k", "q3"], "q8_0"),
         (["--lora", "missing.gguf"], "missing.gguf"),
         (["--lora-scaled", "a.gguf"], "FILE:SCALE"),
-        (["--model-draft", "a.gguf", "--spec-default"], "keep one"),
+        (["--model-draft", "a.gguf", "--no-speculate"], "keep one"),
     ],
 )
 def test_a_bad_option_stops_the_start(serve, options, words):

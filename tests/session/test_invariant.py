@@ -22,10 +22,10 @@ TOKENS = st.lists(st.integers(0, 255), max_size=30)
 FRACTION = st.floats(0, 1)
 
 
-@pytest.mark.parametrize("tuned", [False, True], ids=["defaults", "small window and speculation"])
+@pytest.mark.parametrize("tuned", [False, True], ids=["no lookup", "small window and lookup"])
 def test_any_sequence_of_operations(any_tiny, tuned):
     model = any_tiny
-    params = {"speculate": not model.is_recurrent, **small_window_cache(model)} if tuned else {}
+    params = small_window_cache(model) if tuned else {"speculate": False}
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):

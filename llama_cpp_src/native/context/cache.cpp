@@ -71,9 +71,13 @@ void Cache::rewind(int32_t seq, int32_t length) {
 }
 
 bool Cache::rewind_to_checkpoint(int32_t seq, int32_t length) {
-    Sequence & held = sequences[seq];
     const int32_t loaded = checkpoints.load(seq, length);
-    if (loaded == 0) return false;
+    return loaded > 0 && cut_to_partial_state(seq, loaded);
+}
+
+// Follows the loading of a partial state, which is that of the first `loaded` tokens.
+bool Cache::cut_to_partial_state(int32_t seq, int32_t loaded) {
+    Sequence & held = sequences[seq];
     // Where the windowed layers are full-size, loading has given the window cells of its own.
     if (window > 0 && !small_window()) held.share_at_most(std::max(loaded - window, 0));
     // The checkpoint did not cover the layers with full attention, which are cut in the usual way.
@@ -87,6 +91,22 @@ void Cache::truncate(int32_t seq, int32_t length) {
     rewind(seq, length);
     // Edited positions may have gaps. The sequence then goes on from the last one that is left.
     held.tokens.resize(held.replayable() || held.cached == 0 ? length : held.cached);
+}
+
+std::vector<uint8_t> Cache::state_before_draft(int32_t seq) {
+    if (!recurrent || usable_length(seq) == 0 || !sequences[seq].replayable()) return {};
+    return partial_state(context, seq);
+}
+
+void Cache::remove_draft(int32_t seq, int32_t length, const std::vector<uint8_t> & before) {
+    if (length < sequences[seq].length() && !before.empty()) {
+        // A checkpoint that the decode has taken inside a long run is nearer than `before`.
+        const int32_t loaded = load_partial_state(context, seq, before) ? length_in_memory(seq) : 0;
+        const bool cut = loaded > 0 && loaded >= checkpoints.last_within(seq, length) &&
+                         cut_to_partial_state(seq, loaded);
+        if (!cut && !rewind_to_checkpoint(seq, length)) llama_memory_seq_rm(memory, seq, -1, -1);
+    }
+    truncate(seq, length);
 }
 
 void Cache::copy(int32_t source, int32_t target, int32_t length) {

@@ -41,6 +41,10 @@ public:
     void rewind(int32_t seq, int32_t length);
     // Cuts both the cache and the tokens.
     void truncate(int32_t seq, int32_t length);
+    // A copy of the sequence's recurrent state, or nothing if its cache can be cut without one.
+    std::vector<uint8_t> state_before_draft(int32_t seq);
+    // Like `truncate`, just after a decode. A recurrent state goes back to `before` that decode.
+    void remove_draft(int32_t seq, int32_t length, const std::vector<uint8_t> & before);
     // Makes `target` a copy of the first `length` tokens of `source`.
     void copy(int32_t source, int32_t target, int32_t length);
     // Empties the memory, so that every sequence is replayed.
@@ -66,6 +70,7 @@ public:
 private:
     void set_cached(int32_t seq, int32_t count);
     bool rewind_to_checkpoint(int32_t seq, int32_t length);
+    bool cut_to_partial_state(int32_t seq, int32_t loaded);
     // Whether the windowed layers have room for little more than each sequence's window.
     bool small_window() const;
     void unshare_window(int32_t seq);

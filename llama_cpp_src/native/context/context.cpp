@@ -15,7 +15,8 @@ namespace {
 constexpr int32_t MAX_POSITION = 1 << 24;
 // An abort inside the graph spoils a recurrent model's state, which only a replay can rebuild. A
 // batch of up to this many tokens is over sooner than that replay, so it is left to finish.
-constexpr size_t SHORT_BATCH = 8;
+// That includes every batch with drafts.
+constexpr size_t SHORT_BATCH = PYLLAMA_MAX_DRAFT_BATCH;
 
 // A Python function through which `pyllama.testing` stops a thread inside the graph, or null.
 std::atomic<PyObject *> breakpoint{nullptr};

@@ -91,7 +91,7 @@ Context::Plan Context::plan(const pyllama_run * runs, size_t n_runs, const llama
         add_entries(batch, run->seq, tokens, run->count, run->outputs, next);
         if (start == held.length()) cache.checkpoints.plan(*run, tokens, first, checkpoints);
     }
-    if (batch.empty()) {
+    if (batch.empty() && replay.empty()) {
         throw PythonError("ValueError", "the batch is empty; add tokens to it first");
     }
     batch.insert(batch.begin(), replay.begin(), replay.end());
@@ -137,9 +137,9 @@ void Context::decode(const pyllama_run * runs, size_t n_runs, const llama_token 
         throw;
     }
     set_causal(true);
-    for (size_t i = replayed; i < entries.size(); i++) {
+    for (size_t i = 0; i < entries.size(); i++) {
         Sequence & held = cache.sequences[entries[i].seq];
-        held.tokens.push_back(entries[i].token);
+        if (i >= replayed) held.tokens.push_back(entries[i].token);
         held.cached = held.length();
     }
     logits.keep({std::move(entries), replayed, start, std::move(saved_logits)});

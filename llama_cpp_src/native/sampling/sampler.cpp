@@ -9,6 +9,7 @@
 
 #include "context/context.h"
 #include "sampling/penalties.h"
+#include "speculation/lookup.h"
 #include "versions.h"
 
 namespace pyllama {
@@ -114,6 +115,7 @@ std::unique_ptr<Constraint> constraint_for(const Vocabulary & vocabulary,
 
 Sampler::Sampler(const Model & model, const pyllama_sampling & s)
     : pyllama_sampler{},
+      drafter(model),
       vocabulary(model.vocabulary),
       chain(llama_sampler_chain_init(llama_sampler_chain_default_params()), llama_sampler_free),
       history(s.prompt, s.prompt + s.n_prompt),
@@ -176,6 +178,7 @@ Sampler::Sampler(const Model & model, const pyllama_sampling & s)
 
 Sampler::Sampler(const Sampler & other)
     : pyllama_sampler{},
+      drafter(other.drafter),
       vocabulary(other.vocabulary),
       chain(llama_sampler_clone(other.raw), llama_sampler_free),
       grammar_stage(other.grammar_stage),
@@ -318,11 +321,25 @@ void Sampler::accept(llama_token token) {
     llama_sampler_accept(raw, token);
     history.push_back(token);
     if (constrained) forced.accept(token);
+    drafter.accept(token);
 }
 
-std::vector<llama_token> Sampler::draft(size_t room) {
+std::vector<pyllama_guess> Sampler::forced_guesses() {
     if (grammar_stage < 0) return {};
-    return forced.draft(constraint_of(stage(grammar_stage)), room);
+    return forced.guesses(constraint_of(stage(grammar_stage)));
+}
+
+std::vector<llama_token> Sampler::draft(const DraftRequest & request) {
+    drafter.set(Drafter::FORCED, forced_guesses());
+    if (drafts == PYLLAMA_LOOKUP_DRAFTS) {
+        drafter.set(Drafter::LOOKUP, look_up(request.text, request.last, request.room));
+    }
+    return drafter.choose(request);
+}
+
+void Sampler::offer(const pyllama_guess * guesses, size_t count) {
+    for (size_t i = 0; i < count; i++) vocabulary.check(guesses[i].token);
+    drafter.set(Drafter::OFFERED, {guesses, guesses + count});
 }
 
 void Sampler::report(const float * logits, llama_token token) {
@@ -402,10 +419,22 @@ void pyllama_sampler_report(pyllama_sampler * sampler, const float * logits, lla
     sampler_of(sampler).report(logits, token);
 }
 
-size_t pyllama_sampler_draft(pyllama_sampler * sampler, llama_token * draft, size_t room) {
-    sampler_of(sampler).draft_room = room;
-    const std::vector<llama_token> tokens = sampler_of(sampler).draft(room);
-    return std::copy(tokens.begin(), tokens.end(), draft) - draft;
+size_t pyllama_sampler_forced(pyllama_sampler * sampler, llama_token * tokens, size_t room) {
+    const std::vector<pyllama_guess> guesses = sampler_of(sampler).forced_guesses();
+    const size_t count = std::min(room, guesses.size());
+    for (size_t i = 0; i < count; i++) tokens[i] = guesses[i].token;
+    return count;
+}
+
+void pyllama_query_offer(pyllama_sampler * sampler, const pyllama_guess * guesses, size_t count) {
+    sampler_of(sampler).offer(guesses, count);
+}
+
+void pyllama_query_gains(pyllama_sampler * sampler, const pyllama_guess * guesses, size_t count,
+                         size_t streams, size_t length, double * gains) {
+    const std::vector<double> by_size =
+        sampler_of(sampler).drafter.gains(Drafter::OFFERED, guesses, count, streams, length);
+    std::copy(by_size.begin(), by_size.end(), gains);
 }
 
 void pyllama_sampler_raise(pyllama_sampler * sampler) {

@@ -15,7 +15,8 @@
 #include "guard/raw_calls.h"
 #include "model/vocabulary.h"
 #include "pyllama.h"
-#include "sampling/forced.h"
+#include "speculation/drafter.h"
+#include "speculation/forced.h"
 
 namespace pyllama {
 
@@ -28,8 +29,11 @@ public:
     void accept(llama_token token);
     void forbid(float * logits);  // sets what the grammar forbids to -infinity
     void reset();
-    // Up to `room` tokens that the constraint makes near certain (forced.h).
-    std::vector<llama_token> draft(size_t room);
+    // The tokens that the constraint makes near certain.
+    std::vector<pyllama_guess> forced_guesses();
+    // The draft that is worth sending, from the sources that `drafts` allows. It may be empty.
+    std::vector<llama_token> draft(const DraftRequest & request);
+    void offer(const pyllama_guess * guesses, size_t count);
     // If `logprobs` was asked for, adds the token and its likeliest alternatives to `reports`.
     void report(const float * logits, llama_token token);
     void clear_reports();
@@ -39,7 +43,7 @@ public:
     size_t accepted(llama_token * tokens) const;
     void require_history() const;
 
-    size_t draft_room = 0;       // the `room` of the last pyllama_sampler_draft
+    Drafter drafter;
     std::exception_ptr failure;  // what went wrong in the last step, if anything
 
 private:

@@ -342,6 +342,12 @@ def footprint_of(context: Context) -> Footprint:
 
 
 @borrows
+def draft_counts(_: Context, native: NativeContext) -> tuple[int, int]:
+    """How many drafted tokens its steps have checked, and how many of those they accepted."""
+    return native.pointer.drafted_tokens, native.pointer.accepted_tokens
+
+
+@borrows
 def embedding_tokenizer(context: Context, native: NativeContext) -> EmbeddingTokenizer:
     """The caller must keep a handle on the model open for as long as it uses the tokenizer."""
     return context._tokenizer(native)  # noqa: SLF001

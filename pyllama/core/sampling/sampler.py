@@ -207,16 +207,6 @@ class Sampler(Handle[NativeSampler]):
 
 
 @borrows
-def forced_draft(_: Sampler, native: NativeSampler, room: int) -> list[int]:
-    """Up to `room` next tokens that the grammar or schema all but dictates, to use as a draft.
-
-    The list is empty where such a draft would save no time.
-    """
-    draft = ffi.new("llama_token[]", room)
-    return list(ffi.unpack(draft, lib.pyllama_sampler_draft(native.pointer, draft, room)))
-
-
-@borrows
 def latest_logprobs(_: Sampler, native: NativeSampler) -> list[Token]:
     """The tokens of the last call that sampled any, each with its log-probabilities."""
     return native.reports

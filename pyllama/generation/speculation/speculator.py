@@ -1,83 +1,51 @@
-"""The `speculate` argument of a session or an engine, and the choice of each step's draft."""
+"""The `speculate` argument of a session or an engine, and what it means for each request."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from pyllama._support.exit import exit_waits_for
 from pyllama._support.no_effect import warn_no_effect
-from pyllama._support.prefix import common_prefix
 from pyllama.core.context.abort import Abort
 from pyllama.core.context.context import footprint_of
 from pyllama.core.context.footprint import Footprint
 from pyllama.core.context.growing import GrowingContext
 from pyllama.core.model.model import Model
-from pyllama.core.sampling.sampler import Sampler, forced_draft
-from pyllama.core.sampling.sampling import Sampling
-from pyllama.generation.request import PreparedRequest
+from pyllama.core.sampling.drafts import (
+    MAX_DRAFT,
+    MAX_DRAFTING_STREAMS,
+    Drafts,
+    Guess,
+    enable_drafts,
+    offer,
+)
+from pyllama.core.sampling.sampler import Sampler
 from pyllama.generation.speculation.draft_context import DraftContext
+from pyllama.generation.speculation.draft_function import Drafter, FunctionProposer
 from pyllama.generation.speculation.draft_model import DraftModel, DraftModelProposer
-from pyllama.generation.speculation.drafters import Drafter, FunctionProposer
 
 Speculate: TypeAlias = bool | Drafter | Model
 
-_MAX_DRAFT_SEQUENCES = 8  # an engine sends no drafts when more requests than this are in a batch
 _MAX_PADDING = 128  # the members of a family (Qwen, Gemma) pad one vocabulary to different sizes
-_CANNOT_GO_BACK = "which cannot take a wrong guess back"
 
 
 class Proposer(Protocol):
-    """One completion's source of guesses."""
+    """One completion's source of guesses in Python."""
 
-    def propose(self, tokens: list[int], max_size: int) -> list[int]:
-        """Before a step: the draft that is worth sending after `tokens`, which may be empty."""
-
-    def observe(self, sampled: list[int]) -> None:
-        """After every step, even one that `propose` was not asked about: what was sampled."""
+    def propose(self, tokens: list[int], max_size: int, streams: int) -> list[Guess]:
+        """Guesses at what follows `tokens`, for a step that can check up to `max_size` of them."""
 
 
-@dataclass
-class DraftCounts:
-    """The totals of all proposers, for `EngineStats`. Forced tokens are not counted."""
-
-    drafted: int = 0
-    accepted: int = 0
-
-
-class Speculation:
-    """Chooses one completion's drafts.
-
-    Tokens that a grammar or a schema forces, such as the name of a required key, come first. They
-    are almost always right, so they are drafted even with `speculate=False`. The proposer is asked
-    only when nothing is forced.
-    """
-
-    def __init__(self, drafts_forced: bool, proposer: Proposer | None, counts: DraftCounts) -> None:
-        self._drafts_forced, self._proposer, self._counts = drafts_forced, proposer, counts
-        self._proposed: list[int] = []
-
-    def draft(self, sampler: Sampler, tokens: list[int], limit: int, max_draft: int) -> list[int]:
-        """The draft for a step that may sample `limit` tokens. It raises what a drafter raises."""
-        max_size = min(max_draft, limit - 1)  # a step samples one token more than it accepts
-        if self._drafts_forced and (forced := forced_draft(sampler, max_size)):
-            return forced
-        # With a limit of 1 the proposer is still asked, since it learns from guesses that are not
-        # sent. With no `max_draft` the batch is too large for drafts, and that work is spared.
-        if not self._proposer or not max_draft:
-            return []
-        self._proposed = exit_waits_for(self._proposer.propose, tokens, max_size)
-        return self._proposed
-
-    def observe(self, sampled: list[int]) -> None:
-        if self._proposer:
-            proposed, self._proposed = self._proposed, []
-            self._counts.drafted += len(proposed)
-            self._counts.accepted += common_prefix(proposed, sampled)
-            self._proposer.observe(sampled)
+def offer_guesses(
+    proposer: Proposer, sampler: Sampler, tokens: list[int], limit: int, streams: int
+) -> None:
+    """Before a step that may sample `limit` tokens. It raises what a user's drafter raises."""
+    if streams <= MAX_DRAFTING_STREAMS:
+        max_size = min((MAX_DRAFT + 1) // streams, limit) - 1
+        offer(sampler, exit_waits_for(proposer.propose, tokens, max_size, streams))
 
 
 class Speculator:
-    """Checks the `speculate` argument, and makes a `Speculation` for each request."""
+    """Checks the `speculate` argument, and applies it to each request."""
 
     def __init__(self, speculate: Speculate, model: Model) -> None:
         if not isinstance(speculate, bool | Model) and not callable(speculate):
@@ -86,17 +54,12 @@ class Speculator:
             )
         if isinstance(speculate, Model):
             _check_vocabularies(model, speculate)
-        if speculate is not False and model.is_recurrent:
-            speculate = False
-            warn_no_effect("speculate", f"on a recurrent model, {_CANNOT_GO_BACK}")
-        elif isinstance(speculate, Model) and speculate.is_recurrent:
-            speculate = False
-            warn_no_effect("speculate", f"with a recurrent draft model, {_CANNOT_GO_BACK}")
-        self._speculate = speculate
-        self._n_vocab, self._is_recurrent = model.n_vocab, model.is_recurrent
+            if speculate.is_recurrent:
+                speculate = True
+                warn_no_effect("a recurrent draft model", "here: it cannot take a wrong guess back")
+        self._speculate, self._n_vocab = speculate, model.n_vocab
         self._draft_model: DraftModel | None = None
         self.draft_footprint: Footprint | None = None
-        self.counts = DraftCounts()
 
     def attach(self, context: GrowingContext, streams: int, settings: Mapping[str, Any]) -> None:
         """Make the draft model's context, if there is a draft model, for up to `streams` at once.
@@ -104,7 +67,7 @@ class Speculator:
         `context` is the main model's. It adopts the new one, so the two move and close together.
         """
         if isinstance(draft := self._speculate, Model):
-            sequences = min(streams, _MAX_DRAFT_SEQUENCES)
+            sequences = min(streams, MAX_DRAFTING_STREAMS)
             draft_context = DraftContext(draft, context.capacity.max_cells, sequences, settings)
             self.draft_footprint = footprint_of(draft_context.context)
             context.adopt(draft_context.context)
@@ -116,26 +79,20 @@ class Speculator:
         """The `speculate` argument for a copy. Only the thread that owns the context may ask."""
         return self._draft_model.context.context.model if self._draft_model else self._speculate
 
-    def for_request(self, prepared: PreparedRequest, abort: Abort) -> Speculation | None:
-        """None if this request will never have a draft."""
-        sampling = prepared.request.sampling
-        if sampling.custom is not None:  # a step cannot call Python between the tokens of a draft
-            if self._speculate is not False:
+    def set_up(self, sampler: Sampler, abort: Abort) -> Proposer | None:
+        """Have steps draft for a new request. Return its proposer, if Python makes its guesses."""
+        proposer: Proposer | None = None
+        if self._draft_model:
+            proposer = DraftModelProposer(self._draft_model, sampler, abort)
+        elif callable(self._speculate):
+            proposer = FunctionProposer(self._speculate, self._n_vocab)
+        if sampler.sampling.custom is not None:  # a step cannot call Python inside a draft
+            if proposer:
                 warn_no_effect("speculate", "on a completion with custom")
             return None
-        drafts_forced = prepared.is_constrained and not self._is_recurrent
-        proposer = self._proposer(sampling, abort)
-        if not drafts_forced and not proposer:
-            return None
-        return Speculation(drafts_forced, proposer, self.counts)
-
-    def _proposer(self, sampling: Sampling, abort: Abort) -> Proposer | None:
-        if self._speculate is False:
-            return None
-        if self._draft_model:
-            return DraftModelProposer(self._draft_model, abort, sampling.temperature)
-        drafter = self._speculate if callable(self._speculate) else None
-        return FunctionProposer(drafter, self._n_vocab)
+        built_in = Drafts.LOOKUP if self._speculate else Drafts.ONLY_FORCED
+        enable_drafts(sampler, Drafts.OFFERED if proposer else built_in)
+        return proposer
 
 
 def _check_vocabularies(model: Model, draft: Model) -> None:

@@ -5,12 +5,12 @@
 // at first, then only "h", and so on, until the constraint offers a choice after "is ". That forced
 // text is tokenized as the model would write it: "The", " capital", " of", " France", " is", " ".
 // The last token is dropped, since the model is likely to join it with what follows, as in
-// " Paris". The other five are the draft.
+// " Paris". The other five are the guesses.
 #pragma once
 
 #include "constraints/constraint.h"
 #include "model/model.h"
-#include "sampling/json_layout.h"
+#include "speculation/json_layout.h"
 
 namespace pyllama {
 
@@ -18,9 +18,7 @@ class ForcedTokens {
 public:
     explicit ForcedTokens(const Model & model) : model(model) {}
 
-    // Returns up to `room` tokens, or none if they are too few to save time. The constraint stays
-    // where it is.
-    std::vector<llama_token> draft(Constraint & constraint, size_t room);
+    std::vector<pyllama_guess> guesses(Constraint & constraint);  // it stays where it is
     void accept(llama_token token);  // for each token that the constraint has accepted
     void reset();
 
@@ -42,8 +40,6 @@ private:
     JsonLayout layout;
     // The tokens that are expected next. It has no value until they have been worked out.
     std::optional<std::vector<llama_token>> expected;
-    // How many expected tokens came and did not come, with more weight on recent ones.
-    double right = 0, wrong = 0;
 };
 
 }  // namespace pyllama

@@ -1,38 +1,19 @@
-#include "sampling/forced.h"
+#include "speculation/forced.h"
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
 
 namespace pyllama {
 namespace {
 
-// What a batch costs on the CPU, where decoding a single token costs 1. A batch of 2 to 4 tokens
-// takes 2 to 2.6, and one of 8 takes 3.5. On a GPU, shorter and more doubtful drafts would pay too.
-constexpr double COST_OF_A_BATCH = 1.7, COST_OF_A_DRAFTED_TOKEN = 0.27;
-// The chance of a right guess is estimated as if this many had been right beforehand.
-constexpr double ASSUMED_RIGHT = 4;
-// With each new guess, the weight of the earlier ones is multiplied by this.
-constexpr double DECAY = 0.97;
+// A model may spell the text in other tokens, or choose other white space.
+constexpr float CHANCE = 0.93;
 
 constexpr size_t LONGEST_TEXT = 128;  // in bytes
 // Only a very ambiguous grammar takes this long to find its forced text.
 constexpr auto LONGEST_SEARCH = std::chrono::milliseconds(100);
 
 bool continues_character(char byte) { return (byte & 0xC0) == 0x80; }
-
-// The length of draft that is expected to draw the most tokens for its cost, if each token is right
-// with this `chance`. It is 0 unless some length beats single steps by a tenth.
-size_t best_length(size_t available, double chance) {
-    size_t best = 0;
-    double best_rate = 1.1, drawn = 1, all_right = 1;
-    for (size_t length = 1; length <= available; length++) {
-        drawn += all_right *= chance;
-        const double rate = drawn / (COST_OF_A_BATCH + COST_OF_A_DRAFTED_TOKEN * length);
-        if (rate > best_rate) best = length, best_rate = rate;
-    }
-    return best;
-}
 
 }  // namespace
 
@@ -111,8 +92,8 @@ std::vector<llama_token> ForcedTokens::tokens_of(const std::string & text) const
     return {};
 }
 
-std::vector<llama_token> ForcedTokens::draft(Constraint & constraint, size_t room) {
-    if (room == 0 || constraint.idle()) return {};
+std::vector<pyllama_guess> ForcedTokens::guesses(Constraint & constraint) {
+    if (constraint.idle()) return {};
     if (!expected) {
         expected.emplace();
         try {
@@ -123,17 +104,15 @@ std::vector<llama_token> ForcedTokens::draft(Constraint & constraint, size_t roo
             // A guess must not fail the request. If sampling goes that way, it meets the error.
         }
     }
-    const double chance = (right + ASSUMED_RIGHT) / (right + ASSUMED_RIGHT + wrong);
-    const size_t length = best_length(std::min(room, expected->size()), chance);
-    return {expected->begin(), expected->begin() + length};
+    std::vector<pyllama_guess> guesses;
+    for (const llama_token token : *expected) guesses.push_back({token, CHANCE});
+    return guesses;
 }
 
 void ForcedTokens::accept(llama_token token) {
     for (const char byte : model.vocabulary.text(token)) layout.push(byte);
     if (!expected || expected->empty()) return expected.reset();
     const bool guessed = expected->front() == token;
-    right = right * DECAY + guessed;
-    wrong = wrong * DECAY + !guessed;
     expected->erase(expected->begin());
     if (!guessed || expected->empty()) expected.reset();
 }
@@ -141,7 +120,6 @@ void ForcedTokens::accept(llama_token token) {
 void ForcedTokens::reset() {
     layout = {};
     expected.reset();
-    right = wrong = 0;
 }
 
 }  // namespace pyllama
