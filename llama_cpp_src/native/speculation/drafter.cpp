@@ -6,7 +6,7 @@ namespace pyllama {
 namespace {
 
 // A record starts as if this many misses had been expected, and had come.
-constexpr double ASSUMED_MISSES = 0.5;
+constexpr double ASSUMED_MISSES = 1;
 // With each guess, the weight of earlier ones is multiplied by this, since prose turns to code.
 constexpr double DECAY = 0.97;
 
