@@ -59,7 +59,7 @@ struct pyllama_context {
     int64_t drafted_tokens, accepted_tokens;  // in all its steps
 };
 
-// Which drafts a step chooses for a sampler. All but the first include a constraint's forced tokens.
+// Which drafts a step chooses for a sampler. All but the first include forced tokens.
 enum pyllama_drafts {
     PYLLAMA_NO_DRAFTS,
     PYLLAMA_FORCED_DRAFTS,

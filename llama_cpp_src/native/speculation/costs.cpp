@@ -52,8 +52,9 @@ double Costs::batch(size_t tokens, size_t length) const {
     // Each token chooses its own experts, so a batch reads more of them than one token does.
     const double experts = sparsity > 1 ? sparsity * (1 - std::pow(1 - 1 / sparsity, tokens)) : 1;
     const double weights = std::max(device.per_batch + device.per_token * padded, experts);
-    const double queries = tokens * (tokens < QUERY_TILE ? device.per_query : device.per_tiled_query);
-    return (weights + attention * length * std::max(queries, 1.0)) / (1 + attention * length);
+    const double per_query = tokens < QUERY_TILE ? device.per_query : device.per_tiled_query;
+    const double cells = attention * length;
+    return (weights + cells * std::max(tokens * per_query, 1.0)) / (1 + cells);
 }
 
 std::vector<double> Costs::gains(const std::vector<double> & chances, size_t streams,

@@ -1,5 +1,7 @@
 #include "speculation/lookup.h"
 
+#include <algorithm>
+
 namespace pyllama {
 namespace {
 
@@ -16,9 +18,8 @@ std::vector<pyllama_guess> look_up(const std::vector<llama_token> & text, llama_
     for (size_t at = size; at-- > 0 && longest < LONGEST_REPEAT;) {
         if (text[at] != last) continue;
         size_t length = 1;
-        while (length <= at && length < LONGEST_REPEAT && text[at - length] == text[size - length]) {
-            length++;
-        }
+        const size_t most = std::min(at + 1, LONGEST_REPEAT);
+        while (length < most && text[at - length] == text[size - length]) length++;
         if (length > longest) longest = length, next = at + 1;
     }
     std::vector<pyllama_guess> guesses;

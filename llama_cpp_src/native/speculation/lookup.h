@@ -1,4 +1,4 @@
-// Prompt lookup: finds where the end of a text has occurred before, and guesses what followed there.
+// Prompt lookup: finds where the end of a text occurred before, and guesses what followed there.
 //
 // In 5 6 7 8 1 5 6, the longest end that occurs earlier is 5 6, so the guesses are 7 8 1 and so on.
 // The longer a repeat has gone on, the likelier it is to go on. So 7 follows a repeat of two tokens
