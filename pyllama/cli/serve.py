@@ -178,9 +178,10 @@ def _engine(options: dict[str, Any], stack: contextlib.ExitStack) -> "Engine":
     from pyllama import Adapter, Engine
     from pyllama.cli.serve_summary import engine_summary
 
-    store, draft = _store(options["store"]), None
+    store, draft, params = _store(options["store"]), None, shared.context_params(options)
     if options["model_draft"]:  # first, so that the main model's layers are fitted beside it
         draft = stack.enter_context(_other_model(options, options["model_draft"]))
+        params["speculate"] = draft
     model = stack.enter_context(shared.load_model(options))
     adapters = {
         stack.enter_context(Adapter(model, Path(path).expanduser())): scale
@@ -193,7 +194,7 @@ def _engine(options: dict[str, Any], stack: contextlib.ExitStack) -> "Engine":
         adapters=adapters,
         type_k=options["cache_type_k"],
         type_v=options["cache_type_v"],
-        **shared.context_params(options) | ({"speculate": draft} if draft else {}),
+        **params,
     )
     stack.enter_context(engine)
     note("\n".join(engine_summary(engine, options["name"], draft)))
