@@ -10,14 +10,14 @@ namespace {
 // What a device takes for a batch of several tokens, where a single token takes 1.
 struct Device {
     double per_batch, per_token;  // for the weights
-    size_t tile;                  // the weights meet this many tokens at once
+    size_t tile;                  // a part of this many tokens takes as long as the whole
     // For attention: each token of a small batch, and each of one that fills a tile of QUERY_TILE.
     double per_query, per_tiled_query;
     double state_copy;  // copying a recurrent state to the host, in plain steps
 };
 
 // Measured on two cores of x86-64, with Q8_0 and Q4_K_M. More cores make a batch cheaper than this.
-constexpr Device CPU{2.0, 0.3, 4, 0.7, 0.25, 0.3};
+constexpr Device CPU{1.8, 0.27, 4, 0.7, 0.25, 0.3};
 // A cautious estimate.
 constexpr Device GPU{1.3, 0.06, 1, 0.06, 0.06, 3};
 constexpr size_t QUERY_TILE = 64;
@@ -48,7 +48,7 @@ Costs::Costs(const Model & model)
 double Costs::batch(size_t tokens, size_t length) const {
     if (tokens == 1) return 1;
     const Device & device = on_gpu ? GPU : CPU;
-    const size_t padded = (tokens + device.tile - 1) / device.tile * device.tile;
+    const size_t tile = std::min(device.tile, tokens), padded = (tokens + tile - 1) / tile * tile;
     // Each token chooses its own experts, so a batch reads more of them than one token does.
     const double experts = sparsity > 1 ? sparsity * (1 - std::pow(1 - 1 / sparsity, tokens)) : 1;
     const double weights = std::max(device.per_batch + device.per_token * padded, experts);

@@ -1,9 +1,9 @@
 // The cost model: how much time a draft should save. Every source of guesses goes by it.
 //
 // Time is counted in *plain steps*: what the model takes for one token of one stream. Say that
-// three guesses each have a chance of 0.9, and that a batch of four tokens takes 3.2 plain steps.
+// three guesses each have a chance of 0.9, and that a batch of four tokens takes 2.9 plain steps.
 // The draft should have 0.9 + 0.81 + 0.729 = 2.44 tokens accepted, which each save a step, and it
-// adds 2.2 steps. So it gains 0.24.
+// adds 1.9 steps. So it gains 0.54.
 //
 // The costs come from fixed facts about the model and the device, and never from a clock. A batch
 // of another size rounds its sums differently. If drafts followed the clock, the same seed could

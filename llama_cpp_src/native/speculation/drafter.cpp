@@ -8,7 +8,10 @@ namespace {
 // A record starts as if this many misses had been expected, and had come.
 constexpr double ASSUMED_MISSES = 1;
 // With each guess, the weight of earlier ones is multiplied by this, since prose turns to code.
-constexpr double DECAY = 0.97;
+constexpr double DECAY = 0.99;
+// Any text has short repeats, such as names, which end sooner than their chances say. The lookup
+// is on unasked and must not slow such text down, so its draft has to promise this many steps.
+constexpr double LEAST_GAIN_OF_LOOKUP = 1.5;
 
 }  // namespace
 
@@ -40,7 +43,7 @@ std::vector<llama_token> Drafter::choose(const DraftRequest & request) const {
         const std::vector<double> by_size =
             gains(source, guesses.data(), count, request.streams, request.text.size());
         const auto highest = std::max_element(by_size.begin(), by_size.end());
-        if (*highest <= best) continue;
+        if (*highest <= best || (source == LOOKUP && *highest < LEAST_GAIN_OF_LOOKUP)) continue;
         best = *highest;
         draft.resize(highest - by_size.begin());
         for (size_t i = 0; i < draft.size(); i++) draft[i] = guesses[i].token;
