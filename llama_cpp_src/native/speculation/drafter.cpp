@@ -6,7 +6,7 @@ namespace pyllama {
 namespace {
 
 // A record starts as if this many misses had been expected, and had come.
-constexpr double ASSUMED_MISSES = 1;
+constexpr double ASSUMED_MISSES = 0.5;
 // With each guess, the weight of earlier ones is multiplied by this, since prose turns to code.
 constexpr double DECAY = 0.99;
 // Any text has short repeats, such as names, which end sooner than their chances say. The lookup

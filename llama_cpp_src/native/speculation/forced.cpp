@@ -7,7 +7,7 @@ namespace pyllama {
 namespace {
 
 // A model may spell the text in other tokens, or choose other white space.
-constexpr float CHANCE = 0.93;
+constexpr float CHANCE = 0.96;
 
 constexpr size_t LONGEST_TEXT = 128;  // in bytes
 // Only a very ambiguous grammar takes this long to find its forced text.
