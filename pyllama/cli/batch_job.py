@@ -22,7 +22,7 @@ _VERSION = 1
 # These say where the model is, and how to run it on this machine. Someone whose job ran out of
 # memory needs to change them. Any option that is not listed here has to stay the same.
 _MAY_CHANGE = {"model", "filename", "revision", "mmproj"}
-_MAY_CHANGE |= {"context_size", "threads", "gpu_layers", "n_cpu_moe", "mmap"}
+_MAY_CHANGE |= {"context_size", "threads", "gpu_layers", "n_cpu_moe", "mmap", "speculate"}
 
 
 @dataclass
