@@ -59,7 +59,6 @@ def _cache_type(name: str, part: str) -> Callable[[Any], Any]:
 @shared.integer("--reasoning-budget", low=-1, help="The most tokens of reasoning; -1 for no limit.")
 @shared.template_variables
 @click.option("--model-draft", metavar="FILE_OR_REPO", help="A small model that guesses ahead.")
-@click.option("--spec-default", is_flag=True, help="Guess ahead from the text, with no such model.")
 @_cache_type("--cache-type-k", "keys")
 @_cache_type("--cache-type-v", "values")
 @click.option("--lora", metavar="FILE", multiple=True, help="A LoRA adapter. May be repeated.")
@@ -132,8 +131,8 @@ def serve(context: click.Context, /, **options: Any) -> None:
 
     generates = _generates(context)
     shared.check_sampling(options)
-    if options["model_draft"] and options["spec_default"]:
-        raise click.UsageError("--model-draft and --spec-default are two ways to guess; keep one")
+    if options["model_draft"] and not options["speculate"]:
+        raise click.UsageError("--model-draft guesses ahead, and --no-speculate does not; keep one")
     with contextlib.ExitStack() as stack:
         # Before the long load, so that a port that is taken is known at once.
         listener = stack.enter_context(listening.listen(options["host"], options["port"]))
@@ -185,9 +184,10 @@ def _engine(options: dict[str, Any], stack: contextlib.ExitStack) -> "Engine":
     from pyllama import Adapter, Engine
     from pyllama.cli.serve_summary import engine_summary
 
-    store, draft = _store(options["store"]), None
+    store, draft, params = _store(options["store"]), None, shared.context_params(options)
     if options["model_draft"]:  # first, so that the main model's layers are fitted beside it
         draft = stack.enter_context(_other_model(options, options["model_draft"]))
+        params["speculate"] = draft
     model = stack.enter_context(shared.load_model(options))
     adapters = {
         stack.enter_context(Adapter(model, Path(path).expanduser())): scale
@@ -198,11 +198,10 @@ def _engine(options: dict[str, Any], stack: contextlib.ExitStack) -> "Engine":
         max_sequences=options["max_sequences"],
         store=store,
         max_parked_bytes=None if options["cache_ram"] is None else options["cache_ram"] << 20,
-        speculate=draft or options["spec_default"],
         adapters=adapters,
         type_k=options["cache_type_k"],
         type_v=options["cache_type_v"],
-        **shared.context_params(options),
+        **params,
     )
     stack.enter_context(engine)
     note("\n".join(engine_summary(engine, options["name"], draft)))
