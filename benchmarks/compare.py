@@ -1,4 +1,4 @@
-"""Runs the trials of plan.py, each measurement in a process of its own, and prints a table."""
+"""Runs the trials in plan/, each measurement in a process of its own, and prints a table."""
 
 import argparse
 import json
@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.plan import Setup, Trial, trials
+from benchmarks.plan import trials
 from benchmarks.report import Row, chart, table
 from benchmarks.results import Results
+from benchmarks.trial import Setup, Trial
 from pyllama import hub, system_info
 from pyllama.raw import build
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from html import escape
 from statistics import median
 
-from benchmarks.plan import Comparison
+from benchmarks.trial import Comparison
 
-_HIGHER_IS_BETTER = {"tokens_per_second": "{:.1f} tokens/s", "reused": "{:.0%}"}
+_HIGHER_IS_BETTER = {"tokens_per_second": "{:.1f} tokens/s"}
 """These figures, each with its format. All others are seconds or bytes, where lower is better."""
 
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from statistics import median
 
-from benchmarks.plan import Trial
+from benchmarks.trial import Trial
 from benchmarks.workloads import Figures
 from pyllama._support.files import write_atomically
 
