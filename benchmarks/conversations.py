@@ -2,14 +2,12 @@
 
 import asyncio
 import math
-import pydoc_data.topics
 import random
-import re
 import time
 from dataclasses import dataclass
 from itertools import pairwise
 
-from benchmarks.workloads import Ask, Figures, warm_up
+from benchmarks.workloads import Ask, Figures, english, warm_up
 from pyllama import Model
 
 CHATS = 24
@@ -29,12 +27,9 @@ class Turn:
 
 
 def script(model: Model, chats: int) -> list[list[Turn]]:
-    """The turns of each chat. Most questions are short, and a few are long.
-
-    The words come from Python's language reference, which ships with the standard library.
-    """
+    """The turns of each chat. Most questions are short, and a few are long."""
     rng = random.Random(0)
-    words = iter(re.findall(r"[A-Za-z]+[,.]?", " ".join(pydoc_data.topics.topics.values())))
+    words = english()
 
     def message(role: str, length: int) -> dict[str, str]:
         return {"role": role, "content": " ".join(next(words) for _ in range(length))}

@@ -30,7 +30,7 @@ def _asking(port: int) -> Ask:
 
 def running(
     model: str, threads: int, options: list[str], program: str | None = None
-) -> contextlib.AbstractContextManager[Any]:
+) -> contextlib.AbstractContextManager[rival.Client]:
     """Start the llama-server at `program`, or `pyllama serve` if there is none."""
     if program:
         return rival.running(program, model, threads, options)

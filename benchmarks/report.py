@@ -7,8 +7,12 @@ from statistics import median
 
 from benchmarks.trial import Comparison
 
-_HIGHER_IS_BETTER = {"tokens_per_second": "{:.1f} tokens/s"}
-"""These figures, each with its format. All others are seconds or bytes, where lower is better."""
+_HIGHER_IS_BETTER = {
+    "tokens_per_second": (1, "tokens/s"),
+    "flops": (1e9, "GFLOP/s"),
+    "bytes_per_second": (1e9, "GB/s"),
+}
+"""These figures, each with its unit. All others are seconds or bytes, where lower is better."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,9 @@ class Row:
         return f"{value:.2f}" if self.comparison.rival else self._amount(value)
 
     def _amount(self, value: float) -> str:
-        if form := _HIGHER_IS_BETTER.get(self.comparison.figure):
-            return form.format(value)
+        if self.comparison.figure in _HIGHER_IS_BETTER:
+            size, unit = _HIGHER_IS_BETTER[self.comparison.figure]
+            return f"{value / size:.1f} {unit}"
         if self.comparison.figure == "bytes":
             return f"{value / 1e6:.0f} MB"
         scale, unit = (1, "s") if value >= 0.9995 else (1e3, "ms") if value >= 1e-4 else (1e6, "µs")
@@ -70,7 +75,7 @@ def table(rows: list[Row]) -> str:
 def chart(rows: list[Row]) -> str:
     """A bar for each comparison with another program, drawn from 1 on a logarithmic axis."""
     rivals = ("plain C", "llama-cpp-python", "llama-server")
-    rows = [row for row in rows if row.values and row.comparison.rival in rivals]
+    rows = [row for row in rows if row.values and (row.comparison.rival or "").startswith(rivals)]
     origin, per_doubling, line, longest = 560, 72, 22, 10
     height = line * (len(rows) + 2)
     parts = [

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.client
 import json
+import os
 import socket
 import subprocess
 import time
@@ -21,18 +22,24 @@ _HTTP_THREADS = 64  # more than there are users, since each stream holds one
 _GREEDY = {"temperature": 0, "top_k": 1, "samplers": ["top_k"], "cache_prompt": True}
 
 
-class _Client:
-    def __init__(self, port: int, pid: int) -> None:
-        self.port, self.pid = port, pid
+class Client:
+    def __init__(self, port: int, process: "subprocess.Popen[bytes]") -> None:
+        self.port, self.pid, self._process = port, process.pid, process
         self.cached_tokens = 0
+
+    def stop(self) -> None:
+        """Stop the server as a service manager does, which lets it save what it wants to."""
+        self._process.terminate()
+        self._process.wait()
 
     def call(self, path: str, request: dict[str, Any] | None = None) -> Any:
         connection = http.client.HTTPConnection(_HOST, self.port, timeout=_ANSWER_SECONDS)
         with contextlib.closing(connection):
-            connection.request("POST" if request else "GET", path, request and json.dumps(request))
+            body, headers = request and json.dumps(request), {"Content-Type": "application/json"}
+            connection.request("POST" if request else "GET", path, body, headers)
             response = connection.getresponse()
             if response.status != 200:
-                raise ConnectionError(f"llama-server answered {response.read()!r}")
+                raise ConnectionError(f"the server answered {response.read()!r}")
             return json.load(response)
 
     async def ask(self, tokens: list[int], count: int) -> AsyncIterator[int]:
@@ -65,32 +72,35 @@ async def events(port: int, path: str, request: dict[str, Any]) -> AsyncGenerato
 
 def running(
     program: str, model: str, threads: int, options: list[str]
-) -> contextlib.AbstractContextManager[_Client]:
+) -> contextlib.AbstractContextManager[Client]:
     command = [program, "-m", model, "-t", str(threads), "--offline", "--log-disable"]
     return listening([*command, "--threads-http", str(_HTTP_THREADS), *options])
 
 
 @contextlib.contextmanager
-def listening(command: list[str]) -> Iterator[_Client]:
+def listening(command: list[str]) -> Iterator[Client]:
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
     address = ["--host", _HOST, "--port", str(port)]
-    with subprocess.Popen([*command, *address], stdout=subprocess.DEVNULL) as server:
+    env = os.environ | {
+        "PYTHONDONTWRITEBYTECODE": ""
+    }  # an installed pyllama starts from .pyc files
+    with subprocess.Popen([*command, *address], stdout=subprocess.DEVNULL, env=env) as server:
         try:
-            client = _Client(port, server.pid)
+            client = Client(port, server)
             _wait_until_ready(server, client)
             yield client
         finally:
             server.kill()
 
 
-def _wait_until_ready(server: "subprocess.Popen[bytes]", client: _Client) -> None:
+def _wait_until_ready(server: "subprocess.Popen[bytes]", client: Client) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError):
             client.call("/health")
             return
-        time.sleep(0.1)
+        time.sleep(0.02)
     raise RuntimeError(f"the server did not start: {server.args}")
 
 

@@ -6,6 +6,8 @@ This module needs only the standard library, because llama-cpp-python's environm
 import asyncio
 import contextlib
 import json
+import pydoc_data.topics
+import re
 import statistics
 import subprocess
 import sys
@@ -50,6 +52,11 @@ def prompt(user: int, length: int = PROMPT) -> list[int]:
     Users 0 to 88 all get a different first token, so their prompts share no prefix.
     """
     return [20 + (user * 7 + position * 13) % 89 for position in range(length)]
+
+
+def english() -> Iterator[str]:
+    """The words of Python's language reference, which ships with the standard library."""
+    return iter(re.findall(r"[A-Za-z]+[,.]?", " ".join(pydoc_data.topics.topics.values())))
 
 
 def cells(users: int, length: int) -> int:
