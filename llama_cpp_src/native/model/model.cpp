@@ -4,6 +4,7 @@
 #include "gguf.h"
 #include "guard/python_error.h"
 #include "model/model.h"
+#include "platform/blas.h"
 #include "platform/locks.h"
 
 namespace pyllama {
@@ -69,7 +70,11 @@ using namespace pyllama;
 
 void pyllama_start_backends(void) {
     static std::once_flag started;
-    std::call_once(started, llama_backend_init);
+    const blas::Use use = blas::wanted();
+    std::call_once(started, [use] {
+        llama_backend_init();
+        blas::adopt(use);
+    });
 }
 
 pyllama_model * pyllama_model_load(const char * path, llama_model_params params,

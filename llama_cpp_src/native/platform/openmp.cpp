@@ -31,17 +31,6 @@ struct Runtime {
     Parallel * parallel = find<Parallel>("GOMP_parallel");  // LLVM's runtime has it too
 } runtime;
 
-// Finding a runtime does not show that ggml uses it, since another library may have loaded it.
-bool used_by_ggml() {
-    ggml_backend_reg_t cpu = ggml_backend_reg_by_name("CPU");
-    const auto features = reinterpret_cast<ggml_backend_get_features_t>(
-        cpu ? ggml_backend_reg_get_proc_address(cpu, "ggml_backend_get_features") : nullptr);
-    for (auto * feature = features ? features(cpu) : nullptr; feature && feature->name; feature++) {
-        if (!strcmp(feature->name, "OPENMP")) return true;
-    }
-    return false;
-}
-
 thread_local int team_size = 1;  // the size of the team that this thread has, or is about to start
 
 // Starts up to `count` threads, all alive at once, and ends them again. Returns how many started.
@@ -61,6 +50,17 @@ int startable_threads(int count) {
 }
 
 }  // namespace
+
+// Finding a runtime does not show that ggml uses it, since another library may have loaded it.
+bool used_by_ggml() {
+    ggml_backend_reg_t cpu = ggml_backend_reg_by_name("CPU");
+    const auto features = reinterpret_cast<ggml_backend_get_features_t>(
+        cpu ? ggml_backend_reg_get_proc_address(cpu, "ggml_backend_get_features") : nullptr);
+    for (auto * feature = features ? features(cpu) : nullptr; feature && feature->name; feature++) {
+        if (!strcmp(feature->name, "OPENMP")) return true;
+    }
+    return false;
+}
 
 int possible_team(int size) {
     // Twice as many are tried, because other threads may take some before OpenMP does.

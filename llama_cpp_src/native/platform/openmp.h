@@ -7,6 +7,7 @@ namespace pyllama::openmp {
 // Looks the runtime up again. Call it after loading a CPU back end, and before anything computes.
 void find_runtime();
 
+bool used_by_ggml();
 bool in_parallel_region();
 
 // Calls `function`, which must not throw, on each of the `size` threads that ggml would compute
