@@ -102,6 +102,11 @@ class Chatter:
         return {"role": "assistant", "content": start + content.removeprefix(start)}
 
 
+def warm_up(client: Client) -> None:
+    """The system prompt is its own, so that the timed requests find nothing of it in a cache."""
+    Chatter().ask(client, [{"role": "system", "content": "Be brief."}, user("Hello")], 8)
+
+
 @contextlib.contextmanager
 def with_folder(server: dict[str, Any]) -> Iterator[dict[str, Any]]:
     with TemporaryDirectory() as folder:
@@ -138,7 +143,7 @@ def edit(count: int, **server: Any) -> Figures:
     request = f"```python\n{FUNCTION}```\n\nRename this function to bill_customers."
     timed = Chatter()
     with running(**server) as client:
-        Chatter().ask(client, [user("Hello")], 8)  # a warm-up
+        warm_up(client)
         answer = timed.edit(client, [user(request)], "bill_customers", count)
     return timed.figures | {"repeated": repeated(answer["content"], request)}
 
@@ -148,7 +153,7 @@ def fresh(count: int, **server: Any) -> Figures:
     sampling = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "seed": 0}
     timed = Chatter()
     with running(**server) as client:
-        Chatter().ask(client, [user("Hello")], 8)  # a warm-up
+        warm_up(client)
         stories = [
             timed.answer(client, [user(f"Write a long story about {each}.")], count, **sampling)
             for each in STORIES
@@ -158,10 +163,7 @@ def fresh(count: int, **server: Any) -> Figures:
 
 def pause(thinking: int, count: int, seconds: float, **server: Any) -> Figures:
     """The first token of a second turn, whose prompt has the first answer without its reasoning."""
-    history = [
-        {"role": "system", "content": "You are a patient teacher. /think"},
-        user("Explain at length how a refrigerator works."),
-    ]
+    history = [user("Explain at length how a refrigerator works.")]
     budget = {"reasoning_budget_tokens" if server.get("program") else "reasoning_budget": thinking}
     timed = Chatter()
     with running(**server) as client:
