@@ -1,8 +1,10 @@
 """Tokens a second without OpenBLAS and with it: `python -m benchmarks.blas MODEL.gguf ...`.
 
 It needs a llama.cpp that was built with OpenBLAS, and sends that every product that it can take.
+pyllama acts on PYLLAMA_BLAS once, so each side has a process of its own, and they take turns.
 """
 
+import functools
 import multiprocessing
 import os
 import sys
@@ -13,28 +15,33 @@ from benchmarks.workloads import prompt, timed
 from pyllama import Batch, Context, Model, system_info
 
 BATCHES = (1, 64, 128, 512)
-SECONDS = 1  # a batch is repeated for this long, and its best time counts
+LEAST_TURNS, LEAST_SECONDS = 2, 1.5  # for each size of batch, whose best time counts
 
 
-def rates(path: str, switch: str) -> list[float]:
+@functools.cache
+def context(path: str, switch: str) -> Context:
     os.environ["PYLLAMA_BLAS"] = switch
-    ctx = Context(Model(path), n_ctx=max(BATCHES), n_threads=system_info().default_threads)
-
-    def rate(size: int) -> float:
-        batch, times = Batch(size), []
-        batch.add(prompt(0, size))
-        while sum(times) < SECONDS:
-            ctx.memory.clear()
-            times.append(timed(lambda: ctx.decode(batch)))
-        return size / min(times)
-
-    return list(map(rate, BATCHES))
+    return Context(Model(path), n_ctx=max(BATCHES), n_threads=system_info().default_threads)
 
 
-def in_new_process(path: str, switch: str) -> list[float]:
-    """pyllama acts on the switch only once in a process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(rates, path, switch).result()
+def seconds(path: str, switch: str, size: int) -> float:
+    ctx, batch = context(path, switch), Batch(size)
+    batch.add(prompt(0, size))
+    ctx.memory.clear()
+    return timed(lambda: ctx.decode(batch))
+
+
+def row(path: str) -> str:
+    spawn, cells = multiprocessing.get_context("spawn"), [Path(path).stem]
+    with ProcessPoolExecutor(1, spawn) as without, ProcessPoolExecutor(1, spawn) as with_it:
+        for size in BATCHES:
+            before: list[float] = []
+            after: list[float] = []
+            while len(before) < LEAST_TURNS or sum(before + after) < LEAST_SECONDS:
+                before.append(without.submit(seconds, path, "0", size).result())
+                after.append(with_it.submit(seconds, path, "1", size).result())
+            cells.append(f"{size / min(before):,.0f} → {size / min(after):,.0f}")
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -43,9 +50,7 @@ def main() -> None:
     print("| Model |", " | ".join(f"Batch of {size}" for size in BATCHES), "|")
     print("|---" * (1 + len(BATCHES)) + "|")
     for path in sys.argv[1:]:
-        pairs = zip(in_new_process(path, "0"), in_new_process(path, "1"), strict=True)
-        cells = (f"{without:,.0f} → {with_it:,.0f}" for without, with_it in pairs)
-        print(f"| {Path(path).stem} |", " | ".join(cells), "|", flush=True)
+        print(row(path), flush=True)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,8 @@ def _on_defaults(setup: Setup) -> Iterator[Trial]:
 
 
 def _agent(setup: Setup) -> Iterator[Trial]:
+    # One slot has the whole context, and the RAM cache, which is on by default, keeps the history
+    # while the title is written. --cache-reuse has nothing to do, since no text ever moves.
     best = "-np 1 --spec-default"
     sizes = {"length": setup.scaled(7000)}
     # No setting keeps llama-server's cache across a restart. A script can, through /slots, so
@@ -56,7 +58,6 @@ def _agent(setup: Setup) -> Iterator[Trial]:
             by_hand: setup.server("reuse", "agent", saving, by_hand=True, **sizes),
         },
         [Comparison(title, _OURS, tuned, 1.5), Comparison(title, _OURS, by_hand, None)],
-        rounds=2,
     )
 
 
