@@ -38,7 +38,7 @@ def _quantised_cache(setup: Setup) -> Iterator[Trial]:
             Comparison(f"{title}: a prompt of {sizes['length']:,} tokens", ours, plain, None),
             Comparison(f"{title}: {sizes['count']} tokens after it", ours, plain, None, "writing"),
         ],
-        rounds=3,
+        rounds=2,
     )
 
 

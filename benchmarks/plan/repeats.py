@@ -21,10 +21,10 @@ def _on_defaults(setup: Setup) -> Iterator[Trial]:
         return Trial(f"reuse-{case}", contenders, comparisons, rounds)
 
     title = "12 chats that return after they have left the context"
-    yield trial("returning", title, 1, 3, chats=12, length=setup.scaled(1000))
+    yield trial("returning", title, 1, 2, chats=12, length=setup.scaled(1000))
 
     length = setup.scaled(1800)
-    title = f"After a restart: a new chat under a known system prompt of {length:,} tokens"
+    title = f"A known system prompt of {length:,} tokens, after a restart"
     yield trial("restart", title, 10, 3, _STORE, length=length)
 
     title, count = "An answer that mostly repeats its prompt", setup.scaled(200)
@@ -43,11 +43,12 @@ def _on_defaults(setup: Setup) -> Iterator[Trial]:
 def _agent(setup: Setup) -> Iterator[Trial]:
     # One slot has the whole context, and the RAM cache, which is on by default, keeps the history
     # while the title is written. --cache-reuse has nothing to do, since no text ever moves.
+    # --spec-type ngram-simple is within 2% of --spec-default.
     best = "-np 1 --spec-default"
     sizes = {"length": setup.scaled(7000)}
     # No setting keeps llama-server's cache across a restart. A script can, through /slots, so
     # that is a rival of its own.
-    tuned, by_hand = f"{_THEIRS} at its best", f"{_THEIRS} with a script that saves its slots"
+    tuned, by_hand = f"{_THEIRS} at its best", f"{_THEIRS} with its slots saved"
     saving = f"{best} --slot-save-path {FOLDER}"
     title = "An agent's whole run, with a restart"
     yield Trial(
