@@ -10,6 +10,7 @@ only while it has nothing else to do, and a new request interrupts it in the mid
 """
 
 import contextlib
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -31,6 +32,7 @@ from pyllama.generation.result import Result
 
 MAX_CHATS = 8  # a server that has had no pause for more answers than this forgets the oldest
 _TRIES = 3
+_SHORTEST_PAUSE = 0.05  # seconds
 
 _log = logger.getChild("engine")
 
@@ -55,6 +57,7 @@ class ReadAhead:
         self._worker = Workers("pyllama-read-ahead")
         self._to_render = deque[Callable[[], None]](maxlen=MAX_CHATS)
         self._to_decode = deque[CachedText](maxlen=MAX_CHATS)
+        self._is_rendering = False  # one at a time, so that the rest stay in the bounded queue
         self._needless = 0  # how many prompts in a row turned out to be cached already
         # To interrupt a recurrent model would spoil its states, so it gets small batches instead.
         self._chunk, self._abort = TILE, self.interrupt
@@ -74,9 +77,10 @@ class ReadAhead:
 
     def step(self) -> bool:
         """Do a little of the work. Return False if there is none to do now."""
-        if self._to_render:
+        if self._to_render and not self._is_rendering:
             with contextlib.suppress(RuntimeError):  # no thread can be started
-                self._worker.start(self._to_render.popleft())
+                self._worker.start(partial(self._in_a_pause, self._to_render.pop()))
+                self._is_rendering = True
             return True
         if not self._to_decode:
             return False
@@ -92,6 +96,17 @@ class ReadAhead:
             self._cache.release(prompt)
         self._to_decode.popleft()
         return True
+
+    def _in_a_pause(self, render: Callable[[], None]) -> None:
+        """A program sends its next request at once, and rendering would take a core from that."""
+        try:
+            time.sleep(_SHORTEST_PAUSE)
+            if self.interrupt.is_set():
+                self._post(partial(self._to_render.append, render))
+            else:
+                render()
+        finally:
+            self._post(partial(setattr, self, "_is_rendering", False))
 
     def _render(self, prompt: CachedText, request: Request, answer: str) -> None:
         from pyllama.chat.format import start_of_next_prompt  # Jinja is slow to import
