@@ -20,6 +20,7 @@ with as much of the text's end as it can afford, and starts over with more when 
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from pyllama._support.logs import logger
@@ -62,6 +63,12 @@ def _guess_cost(model: Model, draft: Model) -> float:
     return max(by_size, 0.25 * draft.n_layer / model.n_layer)
 
 
+@dataclass
+class Acceptance:
+    rate: float
+    """A moving average of how often a guess was right. It starts lower at a higher temperature."""
+
+
 class DraftModel:
     """What all completions share: the draft model's context and its budget."""
 
@@ -70,21 +77,27 @@ class DraftModel:
         self._guess_cost = _guess_cost(model, draft)
         self._prefill_cost = self._guess_cost / _PREFILL_SPEEDUP
         self._budget, self._paused = _INITIAL_BUDGET, False
-        self._acceptance = 0.75  # a moving average of how often a guess was right
+        self._acceptances: dict[int, Acceptance] = {}
 
-    def observe(self, guessed: list[Guess], sampled: list[int]) -> None:
+    def acceptance(self, temperature: float) -> Acceptance:
+        """Completions with like temperatures share one, as each may be too short to learn from."""
+        halves = round(2 * min(temperature, 1.5))
+        return self._acceptances.setdefault(halves, Acceptance(0.75 - 0.1 * halves))
+
+    def observe(self, guessed: list[Guess], sampled: list[int], acceptance: Acceptance) -> None:
         """Take note of what was sampled since these guesses were made."""
         self._budget += _SHARE_OF_STEPS * len(sampled)
         right = common_prefix([guess.token for guess in guessed], sampled)
         # Guesses after the first wrong one continued another text, and so teach nothing.
         for index in range(min(right + 1, len(guessed), len(sampled))):
-            self._acceptance += 0.1 * ((index < right) - self._acceptance)
+            acceptance.rate += 0.1 * ((index < right) - acceptance.rate)
 
     def guess(
         self,
         text: list[int],
         max_size: int,
         gains_of: Callable[[list[Guess]], list[float]],
+        acceptance: Acceptance,
         abort: Abort,
     ) -> list[Guess]:
         slot = self.context.slot_of(text)
@@ -96,7 +109,7 @@ class DraftModel:
         self._budget = min(self._budget, ceiling)
         # A pause lasts until some budget is saved up. If it ended at zero, the draft model would
         # spend each little credit on catching up with the text, and never get to guess.
-        overdraft = _OVERDRAFT * max(self._acceptance - _FAIR_ACCEPTANCE, 0)
+        overdraft = _OVERDRAFT * max(acceptance.rate - _FAIR_ACCEPTANCE, 0)
         self._paused = self._budget < (_INITIAL_BUDGET if self._paused else -overdraft)
         if self._paused:
             return []
@@ -109,7 +122,7 @@ class DraftModel:
             return []
         # The draft model's vocabulary may be padded further, with tokens that the model lacks.
         while guesses[-1].token < self._n_vocab:
-            unmade = [Guess(0, self._acceptance)] * (max_size - len(guesses))
+            unmade = [Guess(0, acceptance.rate)] * (max_size - len(guesses))
             if not _worth_guessing_on(gains_of(guesses + unmade), len(guesses), self._guess_cost):
                 break
             guesses.append(self._guess_after(slot, [guesses[-1].token], abort))
@@ -153,20 +166,23 @@ class DraftModelProposer:
 
     def __init__(self, draft_model: DraftModel, sampler: Sampler, abort: Abort) -> None:
         self._draft_model, self._sampler, self._abort = draft_model, sampler, abort
+        self._acceptance = draft_model.acceptance(sampler.sampling.temperature)
         self._guessed: list[Guess] = []
         self._length: int | None = None  # of the text that `_guessed` follows
         self._failed = False
 
     def propose(self, tokens: list[int], max_size: int, streams: int) -> list[Guess]:
         if self._length is not None:
-            self._draft_model.observe(self._guessed, tokens[self._length :])
+            self._draft_model.observe(self._guessed, tokens[self._length :], self._acceptance)
         self._guessed, self._length = [], len(tokens)
         if self._failed or not max_size or self._is_forced():
             return []
         gains_of = partial(gains, self._sampler, streams=streams, length=len(tokens))
         try:
             size = min(max_size, _MOST_GUESSES)
-            self._guessed = self._draft_model.guess(tokens, size, gains_of, self._abort)
+            self._guessed = self._draft_model.guess(
+                tokens, size, gains_of, self._acceptance, self._abort
+            )
         except Exception as error:
             self._failed = True
             if not self._abort.is_set():
