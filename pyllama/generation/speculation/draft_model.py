@@ -52,12 +52,12 @@ _log = logger.getChild("speculation")
 def _guess_cost(model: Model, draft: Model) -> float:
     """The plain steps that one guess takes.
 
-    A CPU's time goes into reading weights. On a GPU a small model's goes into starting kernels, of
-    which there are some for each layer.
+    A CPU's time goes into reading weights, and a small model was measured to take 1.7 times its
+    share. On a GPU its time goes into starting kernels, of which there are some for each layer.
     """
     by_size = draft.size / model.size
     if not native_model(model).on_gpu:
-        return by_size
+        return 1.7 * by_size
     if not native_model(draft).on_gpu:
         return 10 * by_size
     return max(by_size, 0.25 * draft.n_layer / model.n_layer)
