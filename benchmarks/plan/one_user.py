@@ -49,7 +49,7 @@ def _drafts(setup: Setup) -> Iterator[Trial]:
                 "plain decoding": setup.ours("drafted", text=text, draft=None, **large),
             },
             [Comparison(title, "Session", "plain decoding", target)],
-            rounds=2,
+            rounds=8,
         )
 
 

@@ -33,7 +33,7 @@ def _on_defaults(setup: Setup) -> Iterator[Trial]:
     edit.comparisons.append(Comparison(title, _OURS, drafting, 0.95))
     yield edit
 
-    yield trial("fresh", "An answer that repeats nothing", 1, 5, count=setup.scaled(128))
+    yield trial("fresh", "An answer that repeats nothing", 1, 15, count=setup.scaled(128))
 
     title = "The first token after a pause, on SmolLM3 with reasoning"
     sizes = {"thinking": 32, "count": setup.scaled(300), "seconds": setup.scaled(15)}

@@ -1,14 +1,16 @@
 """Prefixes that move between engines through a store, and stores that are slow or broken."""
 
+import hashlib
 import itertools
 import logging
+import struct
 import threading
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 
-from pyllama import Engine, Model, Sampling, Session
+from pyllama import Engine, Model, Sampling, Session, State
 from pyllama._support.threads import Workers
 from pyllama.core.context.pages import PAGE_TOKENS, Saved
 from pyllama.core.context.state import seal
@@ -257,6 +259,21 @@ def put_as_earlier_releases(model, store, tokens):
 def test_the_key_of_a_named_entry_is_kept():
     key = stored.conversation_key(b"\x00\xff", "ada")
     assert key == "00ff-fdee430d40bd57deeac186cd9790033d0f06f909a8806e7ce6e717ab7c7d5029"
+
+
+def test_the_keys_of_a_prefix_are_as_the_manual_specifies(tiny):
+    turn(tiny, store := PlainStore(), HISTORY, salt="a")
+    with Session(tiny, 2048, n_threads=1) as session:
+        weights, layout, *_ = session.save().__native__()
+    scope = weights + hashlib.sha256(b"a").digest() + layout + b"\0"
+    [page] = store.keys("page")
+    tokens = State.from_bytes(store.entries[page]).tokens
+
+    def hashed(length):
+        return hashlib.sha256(scope + struct.pack(f"<{length}q", *tokens[:length])).hexdigest()
+
+    anchors = {f"prefix1-index-{hashed(length)}" for length in (1, 2, 4, 8, 16, 32)}
+    assert set(store.entries) == {f"prefix1-page0-{hashed(44)}", *anchors}
 
 
 def test_a_named_entry_is_used_and_then_needs_its_name_no_more(any_tiny):
