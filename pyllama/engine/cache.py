@@ -151,15 +151,15 @@ class CacheManager:
         if not self._store_io or self.memory.cached(seq) < (1 if is_named else MIN_TOKENS):
             return
         try:
-            tokens, saved = self._park(seq, self.memory.cached(seq))
-            saved = self._merge_pages(seq, tokens, saved, new_from=saved.matched)
+            tokens, saved, new_from = self._park(seq, self.memory.cached(seq))
+            saved = self._merge_pages(seq, tokens, saved, new_from)
             text = self._store_io.text(self._scopes[seq], tokens)
             self._store_io.write(text, saved, self.parking.limit)
         except Exception as error:  # out of memory or of threads, which must not fail other jobs
             self._store_io.warn("cannot be given a text", error)
 
     def distrust(self, job: Job) -> None:
-        """After NaN logits: forget the job's saved prefix, in case the NaN came from there."""
+        """After a failure that lost its cache, as NaN logits do: its saved prefix may be why."""
         if saved := self.parking.contents(job.scope, job.tokens):
             self._discard(job, saved)
 
@@ -168,7 +168,7 @@ class CacheManager:
 
         Growing spares the idle sequences, but they alone must not make the cache ever larger.
         """
-        longest = max([*self.memory.all_cached(), *(len(job.tokens) for job in running)])
+        longest = max(*self.memory.all_cached(), *(len(job.tokens) for job in running))
         if cells <= max(KEPT_CELLS, KEPT_SEQUENCES * longest) and self.context.try_reserve(cells):
             return True
         return self.evict() or self.context.try_reserve(cells)
@@ -233,8 +233,11 @@ class CacheManager:
 
     def _park(
         self, seq: int, at_most: int, pin: CachedText | None = None
-    ) -> tuple[list[int], Saved]:
-        """Copy out what is not parked yet of the first tokens. Return them, and all their parts."""
+    ) -> tuple[list[int], Saved, int]:
+        """Copy out what is not parked yet of the first tokens.
+
+        Returns those tokens, all their parts, and how many of them were parked already.
+        """
         memory, scope, cached = self.memory, self._scopes[seq], self.memory.cached(seq)
         tokens, lengths = memory.tokens(seq), list[int]()
         length = chunk_around(tokens, min(cached, at_most))[0]
@@ -254,9 +257,9 @@ class CacheManager:
             start = stop
         known = {each.length: each for each in old.snapshots}
         snapshots = tuple(known.get(each) or memory.save_snapshot(seq, each) for each in lengths)
-        saved = Saved(length, in_use(pages, length), snapshots, matched=old.length)
+        saved = Saved(length, in_use(pages, length), snapshots)
         self.parking.add(scope, tokens, saved, pin)
-        return tokens, saved
+        return tokens, saved, old.length
 
     def _merge_pages(self, seq: int, tokens: list[int], saved: Saved, new_from: int) -> Saved:
         """Short turns make small pages, and each would take a trip to the store to read.

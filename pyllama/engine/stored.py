@@ -42,6 +42,7 @@ from pyllama.core.media.chunks import chunks_in
 from pyllama.core.model.fingerprint import Fingerprint
 from pyllama.errors import StateError
 from pyllama.stores import Store
+from pyllama.stores.entries import entry_name
 
 MAX_PROBES = 32  # more than any text has bits in its length
 _SNAPSHOTS_TRIED = 3
@@ -208,9 +209,9 @@ class StoredPrefixes:
             self._put_record(text.branch(old.start, old.ids), old)
         if kept < saved.length:
             start = 0 if gone else kept  # old records must not lead a search to what is gone
-            pages, snapshots = [*in_use(found.pages, kept), *refs], found.snapshots | lengths
-            pages = list(in_use(pages, saved.length))
-            self._put_record(text, _Record(start, text.ids[start:], pages, sorted(snapshots)))
+            pages = list(in_use([*in_use(found.pages, kept), *refs], saved.length))
+            snapshots = sorted(found.snapshots | lengths)
+            self._put_record(text, _Record(start, text.ids[start:], pages, snapshots))
 
     def discard(self, text: Text, saved: Saved) -> None:
         """Have these parts written again, since they turned out to be bad."""
@@ -280,7 +281,7 @@ def _remember(keys: set[str], key: str) -> None:
 
 def conversation_key(fingerprint: bytes, name: str) -> str:
     """This is part of the stored format. The name is hashed so that no store has to escape it."""
-    return f"{fingerprint.hex()}-{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()}"
+    return f"{fingerprint.hex()}-{entry_name(name)}"
 
 
 def _label(key: str) -> bytes:

@@ -124,3 +124,4 @@ def test_nothing_is_read_after_a_call_or_for_a_python_caller(thinker, monkeypatc
         assert answer(engine, reply=CALL, tools=TOOLS).finish_reason == "tool_calls"
         answer(engine, reply=b"The last one")
         assert eventually(lambda: rendered) == ["The last one"]
+        assert not engine._runner.read_ahead._to_render  # the latest is rendered first
