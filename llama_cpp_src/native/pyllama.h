@@ -86,7 +86,6 @@ struct pyllama_sampler {
     // entry for that token, and then one for each of the likeliest tokens.
     const llama_logit_bias * reports;  // `bias` is the log-probability
     size_t n_reports;
-    size_t raw_changes;  // counts the raw calls that may have changed it
 };
 
 // Called at import if the back ends are modules. Returns false if none of them suits this CPU.
@@ -145,6 +144,9 @@ struct pyllama_run {
     int32_t count;
     int32_t outputs;  // how many of its last tokens get logits
     struct pyllama_sampler * sampler;  // may be NULL
+    // 0, or a Python function that draws with `sampler` in the step's place. It gets the index of
+    // the logits in the batch, and returns the token, or LLAMA_TOKEN_NULL if it failed.
+    uintptr_t draw_in_python;
     int32_t drafted;  // how many of its last tokens are guesses, kept only while sampling agrees
     int32_t limit;  // the most tokens to sample
     // Sampling stops after a token that has a byte b for which bit b % 64 is set here.

@@ -22,6 +22,7 @@ from pyllama.core.context.step import Drawn, Feed
 from pyllama.core.media.chunks import chunk_around, chunks_in
 from pyllama.core.model.model import Model
 from pyllama.core.sampling.logprobs import Token
+from pyllama.core.sampling.native import runs_in_python
 from pyllama.core.sampling.sampler import Sampler, latest_logprobs
 from pyllama.errors import ContextFullError, GrammarError, MovedError
 from pyllama.generation.output import OutputProcessor, TextProcessor
@@ -188,8 +189,10 @@ class Generation:
             self._end_if_at_max_length()
 
     def _replace_end(self) -> bool:
-        """Take back an end that comes too early, unless `custom` chose it. True if it did."""
-        if self.prepared.request.sampling.custom or not (others := self._output.in_place_of_end()):
+        """Take back an end that comes too early, unless Python chose it. True if it did."""
+        if runs_in_python(self.prepared.request.sampling):
+            return False
+        if not (others := self._output.in_place_of_end()):
             return False
         self.sampler.reset()  # it has accepted the end, and can only go back to its start
         for token in self.tokens[self.prompt_length :]:

@@ -25,7 +25,7 @@ def _field_names(kind: Any, *but: str) -> list[str]:
 
 _CHAT = _field_names(Chat)
 _REQUEST = _field_names(Request, "input", "sampling", "adapters")
-_SAMPLING = _field_names(Sampling, "custom")
+_SAMPLING = _field_names(Sampling, "custom", "logits_processors")
 
 
 def read_request(fields: Mapping[str, Any], service: Service) -> Request:

@@ -14,9 +14,13 @@
 // reaches its `limit` or draws a token with one of its `pause` bytes. So the clock decides which
 // step a round falls in, but not what its batch holds. That matters, because another batch rounds
 // its sums differently, and the same seed could then give another text.
+//
+// There is one exception. A sampler with stages in Python is called from inside the round, while
+// all the others wait. If that takes long, its stream sits out the rest of the step.
 #include "guard/guard.h"
 
 #include <algorithm>
+#include <list>
 #include <utility>
 
 #include "context/context.h"
@@ -35,13 +39,19 @@ namespace {
 constexpr int FEW_ROUNDS = 8;
 constexpr int WORK_PER_RETURN = 50;
 constexpr auto LONGEST_STEP = 100ms;
+// A stream that samples in Python keeps up with the others while it adds at most a tenth to a step.
+constexpr int WORK_PER_PYTHON_DRAW = 10;
+
+using Duration = steady_clock::duration;
 
 // One of the caller's runs, as it stands in the round under way.
 struct Stream {
     pyllama_run & given;
     std::vector<llama_token> & drawn;  // in the whole step
     pyllama_run run;
-    std::vector<llama_token> tokens;  // those of `run`, which end with its draft
+    std::vector<llama_token> tokens;    // those of `run`, which end with its draft
+    std::vector<uint8_t> before_draft;  // a recurrent state, to go back to after a wrong draft
+    Duration in_python{};               // the time that its draws have spent there
 
     Sampler & sampler() const { return sampler_of(given.sampler); }
     bool takes_own_drafts() const { return given.sampler && sampler().drafts != PYLLAMA_NO_DRAFTS; }
@@ -49,8 +59,8 @@ struct Stream {
 
 class Step {
 public:
-    Step(Context & context, std::vector<Stream> & streams, const pyllama_flag * abort)
-        : context(context), cache(context.cache), streams(streams), abort(abort),
+    Step(Context & context, std::list<Stream> given, const pyllama_flag * abort)
+        : context(context), cache(context.cache), streams(std::move(given)), abort(abort),
           all_sample(std::all_of(streams.begin(), streams.end(),
                                  [](const Stream & each) { return each.given.sampler; })) {}
 
@@ -59,21 +69,29 @@ public:
         add_drafts();
         std::vector<pyllama_run> runs;
         std::vector<llama_token> tokens;
-        std::vector<std::vector<uint8_t>> states(streams.size());
-        for (const Stream & stream : streams) {
-            if (stream.run.drafted) states[runs.size()] = cache.state_before_draft(stream.run.seq);
+        for (Stream & stream : streams) {
+            if (stream.run.drafted) stream.before_draft = cache.state_before_draft(stream.run.seq);
             runs.push_back(stream.run);
             tokens.insert(tokens.end(), stream.tokens.begin(), stream.tokens.end());
         }
         context.decode(runs.data(), runs.size(), tokens.data(), abort);
         bool more = all_sample;
         int64_t end = 0;
-        for (size_t i = 0; i < streams.size(); i++) {
-            end += runs[i].count;
-            if (runs[i].sampler) more &= draw_through_draft(streams[i], end, states[i]);
+        for (Stream & stream : streams) {
+            end += stream.run.count;
+            if (stream.run.sampler) more &= draw_through_draft(stream, end);
         }
-        return more && most_to_replay() <= PYLLAMA_MAX_DRAFT_BATCH;
+        streams.remove_if([this](const Stream & each) {
+            return each.in_python * WORK_PER_PYTHON_DRAW > native_time();
+        });
+        // If every stream goes to Python for each token anyway, more rounds would save nothing.
+        const auto is_native = [](const Stream & each) { return !each.given.draw_in_python; };
+        return more && std::any_of(streams.begin(), streams.end(), is_native) &&
+               most_to_replay() <= PYLLAMA_MAX_DRAFT_BATCH;
     }
+
+    Duration python_time() const { return in_python; }
+    Duration native_time() const { return steady_clock::now() - started - in_python; }
 
     // The most tokens that any stream's cache lacks.
     int32_t most_to_replay() const {
@@ -110,7 +128,7 @@ private:
     }
 
     // A batch gets drafts only if it has nothing but one token of each stream. Any other is busy
-    // enough, or has logits that Python will look for by their place in it.
+    // enough, or has logits that the caller will look for by their place in it.
     void add_drafts() {
         const auto is_longer = [](const Stream & each) { return each.run.count > 1; };
         if (!all_sample || !context.raw || streams.size() > PYLLAMA_MAX_DRAFTING_STREAMS ||
@@ -135,13 +153,31 @@ private:
         }
     }
 
+    llama_token draw_in_python(Stream & stream, int64_t index) {
+        const auto called = steady_clock::now();
+        llama_token token = LLAMA_TOKEN_NULL;
+        Call::current()->with_python([&] {
+            PyObject * function = reinterpret_cast<PyObject *>(stream.given.draw_in_python);
+            PyObject * result = PyObject_CallFunction(function, "L", (long long) index);
+            if (result) token = PyLong_AsLong(result);
+            Py_XDECREF(result);
+            return result != nullptr;
+        });
+        const Duration taken = steady_clock::now() - called;
+        stream.in_python += taken;
+        in_python += taken;
+        return token;
+    }
+
     // Samples one token for the stream. Returns whether the stream may draw another.
     bool draw(Stream & stream, int64_t index) {
         Sampler & sampler = stream.sampler();
         try {
-            const float * const logits = context.logits.row(index);
-            const llama_token token = sampler.sample(logits);
-            sampler.report(logits, token);
+            const llama_token token = stream.given.draw_in_python
+                                          ? draw_in_python(stream, index)
+                                          : sampler.sample(context.logits.row(index));
+            if (token == LLAMA_TOKEN_NULL) return false;  // Python has the error
+            sampler.report(context.logits.row(index), token);
             stream.drawn.push_back(token);
         } catch (const std::exception &) {
             sampler.failure = std::current_exception();  // the other streams go on
@@ -156,7 +192,7 @@ private:
     // agrees with it. Then removes the rest of the draft, and sets up the stream's next run. `end`
     // is where the run ends in the batch. Each token is an ordinary draw, so a draft cannot change
     // the outcome.
-    bool draw_through_draft(Stream & stream, int64_t end, const std::vector<uint8_t> & state) {
+    bool draw_through_draft(Stream & stream, int64_t end) {
         const int32_t seq = stream.run.seq, drafted = stream.run.drafted;
         if (stream.drawn.empty()) stream.sampler().clear_reports();
         int32_t left = drafted;
@@ -164,6 +200,7 @@ private:
         while (more && left > 0 && stream.drawn.back() == *(stream.tokens.end() - left)) {
             more = draw(stream, end - 1 - --left);
         }
+        const std::vector<uint8_t> state = std::exchange(stream.before_draft, {});
         cache.remove_draft(seq, cache.sequences[seq].length() - left, state);
         context.drafted_tokens += drafted;
         context.accepted_tokens += drafted - left;
@@ -177,9 +214,11 @@ private:
 
     Context & context;
     Cache & cache;
-    std::vector<Stream> & streams;
+    std::list<Stream> streams;  // those that take part in the next round
     const pyllama_flag * const abort;
     const bool all_sample;  // every run has a sampler
+    const steady_clock::time_point started = steady_clock::now();
+    Duration in_python{};
 };
 
 }  // namespace
@@ -190,25 +229,24 @@ using namespace pyllama;
 void pyllama_step(pyllama_context * visible, pyllama_run * runs, size_t n_runs,
                   const llama_token * tokens, const pyllama_flag * abort) {
     Context & context = context_of(visible);
-    const auto started = steady_clock::now();
-    const auto worthwhile =
-        std::min<steady_clock::duration>(started - context.last_step.ended, LONGEST_STEP) *
-        WORK_PER_RETURN;
-    context.last_step.sampled.assign(n_runs, {});
-    std::vector<Stream> streams;
+    const Duration since_last_step =
+        std::min<Duration>(steady_clock::now() - context.last_step.ended, LONGEST_STEP);
+    std::vector<std::vector<llama_token>> & sampled = context.last_step.sampled;
+    sampled.assign(n_runs, {});
+    std::list<Stream> streams;
     for (size_t i = 0; i < n_runs; tokens += runs[i++].count) {
-        streams.push_back(
-            {runs[i], context.last_step.sampled[i], runs[i], {tokens, tokens + runs[i].count}});
+        streams.push_back({runs[i], sampled[i], runs[i], {tokens, tokens + runs[i].count}});
     }
 
-    Step step(context, streams, abort);
+    Step step(context, std::move(streams), abort);
     bool more = step.round();
     try {
-        auto before = started;
+        Duration before{};
         for (int rounds = 1; more; rounds++) {
-            const auto now = steady_clock::now();
+            const Duration now = step.native_time();
             // How long the step will have taken after one more round as long as the last.
-            const auto after_next = (now - started) + (now - before);
+            const Duration after_next = now + (now - before);
+            const Duration worthwhile = (since_last_step + step.python_time()) * WORK_PER_RETURN;
             const bool time_is_up =
                 after_next > LONGEST_STEP || (rounds >= FEW_ROUNDS && after_next > worthwhile);
             // A replay shares its batch with the next token, whatever the time.
@@ -221,9 +259,9 @@ void pyllama_step(pyllama_context * visible, pyllama_run * runs, size_t n_runs,
         // The tokens drawn so far must reach the caller. Its next step will meet the same error.
     }
 
-    for (const Stream & stream : streams) {
-        stream.given.sampled = stream.drawn.data();
-        stream.given.n_sampled = stream.drawn.size();
+    for (size_t i = 0; i < n_runs; i++) {
+        runs[i].sampled = sampled[i].data();
+        runs[i].n_sampled = sampled[i].size();
     }
     // A context that moves from thread to thread would leave an idle OpenMP team on each, and idle
     // teams slow the others down.

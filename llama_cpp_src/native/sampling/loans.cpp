@@ -14,7 +14,6 @@ void Sampler::before(const RawCall &) {
 
 void Sampler::after(const RawCall & call) {
     const Change change = call.what.change;
-    raw_changes++;
     if (change == Change::GET_STAGE) return watch(call.result.pointer);
     if (change == Change::OVERWRITE || call.arguments[0].pointer != raw) {
         // The chain was overwritten, or the call went to just one of its stages.

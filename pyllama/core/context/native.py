@@ -82,7 +82,7 @@ class NativeContext(LogitsSource):
     def sample(self, sampler: NativeSampler, index: int) -> int:
         self.check_sampler(sampler)
         if sampler.in_python:
-            return sampler.choose(self.logits(index))
+            return sampler.draw_and_report(self.logits(index))
         token = lib.pyllama_sample(sampler.pointer, self.pointer, _checked_index(index))
         sampler.read_reports()
         return token

@@ -24,7 +24,7 @@ from pyllama.core.context.abort import Abort, flag_of
 from pyllama.core.context.batch import Batch
 from pyllama.core.context.native import NativeContext
 from pyllama.core.media.chunks import MediaChunk, chunks_in
-from pyllama.core.sampling.native import NativeSampler, runs_in_python
+from pyllama.core.sampling.native import NativeSampler
 from pyllama.core.sampling.sampler import Sampler
 from pyllama.ownership import borrow_all
 from pyllama.raw import ffi, lib
@@ -61,8 +61,7 @@ class Step:
         self._array: pyllama_run_p = ffi.new("struct pyllama_run[]", count)
         self._runs: list[pyllama_run] = list(self._array)
         self._tokens = array("i")
-        # For each of `_samplers`, its run, and the index in `_tokens` of that run's last token.
-        self._sampled: list[tuple[pyllama_run, int]] = []
+        self._sampled: list[pyllama_run] = []  # the run of each of `_samplers`
         self._samplers: list[Sampler] = []
         self._media: list[MediaChunk] = []
 
@@ -75,7 +74,7 @@ class Step:
             self._tokens.frombytes(each.tokens)
             self._media += each.media
             if each.outputs and samplers is not None:
-                self._sampled.append((run, len(self._tokens) - 1))
+                self._sampled.append(run)
         self._samplers = [instance("each sampler", sampler, Sampler) for sampler in samplers or ()]
         if len(self._sampled) != len(self._samplers):
             raise ValueError(
@@ -104,15 +103,13 @@ class Step:
         if feed.sampler is not None:
             self._samplers.append(instance("a feed's sampler", feed.sampler, Sampler))
             run.limit = integer("limit", feed.limit, 1)
-            if len(feed.draft) and runs_in_python(feed.sampler.sampling):
-                warn_no_effect("a draft", "with custom")
-            elif len(feed.draft):
+            if len(feed.draft):
                 tokens += (draft := token_array(feed.draft)[: run.limit - 1])
                 run.drafted = len(draft)
             for byte in instance("pause_at", feed.pause_at, bytes):
                 run.pause |= 1 << byte % 64  # bytes share bits, which at worst pauses too early
             run.outputs = run.drafted + 1
-            self._sampled.append((run, len(self._tokens) + len(tokens) - 1))
+            self._sampled.append(run)
         elif (feed.limit, len(feed.draft), feed.pause_at) != (1, 0, b""):
             warn_no_effect("limit, draft or pause_at", "on a feed with no sampler")
         run.count = len(tokens)
@@ -122,13 +119,13 @@ class Step:
         """Decode, and give what each sampler drew."""
 
         def with_samplers(samplers: list[NativeSampler]) -> list[Drawn]:
-            pairs = list(zip(self._sampled, samplers, strict=True))
-            for (run, _), sampler in pairs:
-                context.check_sampler(sampler)
-                run.sampler = ffi.NULL if sampler.in_python else sampler.pointer
+            draws = [
+                _Draws(context, run, sampler)
+                for run, sampler in zip(self._sampled, samplers, strict=True)
+            ]
             tokens = ffi.from_buffer("llama_token[]", self._tokens)
             lib.pyllama_step(context.pointer, self._array, len(self._runs), tokens, flag_of(abort))
-            return [_drawn(context, run, index, sampler) for (run, index), sampler in pairs]
+            return [each.outcome() for each in draws]
 
         context.expect_logits(sum(run.outputs for run in self._runs))
         if self._media:
@@ -136,20 +133,37 @@ class Step:
         return borrow_all(self._samplers, with_samplers)
 
 
-def _drawn(context: NativeContext, run: pyllama_run, index: int, sampler: NativeSampler) -> Drawn:
-    """What the sampler of a finished run drew. A sampler with a `custom` stage draws only here."""
-    tokens = ffi.unpack(run.sampled, run.n_sampled) if run.n_sampled else []
-    try:
+class _Draws:
+    """A sampler's part in one step. If it has stages in Python, the step calls this for a token."""
+
+    def __init__(self, context: NativeContext, run: pyllama_run, sampler: NativeSampler) -> None:
+        context.check_sampler(sampler)
+        self._context, self._run, self._sampler = context, run, sampler
+        self._error: BaseException | None = None
+        run.sampler = sampler.pointer
         if sampler.in_python:
-            tokens = [exit_waits_for(sampler.choose, context.logits(index))]
-        else:
-            sampler.read_reports()
+            run.draw_in_python = id(self)
+
+    def __call__(self, index: int) -> int:
+        try:
+            return exit_waits_for(self._sampler.draw, self._context.logits(index))
+        except BaseException as error:
+            self._keep(error)
+            return lib.LLAMA_TOKEN_NULL
+
+    def outcome(self) -> Drawn:
+        run = self._run
+        self._sampler.read_reports()
         if run.failed:
-            lib.pyllama_sampler_raise(sampler.pointer)
-    except BaseException as error:
+            try:
+                lib.pyllama_sampler_raise(run.sampler)
+            except BaseException as error:
+                self._keep(error)
+        return Drawn(ffi.unpack(run.sampled, run.n_sampled) if run.n_sampled else [], self._error)
+
+    def _keep(self, error: BaseException) -> None:
         # Ctrl-C stops the whole call, but it arrives only on the main thread. On any other thread
-        # a KeyboardInterrupt came from `custom`, and is this one sampler's failure.
+        # a KeyboardInterrupt came from the user's function, and is this one sampler's failure.
         if isinstance(error, KeyboardInterrupt) and current_thread() is main_thread():
-            raise
-        return Drawn(tokens, detached(error))
-    return Drawn(tokens)
+            raise error
+        self._error = detached(error)

@@ -95,6 +95,7 @@ class Sampler(Handle[NativeSampler]):
 
     `sampling=None` is greedy. `repeat_penalty` and DRY count `prompt` as text already seen, while
     `frequency_penalty` and `presence_penalty` count only the tokens that it samples or accepts.
+    The `input_ids` of a logits processor are `prompt` and then those tokens.
     """
 
     def __init__(
@@ -133,13 +134,13 @@ class Sampler(Handle[NativeSampler]):
             pointer = lib.pyllama_sampler_new(
                 base.pointer, _native_settings(sampling, arrays, texts)
             )
-            self._own(NativeSampler(pointer, vocabulary, sampling), model)
+            self._own(NativeSampler(pointer, vocabulary, sampling, seen), model)
 
     def _own(self, native: NativeSampler, model: Model) -> None:
         super().__init__(native, free_native, depends_on=[model])
         self._model = model.share()
         # For the properties that only read Python data. They take no borrow, so that they also work
-        # inside `custom`, while the sampler is busy.
+        # inside a logits processor, while the sampler is busy.
         self._unborrowed = native
 
     def close(self) -> None:
@@ -172,12 +173,13 @@ class Sampler(Handle[NativeSampler]):
     @borrows
     def sample_logits(self, native: NativeSampler, logits: npt.ArrayLike) -> int:
         """Choose from a row of logits of your own, and accept the token."""
-        return native.choose(native.vocabulary.logits_row(logits))
+        return native.draw_and_report(native.vocabulary.logits_row(logits))
 
     @borrows
     def accept(self, native: NativeSampler, token: int) -> None:
         """Count a token as sampled that was chosen some other way. `sample` does this itself."""
-        native.accept(integer("token", token, 0, native.vocabulary.size - 1))
+        token = integer("token", token, 0, native.vocabulary.size - 1)
+        lib.pyllama_sampler_accept(native.pointer, token)
 
     @borrows
     def allowed(self, native: NativeSampler) -> npt.NDArray[np.bool_]:
@@ -188,7 +190,7 @@ class Sampler(Handle[NativeSampler]):
     def reset(self, native: NativeSampler) -> None:
         """Go back to how it was made, random state included."""
         lib.pyllama_sampler_reset(native.pointer)
-        native.accepted, native.reports = [], []
+        native.reports = []
 
     @borrows
     def clone(self, native: NativeSampler) -> Self:
@@ -198,9 +200,7 @@ class Sampler(Handle[NativeSampler]):
         if native.sampling.mirostat == 1 and not _CLONES_MIROSTAT_1:
             raise ValueError("this llama.cpp cannot copy the state of mirostat=1; use mirostat=2")
         pointer = lib.pyllama_sampler_clone(native.pointer)
-        copy = NativeSampler(pointer, native.vocabulary, native.sampling)
-        if native.sampling.custom:
-            copy.reload_accepted()
+        copy = NativeSampler(pointer, native.vocabulary, native.sampling, native.prompt)
         clone = type(self).__new__(type(self))
         Sampler._own(clone, copy, self._model)
         return clone

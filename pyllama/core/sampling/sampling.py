@@ -3,16 +3,14 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Self
-
-import numpy as np
-import numpy.typing as npt
 
 from pyllama._support.checks import INT32_MAX, flag, instance, integer, known_names, number
 from pyllama._support.no_effect import warn_no_effect
 from pyllama.core.sampling.no_effect import without_effect
+from pyllama.core.sampling.processors import Custom, LogitsProcessor
 from pyllama.errors import GrammarError
 
 if TYPE_CHECKING:
@@ -85,7 +83,8 @@ class Sampling:
     penalty_last_n: int = 64
     logit_bias: Mapping[int, float] | Sequence[tuple[int, float]] = ()
     logprobs: int | None = None
-    custom: Callable[[npt.NDArray[np.void], Sequence[int]], int | None] | None = None
+    logits_processors: Sequence[LogitsProcessor] = ()
+    custom: Custom | None = None
     typical_p: float = 1.0
     top_n_sigma: float = 0.0
     temperature_range: float = 0.0
@@ -147,6 +146,7 @@ class Sampling:
         # Immutable copies, so that the caller's later edits change nothing.
         values["json_schema"] = _schema_text(self.json_schema)
         values["logit_bias"] = _bias_pairs(self.logit_bias)
+        values["logits_processors"] = _processors(self.logits_processors)
         values["dry_breakers"] = _breakers(self.dry_breakers)
         for names, reason in without_effect(values, _DEFAULTS):
             warn_no_effect(f"setting {' and '.join(names)}", reason)
@@ -217,6 +217,12 @@ def _bias_pairs(biases: Any) -> tuple[tuple[int, float], ...]:
         )
         for token, bias in by_token.items()
     )
+
+
+def _processors(processors: Any) -> tuple[LogitsProcessor, ...]:
+    if not isinstance(processors, list | tuple) or not all(map(callable, processors)):
+        raise TypeError("logits_processors must be a list of functions of input_ids and scores")
+    return tuple(processors)
 
 
 def _breakers(breakers: Any) -> tuple[str, ...]:

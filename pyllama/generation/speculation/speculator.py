@@ -18,6 +18,7 @@ from pyllama.core.sampling.drafts import (
     enable_drafts,
     offer,
 )
+from pyllama.core.sampling.native import runs_in_python
 from pyllama.core.sampling.sampler import Sampler
 from pyllama.generation.speculation.draft_context import DraftContext
 from pyllama.generation.speculation.draft_function import Drafter, FunctionProposer
@@ -86,9 +87,10 @@ class Speculator:
             proposer = DraftModelProposer(self._draft_model, sampler, abort)
         elif callable(self._speculate):
             proposer = FunctionProposer(self._speculate, self._n_vocab)
-        if sampler.sampling.custom is not None:  # a step cannot call Python inside a draft
+        # With a draft, a user's function would be asked for more tokens before one is given out.
+        if runs_in_python(sampler.sampling):
             if proposer:
-                warn_no_effect("speculate", "on a completion with custom")
+                warn_no_effect("speculate", "on a completion with logits_processors or custom")
             return None
         built_in = Drafts.LOOKUP if self._speculate else Drafts.ONLY_FORCED
         enable_drafts(sampler, Drafts.OFFERED if proposer else built_in)

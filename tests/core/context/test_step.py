@@ -81,8 +81,7 @@ def test_one_sampler_fails_alone(plain):
     samplers = [Sampler(plain, sampling) for sampling in kinds]
     ctx = context(plain, n_seq_max=5)
     feeds = [Feed(PROMPT, seq, each, 5, [97]) for seq, each in enumerate(samplers)]
-    with pytest.warns(UserWarning, match="a draft has no effect with custom"):
-        first, second, third, fourth = ctx.generate([Feed([1], seq=4), *feeds])
+    first, second, third, fourth = ctx.generate([Feed([1], seq=4), *feeds])
     assert (first.tokens, type(first.error)) == ([97], GrammarError)
     assert second == (one_by_one(plain, PROMPT, 1), None)
     assert (third.tokens, type(third.error)) == ([], ZeroDivisionError)
@@ -138,7 +137,3 @@ def test_a_batch_is_copied_and_can_be_reused(plain):
 def test_what_a_feed_cannot_use_is_not_silently_ignored(plain):
     with pytest.warns(UserWarning, match="no sampler"):
         context(plain).generate([Feed([1], limit=5)])
-    with pytest.warns(UserWarning, match="a draft"):
-        context(plain).generate(
-            [Feed([1], 0, Sampler(plain, Sampling(custom=lambda *_: None)), 5, [2])]
-        )

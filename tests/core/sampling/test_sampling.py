@@ -78,7 +78,8 @@ def test_every_setting_is_tried_and_matters(plain):
         each for each, got in zip(SETTINGS, outcomes, strict=True) if outcomes.count(got) > 1
     ] == []
     untried = {field.name for field in dataclasses.fields(Sampling)}.difference(*SETTINGS)
-    assert untried == {"grammar", "json_schema", "logprobs", "prompt_logprobs", "custom"}
+    in_python = {"logits_processors", "custom"}
+    assert untried == {"grammar", "json_schema", "logprobs", "prompt_logprobs", *in_python}
 
 
 @pytest.mark.parametrize("settings", [{}, {"repeat_penalty": 1.3}, {"top_k": 900}], ids=str)
