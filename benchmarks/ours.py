@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from benchmarks import conversations
 from benchmarks import workloads as work
 from benchmarks.workloads import Ask, Figures, prompt, timed
-from pyllama import Context, Engine, Model, Sampling, Session
+from pyllama import Context, Embedder, Engine, Model, Mutex, Sampling, Session
 
 GREEDY = Sampling(temperature=0, ignore_eos=True)
 REQUESTS = {
@@ -94,6 +94,20 @@ def embed(model: str, threads: int, count: int) -> Figures:
     return work.on_documents(Context(Model(model), n_threads=threads, embeddings=True).embed, count)
 
 
+def embed_threads(model: str, threads: int, callers: int, count: int, locked: bool) -> Figures:
+    """Each of `callers` threads embeds one short text after another."""
+    if not locked:
+        embedder = Embedder(Model(model), n_threads=threads)
+        return work.on_threads(lambda text: embedder.embed([text]), work.queries(count), callers)
+    mutex = Mutex(Context(Model(model), n_threads=threads, embeddings=True))
+
+    def embed_one(text: str) -> None:
+        with mutex.lock() as context:
+            context.embed([text])
+
+    return work.on_threads(embed_one, work.queries(count), callers)
+
+
 def rank(model: str, threads: int, count: int) -> Figures:
     ctx = Context(Model(model), n_threads=threads, embeddings=True, pooling="rank")
     return work.on_documents(lambda documents: ctx.rank(work.QUERY, documents), count)
@@ -109,4 +123,4 @@ def pictures(model: str, mmproj: str, threads: int, count: int) -> Figures:
 
 
 if __name__ == "__main__":
-    work.main(stream, users, chats, idle, schema, drafted, embed, rank, pictures)
+    work.main(stream, users, chats, idle, schema, drafted, embed, embed_threads, rank, pictures)

@@ -133,6 +133,18 @@ def on_documents(work: Callable[[list[str]], Sized], count: int) -> Figures:
     return {"seconds": time.perf_counter() - start}
 
 
+def queries(count: int) -> list[str]:
+    """Texts of about 10 tokens, all different."""
+    return [f"Case {number}. {QUERY}" for number in range(count)]
+
+
+def on_threads(work: Callable[[Any], object], items: list[Any], threads: int) -> Figures:
+    """The time that a pool of threads takes over the items. The first is only a warm-up."""
+    with ThreadPoolExecutor(threads) as pool:
+        pool.submit(work, items[0]).result()
+        return {"seconds": timed(lambda: list(pool.map(work, items[1:])))}
+
+
 def about_pictures(answer: Callable[[list[dict[str, Any]]], str], count: int) -> Figures:
     """Each user asks about a circle of another colour."""
     from tests.pictures import circle, data_url  # only this work needs the tests' dependencies

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from pyllama.core.sampling.sampling import Sampling as Sampling
     from pyllama.core.system import release_threads as release_threads
     from pyllama.core.system import system_info as system_info
+    from pyllama.embedder.embedder import Embedder as Embedder
     from pyllama.engine.engine import Engine as Engine
     from pyllama.engine.stats import EngineStats as EngineStats
     from pyllama.generation.completion import Completion as Completion
@@ -50,6 +51,7 @@ _MODULES = {
     "Context": "core.context.context",
     "Drafter": "generation.speculation.draft_function",
     "Drawn": "core.context.step",
+    "Embedder": "embedder.embedder",
     "Engine": "engine.engine",
     "EngineStats": "engine.stats",
     "Feed": "core.context.step",

@@ -110,6 +110,16 @@ def tiny_of(tiny_paths):
     return lambda kind="plain", **params: pyllama.Model(tiny_paths[kind], **params)
 
 
+@pytest.fixture(scope="session")
+def reranker_path(tmp_path_factory):
+    from tests.core.context.test_ranking_and_long_texts import FRAMED, with_head
+    from tests.models import write_model
+
+    path = tmp_path_factory.mktemp("reranker") / "reranker.gguf"
+    metadata = FRAMED | {"{arch}.pooling_type": None}  # as llama.cpp's converter leaves it
+    return with_head(write_model(path, "encoder", metadata=metadata))[0].path
+
+
 @pytest.fixture
 def tiny_with(tmp_path_factory):
     """Writes and loads a tiny model; it takes the arguments of `tests.models.write_model`."""

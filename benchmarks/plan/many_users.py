@@ -154,4 +154,19 @@ def _other_models(setup: Setup) -> Iterator[Trial]:
         )
 
 
-GROUPS = (_users, _crowd, _fairness, _chats, _other_models)
+def _embedder(setup: Setup) -> Iterator[Trial]:
+    sizes = {"model": setup.converted(EMBEDDER), "count": 1 + setup.scaled(512)}
+    for callers, who, target in ((16, "16 threads embed", 1), (1, "One thread embeds", 0.9)):
+        title = f"{who} {setup.scaled(512)} short texts, one a call"
+        yield Trial(
+            f"shared-embedder-{callers}",
+            {
+                name: setup.ours("embed_threads", callers=callers, locked=locked, **sizes)
+                for name, locked in (("Embedder", False), ("a Mutex(Context)", True))
+            },
+            [Comparison(title, "Embedder", "a Mutex(Context)", target)],
+            rounds=7,
+        )
+
+
+GROUPS = (_users, _crowd, _fairness, _chats, _other_models, _embedder)

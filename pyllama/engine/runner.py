@@ -20,6 +20,7 @@ from collections.abc import Callable
 from functools import partial
 
 from pyllama._support.failures import copy_error
+from pyllama._support.faults import lasting_fault
 from pyllama._support.logs import logger
 from pyllama.core.context.abort import Abort
 from pyllama.core.context.context import draft_counts
@@ -30,7 +31,6 @@ from pyllama.core.sampling.sampler import Sampler
 from pyllama.core.system import release_threads
 from pyllama.engine.batching import Scheduled
 from pyllama.engine.encoder import PictureEncoder
-from pyllama.engine.faults import lasting_fault
 from pyllama.engine.job import CachedText, Job, JobState
 from pyllama.engine.lookups import Lookups
 from pyllama.engine.pacing import Pacer, likely_speed

@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pyllama import Context, Engine, Sampling
+from pyllama import Context, Embedder, Engine, Sampling
 from pyllama._support.checks import known_names
 from pyllama.protocols import errors
 from pyllama.protocols.errors import ApiError
@@ -25,7 +25,7 @@ from pyllama.server.middleware import LimitRequests, RefuseWebPages, RequireKey
 from pyllama.server.preparation import Preparer
 from pyllama.server.request_log import LogRequests
 from pyllama.server.responses import error_response, json_response
-from pyllama.server.retrieval import Embedder, Reranker
+from pyllama.server.retrieval import ServedEmbedder, ServedReranker
 from pyllama.server.routes import add_body_routes, served
 from pyllama.server.shutdown import Shutdown
 from pyllama.server.web_pages import WebPageGuard
@@ -49,8 +49,8 @@ class RequestDefaults(TypedDict, total=False):
 def create_app(
     engine: Engine | None = None,
     *,
-    embedder: Context | None = None,
-    reranker: Context | None = None,
+    embedder: Embedder | Context | None = None,
+    reranker: Embedder | Context | None = None,
     name: str | None = None,
     sampling: Sampling | None = None,
     defaults: RequestDefaults | None = None,
@@ -62,7 +62,7 @@ def create_app(
 ) -> FastAPI:
     """An ASGI application that speaks OpenAI's and Anthropic's APIs, to run or to mount.
 
-    The engine stays yours to close. The application takes over the `embedder` and the `reranker`.
+    An `Engine` or an `Embedder` stays yours to use and to close, and a `Context` is taken over.
     `name` is what the engine's model is called. `sampling` has the defaults of its requests, in
     place of those that the model's file recommends, and `defaults` has the others. Without an
     `api_key`, it refuses web pages that are not from `cors_origins`, and on loopback a public name
@@ -72,14 +72,15 @@ def create_app(
         raise ValueError("there is nothing to serve; give an engine, an embedder or a reranker")
     for argument, value, kind in (
         ("engine", engine, Engine),
-        ("embedder", embedder, Context),
-        ("reranker", reranker, Context),
         ("sampling", sampling, Sampling),
         ("defaults", defaults, dict),
         ("api_key", api_key, str),
     ):
         if not isinstance(value, kind | None):
             raise TypeError(f"{argument} must be a {kind.__name__}, not a {type(value).__name__}")
+    for argument, source in (("embedder", embedder), ("reranker", reranker)):
+        if not isinstance(source, Embedder | Context | None):
+            raise TypeError(f"{argument} must be an Embedder, not a {type(source).__name__}")
     known_names("defaults", defaults or {}, RequestDefaults.__annotations__)
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise ValueError("the API key is empty, or has white space around it")
@@ -103,11 +104,11 @@ def create_app(
         service.check_defaults()
         listed.append(model_object(service.name, service.model, engine.max_length))
         registry.register(EngineCollector(engine))
-    for context in filter(None, (embedder, reranker)):
-        with context.model as model:
-            listed.append(model_object(model.path.stem, model, context.max_length))
-    embedding = Embedder(embedder, preparer) if embedder else None
-    ranking = Reranker(reranker, preparer) if reranker else None
+    for source in filter(None, (embedder, reranker)):
+        with source.model as model:
+            listed.append(model_object(model.path.stem, model, source.max_length))
+    embedding = ServedEmbedder(embedder, preparer) if embedder else None
+    ranking = ServedReranker(reranker, preparer) if reranker else None
     add_body_routes(app, service, embedding, ranking)
     # A Ray replica's health check uses this too.
     app.state.health = Health(engine, [each for each in (embedding, ranking) if each])

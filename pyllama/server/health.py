@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from pyllama import Engine
-from pyllama.engine.faults import TRIAL_TEXTS
+from pyllama._support.faults import TRIAL_TEXTS
 from pyllama.protocols.errors import ApiError, shutting_down
 
 _TRIAL_SECONDS = 0.5  # Kubernetes gives a probe one second by default

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from pyllama._support.extras import needs_extra
-from pyllama.core.context.context import Context
 from pyllama.core.model.model import Model
+from pyllama.embedder.embedder import Embedder
 from pyllama.engine.engine import Engine, start_group
 from pyllama.generation.completion import Completion, TextStream
 from pyllama.hub.source import locate_model
@@ -67,8 +67,8 @@ class _Replica:
         threads = engine_params["n_threads"]
         self._app = create_app(
             self._engine,
-            embedder=_context(embedder, threads),
-            reranker=_context(reranker, threads, pooling="rank"),
+            embedder=_embedder(embedder, threads),
+            reranker=_embedder(reranker, threads, pooling="rank"),
             **(server_params or {}),
         )
         self._health: Health = self._app.state.health
@@ -153,10 +153,13 @@ def _log_through_serve() -> None:
             log.addHandler(handler)
 
 
-def _context(source: str | os.PathLike[str] | None, threads: int, **params: Any) -> Context | None:
+def _embedder(
+    source: str | os.PathLike[str] | None, threads: int, **params: Any
+) -> Embedder | None:
     if source is None:
         return None
-    return Context(Model(locate_model(source)), n_threads=threads, embeddings=True, **params)
+    with Model(locate_model(source)) as model:
+        return Embedder(model, n_threads=threads, **params)
 
 
 async def _result(completion: Completion) -> dict[str, Any]:

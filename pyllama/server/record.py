@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from starlette.types import Scope
 
 from pyllama import Completion
-from pyllama.engine.embedding_queue import Work
+from pyllama.embedder.embedder import Work
 from pyllama.protocols.errors import ApiError
 
 _SCOPE_KEY = "pyllama.record"

@@ -21,7 +21,7 @@ from pyllama.server.event_stream import EventStream
 from pyllama.server.preparation import Preparer
 from pyllama.server.record import record_of
 from pyllama.server.responses import json_response, whole_response
-from pyllama.server.retrieval import Answer, Embedder, Reranker
+from pyllama.server.retrieval import Answer, ServedEmbedder, ServedReranker
 
 Value = TypeVar("Value")
 SomeBody = TypeVar("SomeBody", bound=Body)
@@ -32,7 +32,10 @@ _SCHEMA_PLACE = "#/components/schemas/{model}"
 
 
 def add_body_routes(
-    app: FastAPI, service: Service | None, embedder: Embedder | None, reranker: Reranker | None
+    app: FastAPI,
+    service: Service | None,
+    embedder: ServedEmbedder | None,
+    reranker: ServedReranker | None,
 ) -> None:
     """A route whose model is None answers 404."""
     for path, body in ENDPOINTS.items():
@@ -95,7 +98,7 @@ def _route_name(path: str) -> str:
 
 
 def _add_retrieval_routes(
-    app: FastAPI, embedder: Embedder | None, reranker: Reranker | None
+    app: FastAPI, embedder: ServedEmbedder | None, reranker: ServedReranker | None
 ) -> None:
     @app.post("/v1/embeddings", openapi_extra=_takes(EmbeddingBody))
     async def embeddings(request: Request) -> Response:
@@ -107,7 +110,7 @@ def _add_retrieval_routes(
 
 
 def _add_rerank_route(
-    app: FastAPI, path: str, kind: type[RerankBody], reranker: Reranker | None
+    app: FastAPI, path: str, kind: type[RerankBody], reranker: ServedReranker | None
 ) -> None:
     @app.post(path, name=_route_name(path), openapi_extra=_takes(kind))
     async def rerank(request: Request) -> Response:

@@ -20,15 +20,6 @@ def long_path(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def reranker_path(tmp_path_factory):
-    from tests.core.context.test_ranking_and_long_texts import FRAMED, with_head
-    from tests.models import write_model
-
-    path = tmp_path_factory.mktemp("reranker") / "reranker.gguf"
-    return with_head(write_model(path, "encoder", metadata=FRAMED))[0].path
-
-
-@pytest.fixture(scope="session")
 def tides(tmp_path_factory):
     """`pyllama serve` on the scripted model of tide_model.py."""
     from tests.server.serving import process

@@ -217,10 +217,10 @@ def test_with_no_descriptors_it_pauses_and_logs_once(start, monkeypatch, caplog)
 def test_unanswered_requests_get_a_503_when_the_time_is_over(start, monkeypatch):
     server, aborts, request = start(), [], post("/v1/embeddings", {"input": "a"})
 
-    def until_aborted(context, texts, abort):
+    def until_aborted(context, texts, normalize, abort):
         aborts.append(abort)
         eventually(abort.is_set)
-        return embed(context, texts, abort=abort)
+        return embed(context, texts, normalize, abort)
 
     embed = Context.embed
     monkeypatch.setattr(Context, "embed", until_aborted)

@@ -198,7 +198,7 @@ def test_what_is_no_request(server):
 def test_what_cannot_be_served_is_refused(tiny, tiny_of):
     with pytest.raises(ValueError, match="nothing to serve"):
         create_app()
-    with pytest.raises(TypeError, match="embedder must be a Context"):
+    with pytest.raises(TypeError, match="embedder must be an Embedder"):
         create_app(embedder=tiny)
     encoder = tiny_of("encoder")
     with pytest.raises(ValueError, match="one vector"):

@@ -11,8 +11,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pyllama import Context, Model
+from pyllama import Context, Embedder, Model
 from pyllama.core.context.embeddings import probabilities
+from pyllama.embedder.runner import Runner
 from tests.components import require_module
 from tests.generating import PATIENCE
 from tests.models import ENCODER_LENGTH
@@ -33,7 +34,7 @@ def ranker_of(path):
 
 @pytest.fixture(scope="module")
 def server(tiny_of, reranker_path):
-    embedder = Context(tiny_of("encoder"), n_threads=1, embeddings=True)
+    embedder = Embedder(tiny_of("encoder"), n_threads=1)
     with on_a_thread(create_app(embedder=embedder, reranker=ranker_of(reranker_path))) as server:
         yield server
 
@@ -49,10 +50,10 @@ def batches(monkeypatch):
     seen = SimpleNamespace(sizes=[], aborts=[], go=threading.Event())
     embed = Context.embed
 
-    def held(context, texts, abort):
+    def held(context, texts, normalize, abort):
         seen.sizes.append(len(texts)), seen.aborts.append(abort)
         assert seen.go.wait(PATIENCE)
-        return embed(context, texts, abort=abort)
+        return embed(context, texts, normalize, abort)
 
     monkeypatch.setattr(Context, "embed", held)
     yield seen
@@ -68,11 +69,8 @@ def scores_of(reply):
 
 
 def test_one_text_goes_between_the_batches_of_a_large_request(server, batches, monkeypatch):
-    queue = require_module("pyllama.engine.embedding_queue").EmbeddingQueue
-    submit, submitted = queue.submit, []
-    monkeypatch.setattr(
-        queue, "submit", lambda *args: submitted.append(submit(*args)) or submitted[-1]
-    )
+    submit, submitted = Runner.submit, []
+    monkeypatch.setattr(Runner, "submit", lambda *args: submitted.append(submit(*args)))
     with ThreadPoolExecutor() as pool:
         large = pool.submit(server.http.post, EMBED, json={"input": ["ab"] * 320})
         eventually(lambda: batches.sizes)
@@ -100,6 +98,16 @@ def test_a_client_that_leaves_stops_its_batches(server, batches):
     batches.go.set()
     assert server.http.post(EMBED, json={"input": ["ab"] * 400}).status_code == 200
     assert sum(batches.sizes) == 32 + 400
+
+
+def test_an_embedder_stays_its_owners_and_closing_it_fails_the_health_check(reranker_path):
+    with Embedder(Model(reranker_path)) as own, on_a_thread(create_app(reranker=own)) as server:
+        request = {"query": "q", "documents": ["a"]}
+        [result] = server.http.post("/v1/rerank", json=request).json()["results"]
+        assert result["relevance_score"] == pytest.approx(own.rank("q", ["a"])[0])
+        own.close()
+        assert server.http.post("/v1/rerank", json=request).status_code == 503
+        assert server.http.get("/health").status_code == 503
 
 
 def test_coheres_client_gets_scores_from_0_to_1(server, ranker):

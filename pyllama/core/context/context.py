@@ -13,7 +13,12 @@ from pyllama._support.checks import Logits, Prompt, Tokens, flag, instance, toke
 from pyllama.core import params as parameters
 from pyllama.core.context.abort import Abort, flag_of
 from pyllama.core.context.batch import Batch
-from pyllama.core.context.embeddings import EmbeddingTokenizer, Tokenized, compute_rows
+from pyllama.core.context.embeddings import (
+    EmbeddingTokenizer,
+    Tokenized,
+    compute_rows,
+    scale_to_unit_length,
+)
 from pyllama.core.context.footprint import Footprint, room_for_context
 from pyllama.core.context.memory import Memory
 from pyllama.core.context.native import NativeContext
@@ -261,9 +266,7 @@ class Context(Handle[NativeContext]):
         normalize = flag("normalize", normalize)
         tokens = self._tokenizer(native).texts(texts, flag("truncate", truncate))
         rows = compute_rows(native, tokens, lib.llama_model_n_embd_out(native.model.raw), abort)
-        if normalize:
-            rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-30)
-        return rows
+        return scale_to_unit_length(rows) if normalize else rows
 
     @borrows
     def rank(
@@ -339,6 +342,10 @@ class Context(Handle[NativeContext]):
 def footprint_of(context: Context) -> Footprint:
     """The context must stay open while this is used."""
     return Footprint(native_model(context._model), context._values)  # noqa: SLF001
+
+
+def ranks(context: Context) -> bool:
+    return context._ranks  # noqa: SLF001
 
 
 @borrows

@@ -157,6 +157,12 @@ def compute_rows(
     return rows
 
 
+def scale_to_unit_length(rows: npt.NDArray[np.float32]) -> npt.NDArray[np.float32]:
+    """Change the rows in place, and return them."""
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-30)
+    return rows
+
+
 def probabilities(model: NativeModel, scores: npt.NDArray[np.float32]) -> npt.NDArray[np.float64]:
     """A reranker's raw scores as numbers from 0 to 1, in the same order."""
     exact = scores.astype(np.float64)

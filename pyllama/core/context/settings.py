@@ -85,10 +85,18 @@ def pools_last_token(model: NativeModel, values: dict[str, Any]) -> bool:
     return last and model.causal and not model.has_encoder
 
 
+def is_reranker(model: NativeModel) -> bool:
+    pooling = _trained_pooling(model)
+    return pooling == lib.LLAMA_POOLING_TYPE_RANK or (not pooling and model.classifies)
+
+
+def _trained_pooling(model: NativeModel) -> int:
+    """0 if the model's file says "none", or leaves it unspecified."""
+    return max(int(model.setting("pooling_type") or 0), 0)
+
+
 def _resolve_pooling(model: NativeModel, values: dict[str, Any]) -> None:
-    trained_pooling = int(model.setting("pooling_type") or 0)  # 0 is none, and -1 unspecified
-    ranks = trained_pooling == lib.LLAMA_POOLING_TYPE_RANK
-    if (ranks or (trained_pooling <= 0 and model.classifies)) and "pooling" not in values:
+    if is_reranker(model) and "pooling" not in values:
         raise ValueError(
             "this model has a classification head: it ranks texts, as a cross-encoder does, and "
             'its embeddings mean nothing; pass pooling="rank" and call rank(), or use an embedder'
@@ -98,7 +106,7 @@ def _resolve_pooling(model: NativeModel, values: dict[str, Any]) -> None:
             'pooling="rank" needs a reranker, and this model has no classification head; '
             "to compare texts with it, use embed()"
         )
-    values.setdefault("pooling", max(trained_pooling, 0) or lib.LLAMA_POOLING_TYPE_MEAN)
+    values.setdefault("pooling", _trained_pooling(model) or lib.LLAMA_POOLING_TYPE_MEAN)
 
 
 def _resolve_embedding_sizes(

@@ -23,13 +23,13 @@ from pyllama.testing.models.vocabulary import vocabulary_metadata
 from pyllama.testing.stress.workloads.base import OnTinyModel
 from pyllama.testing.stress.workloads.oracle import TOLERANCE
 
-_TEXTS = ["a", "ab", "abab", "ba"]
+TEXTS = ["a", "ab", "abab", "ba"]
 _PICTURES = 3
 _N_TOP = 3
 _WITH_LOGPROBS = Sampling(temperature=0, logprobs=_N_TOP)
 
 
-def _check(found: ArrayLike, wanted: ArrayLike, what: str) -> None:
+def check_as_alone(found: ArrayLike, wanted: ArrayLike, what: str) -> None:
     if not np.allclose(found, wanted, rtol=0, atol=2 * TOLERANCE):
         raise AssertionError(f"{what} gave {found!r}, and alone it gave {wanted!r}")
 
@@ -76,17 +76,18 @@ class OtherModels(OnTinyModel):
         self._vision_engine = Engine(vision, 48, 2, MemoryStore(2**20), n_threads=1)
 
         head = {"cls.output.weight": RandomWeights(2).matrix(1, WIDTH)}
-        with Model(_write(folder("bert.gguf"), "bert", head)) as bert:
+        self._reranker_path = _write(folder("bert.gguf"), "bert", head)
+        with Model(self._reranker_path) as bert:
             ranker = Context(bert, n_threads=1, embeddings=True, pooling="rank")
-        self._ranks = {text: ranker.rank("a", [text])[0] for text in _TEXTS}
+        self._ranks = {text: ranker.rank("a", [text])[0] for text in TEXTS}
         self._ranker = Mutex(ranker)
 
         with Model(_write(folder("t5.gguf"), "t5", {})) as t5:
             self._t5 = Session(t5, 32, n_threads=1)
         self._t5_scores = []
-        for text in _TEXTS:
+        for text in TEXTS:
             self._t5.set_context(text)
-            self._t5_scores.append(self._t5.score(_TEXTS))
+            self._t5_scores.append(self._t5.score(TEXTS))
 
     @operation(weight=1)
     def look_at_pictures(self, random: Random) -> None:
@@ -104,19 +105,19 @@ class OtherModels(OnTinyModel):
         completions.pop().cancel()
         for case, completion in zip(cases, completions, strict=False):
             first = next(completion.stream_tokens())
-            _check([value for _, value in first.top], self._top_logprobs[case], "a picture")
+            check_as_alone([value for _, value in first.top], self._top_logprobs[case], "a picture")
 
     @operation(weight=1)
     def rank(self, random: Random) -> None:
-        documents = random.choices(_TEXTS, k=random.randrange(5))
+        documents = random.choices(TEXTS, k=random.randrange(5))
         with self._ranker.lock() as ranker:
             scores = ranker.rank("a", documents)
-        _check(scores, [self._ranks[each] for each in documents], "ranking")
+        check_as_alone(scores, [self._ranks[each] for each in documents], "ranking")
 
     @operation(weight=1)
     def score_with_t5(self, random: Random) -> None:
-        self._t5.set_context(random.choice(_TEXTS))
+        self._t5.set_context(random.choice(TEXTS))
         # Another thread may have changed the input by now, so the scores of any input will do.
-        scores = self._t5.score(_TEXTS)
+        scores = self._t5.score(TEXTS)
         nearest = min(self._t5_scores, key=lambda each: np.abs(np.subtract(each, scores)).max())
-        _check(scores, nearest, "T5")
+        check_as_alone(scores, nearest, "T5")
