@@ -7,7 +7,7 @@ import sys
 
 import pydantic
 
-from pyllama import Context, Model, Session
+from pyllama import Embedder, Model, Session
 
 QUESTION = "In which year was the lighthouse built?"
 DOCUMENTS = [
@@ -23,16 +23,16 @@ class Answer(pydantic.BaseModel):
     year: int
 
 
-embedder, reranker, writer = map(Model, sys.argv[1:4])
+embedding_model, reranker, writer = map(Model, sys.argv[1:4])
 
 # Embeddings are cheap, and the documents' can be kept. They narrow the field.
-with Context(embedder, embeddings=True) as ctx:
-    similarity = ctx.embed(DOCUMENTS, truncate=True) @ ctx.embed([QUESTION])[0]
+with Embedder(embedding_model) as embedder:
+    similarity = embedder.embed(DOCUMENTS, truncate=True) @ embedder.embed([QUESTION])[0]
 candidates = [DOCUMENTS[index] for index in similarity.argsort()[-3:]]
 
 # A reranker reads the question together with each candidate, and so judges better.
-with Context(reranker, embeddings=True, pooling="rank") as ctx:
-    best = candidates[ctx.rank(QUESTION, candidates, truncate=True).argmax()]
+with Embedder(reranker) as ranker:
+    best = candidates[ranker.rank(QUESTION, candidates, truncate=True).argmax()]
 
 with Session(writer, n_ctx=512) as session:
     messages = [{"role": "user", "content": f"{best}\n\n{QUESTION} Answer in JSON."}]
