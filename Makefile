@@ -211,7 +211,7 @@ $(REAL_MODELS) $(TOOL_MODEL_SOURCE): $(MODELS)/%.gguf: | $(SOURCE) .cache/conver
 		torch==2.13.0 transformers==4.57.6 sentencepiece protobuf
 	@touch $@
 
-test-real: $(VENV)/.test real-models
+test-real: $(VENV)/.test real-models .cache/converter/.installed
 	$(VENV)/bin/python -m pytest -m real $(PYTEST_ARGS)
 
 test-tools: $(VENV)/.test $(TOOL_MODEL)

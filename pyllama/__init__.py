@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from pyllama.core.context.step import Feed as Feed
     from pyllama.core.media.image import Image as Image
     from pyllama.core.model.adapter import Adapter as Adapter
+    from pyllama.core.model.control_vector import ControlVector as ControlVector
     from pyllama.core.model.model import Model as Model
     from pyllama.core.model.quantize import quantize as quantize
     from pyllama.core.model.vocabulary import SpecialTokens as SpecialTokens
@@ -49,6 +50,7 @@ _MODULES = {
     "Batch": "core.context.batch",
     "Completion": "generation.completion",
     "Context": "core.context.context",
+    "ControlVector": "core.model.control_vector",
     "Drafter": "generation.speculation.draft_function",
     "Drawn": "core.context.step",
     "Embedder": "embedder.embedder",

@@ -41,6 +41,12 @@ def converted(name):
     return path if path.exists() else missing(f"{path} is not there; `make test-real` converts it")
 
 
+def converter_python():
+    """The Python that has torch and transformers."""
+    path = Path(__file__).parents[1] / ".cache/converter/bin/python"
+    return path if path.exists() else missing(f"{path} is not there; `make test-real` installs it")
+
+
 def npm_packages(name, target):
     path = Path(__file__).parents[1] / ".cache" / name
     is_there = (path / ".installed").exists()

@@ -1,14 +1,16 @@
 """Converted models at their own jobs, beside what transformers computes. `make test-real`."""
 
 import json
+import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from pyllama import Context, Engine, Image, Model, Session, State
 from pyllama.cli.program import program
-from tests.components import converted
+from tests.components import converted, converter_python
 from tests.generating import PATIENCE
 from tests.pictures import circle, data_url
 
@@ -73,3 +75,37 @@ def test_flan_t5_translates_and_scores_as_transformers_does():
             session.set_context(wanted["prompt"])
             assert session.complete(30).result().text == wanted["text"]
             assert session.score([wanted["text"]]) == pytest.approx([wanted["logprob"]], abs=0.1)
+
+
+INSIDE = """
+import sys, numpy, torch, transformers
+tokens = torch.from_numpy(numpy.load("tokens.npy"))[None]
+model = transformers.AutoModel.from_pretrained(
+    sys.argv[1], dtype=torch.float32, attn_implementation="eager"
+)
+with torch.no_grad():
+    out = model(tokens, output_hidden_states=True, output_attentions=True)
+numpy.savez("inside.npz", states=torch.cat(out.hidden_states), attention=out.attentions[3][0])
+"""
+
+
+@pytest.mark.parametrize("encoder", [False, True], ids=["SmolLM2", "MiniLM"])
+def test_hidden_states_and_attention_are_those_of_transformers(encoder, f16_path, tmp_path):
+    repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, settings = Model(f16_path), {"n_batch": 16}
+    if encoder:
+        repo = "sentence-transformers/all-MiniLM-L6-v2"
+        model, settings = Model(converted("all-minilm-l6-v2-f16")), {"embeddings": True}
+    tokens = model.tokenize("A harbour town woke slowly, one lamp and one gull at a time. " * 4)
+    np.save(tmp_path / "tokens.npy", tokens)
+    subprocess.run([converter_python(), "-c", INSIDE, repo], cwd=tmp_path, check=True)
+    expected = np.load(tmp_path / "inside.npz")
+
+    ctx = Context(model, 256, flash_attn=False, **settings)
+    with ctx.watch("kq_soft_max-3") as tensors:
+        states = ctx.hidden_states(tokens, range(model.n_layer + 1))
+    errors = np.linalg.norm(states - expected["states"], axis=2) / np.linalg.norm(states, axis=2)
+    assert errors.max() < 0.01
+    attention = tensors["kq_soft_max-3"][:, :, : len(tokens)]
+    assert np.abs(attention - expected["attention"]).max() < 0.01
+    print(errors.max(), np.abs(attention - expected["attention"]).max())

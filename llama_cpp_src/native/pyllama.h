@@ -59,6 +59,7 @@ struct pyllama_context {
     bool raw_computation;  // a control vector, the kind of attention, or training
     int32_t raw_threads;   // the number of threads, or 0 if no raw call has set it
     int64_t drafted_tokens, accepted_tokens;  // in all its steps
+    uintptr_t watchers;  // Python sets it to its `Watchers`; it is 0 again once they have all gone
 };
 
 // Which drafts a step chooses for a sampler. All but the first include forced tokens.
@@ -109,8 +110,8 @@ void pyllama_quantize(const char * source, const char * target,
 struct llama_adapter_lora * pyllama_adapter_load(struct pyllama_model * model, const char * path);
 void pyllama_adapter_free(struct llama_adapter_lora * adapter);
 
-// A part of a picture that is decoded whole or not at all. In a sequence it stands as `count`
-// tokens that all have its id. Python owns it.
+// A part of a picture, or a row of a user's embeddings. It is decoded whole or not at all, and in a
+// sequence it stands as `count` tokens that all have its id. Python owns it.
 struct pyllama_media {
     llama_token id;  // below LLAMA_TOKEN_NULL
     int32_t count;
@@ -132,10 +133,10 @@ void pyllama_projector_encode(struct pyllama_model * model, const struct mtmd_in
 // For a thread that waits for another to finish encoding. Raises if it must stop waiting.
 void pyllama_projector_check_may_wait(struct pyllama_model * model,
                                       const struct pyllama_flag * abort);
-// The context keeps the pointer `media`, until pyllama_query_drop_unused_media returns true for its
-// id. That function returns false, and does nothing, while any sequence has the id.
+// The context keeps the pointer `media` until no sequence has its id, and the second function is
+// called. That one writes the ids that are left, and returns how many there are.
 void pyllama_query_add_media(struct pyllama_context * context, const struct pyllama_media * media);
-bool pyllama_query_drop_unused_media(struct pyllama_context * context, llama_token id);
+size_t pyllama_query_drop_unused_media(struct pyllama_context * context, llama_token * ids);
 
 // Consecutive tokens of one sequence, and what to sample after them.
 struct pyllama_run {
@@ -164,6 +165,7 @@ struct pyllama_context_options {
     int32_t longest;        // a further limit on a sequence's length, or 0
     // The model is a decoder whose embedding is its last token's, so it can read a text in parts.
     bool pools_last_token;
+    bool watchable;  // this needs a callback for each graph, which has ggml wait for each device
     size_t max_checkpoint_bytes;
     // The size of its compute buffer on the host, which takes memory only once it is written to.
     size_t compute_bytes;
@@ -191,9 +193,11 @@ void pyllama_context_free(struct pyllama_context * context);
 // keep their tokens, and with `keep_cache` their cells, even if it fails.
 void pyllama_context_resize(struct pyllama_context * context, uint32_t n_ctx, bool keep_cache,
                             size_t compute_bytes);
+// `directions` is a control vector, with a row for each layer but the first. It may be empty.
 void pyllama_context_set_adapters(struct pyllama_context * context,
                                   struct llama_adapter_lora ** adapters, float * scales,
-                                  size_t count, bool keep_caches);
+                                  size_t count, const float * directions, size_t n_directions,
+                                  bool keep_caches);
 // Called when a loan of the context's raw pointer begins, and when it ends.
 void pyllama_context_resync(struct pyllama_context * context, bool loan_begins);
 
@@ -202,6 +206,9 @@ void pyllama_step(struct pyllama_context * context, struct pyllama_run * runs, s
 void pyllama_logits(struct pyllama_context * context, int64_t index, float * logits);
 void pyllama_encode(struct pyllama_context * context, const llama_token * tokens, int32_t count,
                     const struct pyllama_flag * abort);
+// Computes a text that is in no sequence, for the context's watchers to see.
+void pyllama_run_aside(struct pyllama_context * context, const llama_token * tokens, int32_t count,
+                       bool outputs, const struct pyllama_flag * abort);
 // Writes a row for each text, or without pooling a row for each token.
 void pyllama_embed(struct pyllama_context * context, const llama_token * tokens,
                    const int32_t * lengths, size_t n_texts, float * rows, size_t width,

@@ -38,7 +38,7 @@ struct Entry {
 namespace versions {
 
 // Hands entries to llama.cpp, and returns a DecodeStatus. The entries of one call are either all
-// text, or consecutive rows of one media chunk.
+// text, or all rows of media chunks.
 class NativeBatch {
 public:
     NativeBatch(const NativeBatch &) = delete;
@@ -89,10 +89,15 @@ private:
         }
         llama_batch batch{int32_t(count), tokens.data(),    nullptr,       positions.data(),
                           ones.data(),    seq_lists.data(), outputs.data()};
+        std::vector<float> rows;
         if (media) {
             const size_t width = llama_model_n_embd_inp(llama_get_model(context));
+            for (const Entry * entry = entries; entry < entries + count; entry++) {
+                const float * row = entry->media->embeddings + entry->row * width;
+                rows.insert(rows.end(), row, row + width);
+            }
             batch.token = nullptr;
-            batch.embd = media->embeddings + entries->row * width;
+            batch.embd = rows.data();
         }
         return encode ? llama_encode(context, batch) : llama_decode(context, batch);
     }

@@ -92,3 +92,20 @@ def token_array(tokens: Any) -> "array[int]":
     except OverflowError:
         pass
     raise ValueError(f"token id {max(tokens, key=abs)} is not in any model's vocabulary")
+
+
+def float_rows(name: str, values: Any) -> npt.NDArray[np.float32]:
+    """A copy of a 2-D array of finite numbers."""
+    try:
+        rows = np.asarray(values)
+    except ValueError as error:  # as for rows of different lengths
+        raise ValueError(f"{name} must be a 2-D array: {error}") from None
+    if rows.dtype.kind not in "fiu":
+        raise TypeError(f"{name} must be an array of numbers, not a {type(values).__name__}")
+    if rows.ndim != 2:
+        raise ValueError(f"{name} must be a 2-D array, not one of shape {rows.shape}")
+    with np.errstate(over="ignore"):
+        rows = rows.astype(np.float32, order="C")
+    if not np.isfinite(rows).all():
+        raise ValueError(f"{name} must have no NaN or infinity")
+    return rows

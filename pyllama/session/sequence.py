@@ -22,7 +22,7 @@ from pyllama.core.context.growing import GrowingContext
 from pyllama.core.context.state import State
 from pyllama.core.context.step import Drawn
 from pyllama.core.media.chunks import chunk_around, chunks_in, refuse_cut
-from pyllama.core.model.adapter import Adapter
+from pyllama.core.model.adapter import AnyAdapter
 from pyllama.core.model.model import Model
 from pyllama.core.params import with_checkpoints
 from pyllama.core.sampling.logprobs import log_softmax
@@ -72,7 +72,7 @@ class Sequence(ThreadBound):
         super().close()
         self.model.close()
 
-    def adapters(self) -> dict[Adapter, float]:
+    def adapters(self) -> dict[AnyAdapter, float]:
         return self._context.adapters
 
     def tokens(self) -> list[int]:

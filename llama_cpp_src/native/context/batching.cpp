@@ -71,21 +71,20 @@ double call_cost(const llama_model * model) {
 
 size_t next_call_size(const Cache & cache, bool on_gpu, const Entry * entries, size_t count) {
     const size_t n_ubatch = llama_n_ubatch(cache.context);
-    // A call has either tokens or a picture's embeddings. The rows of a non-causal picture all
-    // attend to each other, so they must go in together.
-    if (entries->media) {
-        const size_t rest = entries->media->count - entries->row;
-        return entries->media->non_causal ? rest : std::min(rest, n_ubatch);
-    }
-    const size_t n_text =
-        std::find_if(entries, entries + count, [](auto & each) { return each.media; }) - entries;
+    // The rows of a non-causal picture all attend to each other, so they must go in together.
+    if (entries->media && entries->media->non_causal) return entries->media->count - entries->row;
+    // Any other call has either tokens or embeddings.
+    const auto is_other_kind = [entries](const Entry & each) {
+        return !each.media != !entries->media || (each.media && each.media->non_causal);
+    };
+    const size_t n_alike = std::find_if(entries, entries + count, is_other_kind) - entries;
 
     // With a sliding window, no sequence may have tokens in a second micro-batch of one call.
     // llama_kv_cache::prepare places all the micro-batches of a call, as a dry run, before it
     // computes any. Reusing a cell that has left a window purges all earlier positions of that
     // sequence, and the dry run does not put them back, though an earlier micro-batch still attends
     // to them.
-    count = std::min<size_t>(n_text, cache.window > 0 ? n_ubatch : llama_n_batch(cache.context));
+    count = std::min<size_t>(n_alike, cache.window > 0 ? n_ubatch : llama_n_batch(cache.context));
     // For these two kinds of cache, llama.cpp itself cuts a call into micro-batches of equal runs.
     if (!cache.unified || cache.recurrent) {
         return cache.window > 0 ? equal_runs(cache, entries, count) : count;
@@ -96,7 +95,7 @@ size_t next_call_size(const Cache & cache, bool on_gpu, const Entry * entries, s
     count = std::min(count, n_ubatch);
     const double another_call = call_cost(llama_get_model(cache.context));
     size_t size = equal_runs(cache, entries, count);
-    while (size < count && size + run_at(entries, size, n_text) <= count) {
+    while (size < count && size + run_at(entries, size, n_alike) <= count) {
         const size_t more = equal_runs(cache, entries + size, count - size);
         const double apart =
             attention_cost(cache, entries, size) + attention_cost(cache, entries + size, more);

@@ -34,10 +34,17 @@ llama_context * Context::create(const Model & model, const llama_context_params 
                       Call::current()->logged_errors());
 }
 
+// It is called before any member is made, and so uses none.
+llama_context_params Context::with_callback(llama_context_params params, bool watchable) {
+    params.cb_eval = watchable ? visit_node : nullptr;
+    params.cb_eval_user_data = this;
+    return params;
+}
+
 Context::Context(const Model & model, llama_context_params params,
                  const pyllama_context_options & options)
     : pyllama_context{},
-      owned(create(model, params), llama_free),
+      owned(create(model, with_callback(params, options.watchable)), llama_free),
       model(model),
       cache(owned.get(), params, options.max_checkpoint_bytes, model.on_gpu),
       logits(cache, model.n_vocab),
@@ -78,12 +85,22 @@ void Context::follow_context() {
     llama_set_abort_callback(raw, between_operations, this);
 }
 
+void Context::end_planning() {
+    if (planning_thread == std::this_thread::get_id() && planning) planning.unlock();
+}
+
+// ggml's evaluation callback.
+bool Context::visit_node(ggml_tensor * node, bool ask, void * data) {
+    Context & context = *static_cast<Context *>(data);
+    if (!context.watch.is_recording()) return false;
+    context.end_planning();
+    return context.watch.visit(node, ask);
+}
+
 // llama.cpp's abort callback. It runs hundreds of times for each token, so it must stay cheap.
 bool Context::between_operations(void * data) {
     Context & context = *static_cast<Context *>(data);
-    if (context.planning_thread == std::this_thread::get_id() && context.planning) {
-        context.planning.unlock();
-    }
+    context.end_planning();
     PyObject * function = breakpoint.load(std::memory_order_acquire);
     if (Call * call = function ? Call::current() : nullptr) call->call_python(function, "");
     return context.should_abort();
@@ -150,6 +167,11 @@ void Context::compute(const Entry * first, size_t count, bool encode, bool inter
     if (status == ABORTED) throw aborted();
     throw PythonError("NativeError", "decoding failed with status ", status,
                       Call::current()->logged_errors());
+}
+
+// The same for entries that the caller gave, which is what a watcher wants to see.
+void Context::compute_watched(const Entry * first, size_t count, bool encode) {
+    watch.record(first, count, [&] { compute(first, count, encode, /*interruptible=*/true); });
 }
 
 }  // namespace pyllama

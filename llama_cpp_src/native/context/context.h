@@ -16,6 +16,7 @@
 #include "context/logits.h"
 #include "context/reserved_memory.h"
 #include "context/threads.h"
+#include "context/watch.h"
 #include "guard/exit.h"
 #include "model/model.h"
 #include "platform/locks.h"
@@ -31,6 +32,12 @@ struct LastStep {
     std::thread::id thread;
 };
 
+struct Adapters {
+    std::vector<llama_adapter_lora *> loras;
+    std::vector<float> scales;
+    std::vector<float> directions;  // the control vector, or nothing
+};
+
 class Context final : public pyllama_context, FreedAtExit {
     // It comes first so that it is made before the parts that refer to it, and freed after them.
     std::unique_ptr<llama_context, void (*)(llama_context *)> owned;
@@ -44,6 +51,8 @@ public:
     void encode(const llama_token * tokens, int32_t count, const pyllama_flag * abort);
     void embed(const llama_token * tokens, const int32_t * lengths, size_t n_texts, float * rows,
                size_t width, const pyllama_flag * abort);
+    void run_aside(const llama_token * tokens, int32_t count, bool outputs,
+                   const pyllama_flag * abort);
 
     // edits.cpp
     void remove(int32_t seq, int32_t start, int32_t stop, bool approximate);
@@ -51,7 +60,7 @@ public:
     void shift(int32_t seq, int32_t start, int32_t stop, int32_t delta, int32_t divisor);
     void restore(int32_t seq, const llama_token * tokens, int32_t count, const uint8_t * state,
                  size_t size);
-    void set_adapters(llama_adapter_lora ** wanted, float * scales, size_t count, bool keep_caches);
+    void set_adapters(Adapters wanted, bool keep_caches);
 
     // pages.cpp
     size_t save_page(int32_t seq, int32_t spare, int32_t start, int32_t stop, uint8_t * out,
@@ -78,10 +87,14 @@ private:
 
     // context.cpp
     static llama_context * create(const Model & model, const llama_context_params & params);
+    llama_context_params with_callback(llama_context_params params, bool watchable);
     void follow_context();
+    void end_planning();
     static bool between_operations(void * context);
+    static bool visit_node(ggml_tensor * node, bool ask, void * context);
     bool should_abort() const;
     void compute(const Entry * first, size_t count, bool encode, bool interruptible);
+    void compute_watched(const Entry * first, size_t count, bool encode);
     void set_causal(bool causal);
 
     // decode.cpp
@@ -89,8 +102,10 @@ private:
     void add_entries(std::vector<Entry> & entries, int32_t seq, const llama_token * tokens,
                      int32_t count, int32_t outputs, Entry & next) const;
     Plan plan(const pyllama_run * runs, size_t n_runs, const llama_token * tokens);
+    size_t call_size(const Entry * entries, size_t count) const;
 
     // edits.cpp
+    void apply_adapters(bool had_directions);
     void drop_caches();
     void flush(int32_t seq);
     void finish_raw_edits();
@@ -108,10 +123,10 @@ private:
 
     // What it takes to make the llama_context again.
     llama_context_params params;
-    std::vector<llama_adapter_lora *> adapters;
-    std::vector<float> adapter_scales;
+    Adapters adapters;
 
     std::optional<versions::NativeBatch> native_batch;
+    Watch watch{*this};
     Threads threads;
     ReservedMemory reserved;
     const size_t n_ubatch;

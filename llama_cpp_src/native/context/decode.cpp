@@ -1,4 +1,4 @@
-// Running tokens through a context: decoding, encoding and embedding.
+// Running tokens through a context: decoding, encoding, embedding, and running a text aside.
 //
 // A decode is all or nothing. `plan` checks the whole batch before anything is computed, and puts
 // before it the tokens that its sequences have to replay. The entries then go to llama.cpp in as
@@ -85,7 +85,7 @@ Context::Plan Context::plan(const pyllama_run * runs, size_t n_runs, const llama
         }
         if (!held.replayable() && std::any_of(tokens, tokens + run->count, is_media)) {
             throw PythonError("ValueError", "the tokens of sequence ", run->seq, " are not known, "
-                              "so no picture can follow them; remove it, and decode it again");
+                              "so only text can follow them; remove it, and decode it again");
         }
         const size_t first = batch.size();
         add_entries(batch, run->seq, tokens, run->count, run->outputs, next);
@@ -99,6 +99,14 @@ Context::Plan Context::plan(const pyllama_run * runs, size_t n_runs, const llama
     return {std::move(batch), replay.size(), std::move(checkpoints)};
 }
 
+size_t Context::call_size(const Entry * entries, size_t count) const {
+    if (watch.active()) {  // one micro-batch of one sequence, whose rows llama.cpp leaves in order
+        const auto differs = [seq = entries->seq](const Entry & each) { return each.seq != seq; };
+        count = std::find_if(entries, entries + std::min(count, n_ubatch), differs) - entries;
+    }
+    return next_call_size(cache, model.on_gpu, entries, count);
+}
+
 void Context::decode(const pyllama_run * runs, size_t n_runs, const llama_token * tokens,
                      const pyllama_flag * abort) {
     require_generation();
@@ -110,6 +118,7 @@ void Context::decode(const pyllama_run * runs, size_t n_runs, const llama_token 
     if (!cache.recurrent) finish_raw_edits();  // now, so that an abort cannot leave them half done
     auto [entries, replayed, checkpoints] = plan(runs, n_runs, tokens);
     abort_flag = abort;
+    watch.begin();
     std::vector<float> saved_logits;
     size_t start = 0;
     auto due = checkpoints.begin();
@@ -119,8 +128,13 @@ void Context::decode(const pyllama_run * runs, size_t n_runs, const llama_token 
                 cache.checkpoints.take(entries[start].seq, entries[start].index, due->kind);
             }
             const size_t stop = due == checkpoints.end() ? entries.size() : due->entry;
-            count = next_call_size(cache, model.on_gpu, &entries[start], stop - start);
-            compute(&entries[start], count, /*encode=*/false, /*interruptible=*/true);
+            if (watch.active() && start < replayed) {  // a watcher is not shown the replay
+                count = call_size(&entries[start], std::min(stop, replayed) - start);
+                compute(&entries[start], count, /*encode=*/false, /*interruptible=*/true);
+            } else {
+                count = call_size(&entries[start], stop - start);
+                compute_watched(&entries[start], count, /*encode=*/false);
+            }
             cache.checkpoints.take_periodic(&entries[start], count);
             if (start + count == entries.size()) break;
             for (size_t i = 0; i < count; i++) {  // the next call will overwrite these logits
@@ -143,6 +157,7 @@ void Context::decode(const pyllama_run * runs, size_t n_runs, const llama_token 
         held.cached = held.length();
     }
     logits.keep({std::move(entries), replayed, start, std::move(saved_logits)});
+    watch.deliver();
 }
 
 void Context::encode(const llama_token * tokens, int32_t count, const pyllama_flag * abort) {
@@ -162,9 +177,11 @@ void Context::encode(const llama_token * tokens, int32_t count, const pyllama_fl
     abort_flag = abort;
     encoded = false;
     cache.truncate(0, 0);  // the tokens decoded so far answered the previous input
-    compute(input.data(), input.size(), /*encode=*/true, /*interruptible=*/true);
+    watch.begin();
+    compute_watched(input.data(), input.size(), /*encode=*/true);
     logits.forget("nothing has been decoded since encode()");
     encoded = true;
+    watch.deliver();
 }
 
 void Context::embed(const llama_token * tokens, const int32_t * lengths, size_t n_texts,
@@ -176,7 +193,9 @@ void Context::embed(const llama_token * tokens, const int32_t * lengths, size_t 
     const size_t pack_size = std::min<size_t>({EMBEDDING_PACK, n_ubatch, llama_n_ctx(raw)});
     // Pooling is right only for a text that lies whole in one micro-batch. For a recurrent model
     // llama.cpp cuts micro-batches by a rule of its own, so each text goes in alone.
-    const int32_t max_texts = cache.recurrent || has_encoder ? 1 : n_sequences;
+    // So it does for a watcher, who must get the rows in order.
+    watch.begin();
+    const int32_t max_texts = cache.recurrent || has_encoder || watch.active() ? 1 : n_sequences;
     abort_flag = abort;
     for (size_t text = 0; text < n_texts;) {
         std::vector<Entry> pack;
@@ -191,7 +210,7 @@ void Context::embed(const llama_token * tokens, const int32_t * lengths, size_t 
         const size_t part = embeds_in_parts ? n_ubatch : pack.size();
         for (size_t start = 0; start < pack.size(); start += part) {
             const size_t count = std::min(part, pack.size() - start);
-            compute(&pack[start], count, /*encode=*/has_encoder, /*interruptible=*/true);
+            compute_watched(&pack[start], count, /*encode=*/has_encoder);
         }
         for (size_t i = 0; i < (pooled ? size_t(seq) : pack.size()); i++) {
             const float * row =
@@ -201,6 +220,54 @@ void Context::embed(const llama_token * tokens, const int32_t * lengths, size_t 
             rows = std::copy(row, row + width, rows);
         }
     }
+    watch.deliver();
+}
+
+// The text borrows an empty sequence. If there is none, it takes the cells of one that can be
+// replayed.
+void Context::run_aside(const llama_token * tokens, int32_t count, bool outputs,
+                        const pyllama_flag * abort) {
+    if (has_encoder) throw PythonError("ValueError", "for an encoder-decoder model, use watch()");
+    if (count == 0) throw PythonError("ValueError", "there are no tokens");
+    if (count > max_length) {
+        throw context_full(concat("the text has ", count, " tokens, and the context has room for ",
+                                  max_length),
+                           {"shorten it"}, length_arguments());
+    }
+    const auto loss = [](const Sequence & each) {
+        return each.replayable() ? each.cached : INT32_MAX;
+    };
+    const auto lender = std::min_element(cache.sequences.begin(), cache.sequences.end(),
+                                         [&](auto & a, auto & b) { return loss(a) < loss(b); });
+    if (!lender->replayable()) {
+        throw PythonError("StateError", "this needs the cells of a sequence, and none can be "
+                          "replayed because their tokens are not known; remove one");
+    }
+    const int32_t seq = lender - cache.sequences.begin();
+    std::vector<Entry> entries;
+    Entry end{};
+    add_entries(entries, seq, tokens, count, outputs || !can_generate ? count : 0, end);
+    if (cache.holds_nan || for_embeddings) drop_caches();
+    finish_raw_edits();
+    const auto give_back = [&] {
+        set_causal(true);
+        cache.rewind(seq, 0);
+        logits.forget("hidden_states() has run since the last decode; decode again");
+    };
+    cache.rewind(seq, 0);
+    abort_flag = abort;
+    try {
+        watch.begin();
+        for (size_t start = 0, size; start < entries.size(); start += size) {
+            size = call_size(&entries[start], entries.size() - start);
+            compute_watched(&entries[start], size, /*encode=*/false);
+            watch.deliver();
+        }
+    } catch (const std::exception &) {
+        give_back();
+        throw;
+    }
+    give_back();
 }
 
 }  // namespace pyllama
@@ -221,6 +288,11 @@ void pyllama_logits(pyllama_context * visible, int64_t index, float * logits) {
 void pyllama_encode(pyllama_context * context, const llama_token * tokens, int32_t count,
                     const pyllama_flag * abort) {
     context_of(context).encode(tokens, count, abort);
+}
+
+void pyllama_run_aside(pyllama_context * context, const llama_token * tokens, int32_t count,
+                       bool outputs, const pyllama_flag * abort) {
+    context_of(context).run_aside(tokens, count, outputs, abort);
 }
 
 void pyllama_embed(pyllama_context * context, const llama_token * tokens, const int32_t * lengths,

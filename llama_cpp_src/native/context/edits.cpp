@@ -1,8 +1,9 @@
-// The edits that a user asks of a context. Each checks its arguments, drops the logits, and keeps
-// as much of the cache as is still right.
+// The edits that a user asks of a context. Each checks its arguments, and keeps as much of the
+// cache and the logits as is still right.
 #include "guard/guard.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "context/context.h"
 
@@ -72,7 +73,7 @@ void Context::remove(int32_t seq, int32_t start, int32_t stop, bool approximate)
         throw PythonError("ValueError", "the positions of sequence ", seq, " were edited, so what "
                           "follows the removed range cannot be replayed; pass approximate=True");
     }
-    logits.forget(EDITED);
+    logits.forget_sequence(seq);
     if (stop == held.length()) return cache.truncate(seq, start);
     if (!shifts) cache.rewind(seq, start);
     held.tokens.erase(held.tokens.begin() + start, held.tokens.begin() + stop);
@@ -91,7 +92,7 @@ void Context::copy(int32_t source, int32_t target, int32_t length) {
     cache.sequence(target);  // checks the id
     cache.media.check_cut(original.tokens, length);
     finish_raw_edits();
-    logits.forget(EDITED);
+    if (target != source || length < original.length()) logits.forget_sequence(target);
     cache.copy(source, target, length);
 }
 
@@ -129,7 +130,7 @@ void Context::restore(int32_t seq, const llama_token * tokens, int32_t count, co
     Entry end{};
     add_entries(unused, seq, tokens, count, 0, end);  // checks the tokens
     finish_raw_edits();
-    logits.forget(EDITED);
+    logits.forget_sequence(seq);
     cache.truncate(seq, 0);
     held.tokens.assign(tokens, tokens + count);
     const bool loaded = size > 0 && llama_state_seq_set_data(raw, state, size, seq) == size;
@@ -138,14 +139,27 @@ void Context::restore(int32_t seq, const llama_token * tokens, int32_t count, co
     cache.rewind(seq, fits ? count : 0);
 }
 
-// With `keep_caches`, the caller knows which sequences go with which adapters, as the engine does.
-void Context::set_adapters(llama_adapter_lora ** wanted, float * scales, size_t count,
-                           bool keep_caches) {
-    adapters.assign(wanted, wanted + count);
-    adapter_scales.assign(scales, scales + count);
-    require_open();
-    llama_set_adapters_lora(raw, wanted, count, scales);
+// A control vector that was set through the raw pointer stays, unless ours takes its place.
+void Context::apply_adapters(bool had_directions) {
+    auto & [loras, scales, directions] = adapters;
+    llama_set_adapters_lora(raw, loras.data(), loras.size(), scales.data());
     will_replan = true;
+    if (directions.empty() && !had_directions) return;
+    if (llama_set_adapter_cvec(raw, directions.empty() ? nullptr : directions.data(),
+                               directions.size(), llama_model_n_embd(model.raw), 1,
+                               llama_model_n_layer(model.raw)) != 0) {
+        raw_computation = true;  // it does not compute what its fingerprint says
+        drop_caches();
+        throw PythonError("NativeError", "cannot apply the control vector",
+                          Call::current()->logged_errors());
+    }
+}
+
+// With `keep_caches`, the caller knows which sequences go with which adapters, as the engine does.
+void Context::set_adapters(Adapters wanted, bool keep_caches) {
+    const bool had_directions = !std::exchange(adapters, std::move(wanted)).directions.empty();
+    require_open();
+    apply_adapters(had_directions);
     if (keep_caches) return;
     raw_adapters = false;
     loans.forget_saved_states();
@@ -193,6 +207,10 @@ void pyllama_memory_restore_checkpoints(pyllama_context * context, int32_t seq,
 }
 
 void pyllama_context_set_adapters(pyllama_context * context, llama_adapter_lora ** adapters,
-                                  float * scales, size_t count, bool keep_caches) {
-    context_of(context).set_adapters(adapters, scales, count, keep_caches);
+                                  float * scales, size_t count, const float * directions,
+                                  size_t n_directions, bool keep_caches) {
+    context_of(context).set_adapters({{adapters, adapters + count},
+                                      {scales, scales + count},
+                                      {directions, directions + n_directions}},
+                                     keep_caches);
 }

@@ -9,6 +9,7 @@ namespace pyllama {
 
 void Logits::keep(Batch decoded) {
     batch = std::move(decoded);
+    edited.clear();
     why_none = nullptr;
 }
 
@@ -29,6 +30,10 @@ const float * Logits::row(int64_t index) {
     if (!entries[at].output) {
         throw PythonError("IndexError", "token ", index, " of the last batch has no logits; ask "
                           "for them with batch.add(..., logits=\"last\") or \"all\"");
+    }
+    if (edited.count(entries[at].seq)) {
+        throw PythonError("IndexError", "there are no logits: sequence ", entries[at].seq,
+                          " was edited after the last decode; decode again");
     }
     if (entries[at].index >= cache.sequences[entries[at].seq].length()) {
         throw PythonError("IndexError", "token ", index, " of the last batch was a wrong guess in "

@@ -5,6 +5,7 @@
 // raises an error that says why when there are none.
 #pragma once
 
+#include <set>
 #include <vector>
 
 #include "context/cache.h"
@@ -25,6 +26,8 @@ public:
 
     void keep(Batch decoded);
     void forget(const char * reason);  // `reason` must be a literal
+    // The other sequences keep theirs, so that a beam search can copy and remove, and then sample.
+    void forget_sequence(int32_t seq) { edited.insert(seq); }
     // The logits of a token of the caller's batch. A negative index counts from its end.
     const float * row(int64_t index);
 
@@ -32,6 +35,7 @@ private:
     Cache & cache;
     const int32_t n_vocab;
     Batch batch;
+    std::set<int32_t> edited;  // since the batch was decoded
     const char * why_none = "nothing has been decoded yet";  // null while there are logits
 };
 

@@ -6,6 +6,18 @@
 
 namespace pyllama {
 
+MediaTable::Tokens MediaTable::keep_only(const std::unordered_set<llama_token> & ids) {
+    Tokens kept;
+    for (auto each = by_id.begin(); each != by_id.end();) {
+        if (ids.count(each->first)) {
+            kept.push_back(each++->first);
+        } else {
+            each = by_id.erase(each);
+        }
+    }
+    return kept;
+}
+
 const pyllama_media & MediaTable::chunk_at(const llama_token * tokens, size_t count) const {
     const pyllama_media & media = *by_id.at(*tokens);
     if (count < size_t(media.count) ||

@@ -1,4 +1,4 @@
-// The media chunks, which are tiles of pictures, that a context's sequences hold.
+// The media chunks, which are tiles of pictures and rows of embeddings, in a context's sequences.
 //
 // A token's *index* is its place in the sequence, and each index takes one cell of the cache. Its
 // *position* is what llama.cpp goes by. With M-RoPE a chunk takes many cells and few positions, so
@@ -12,6 +12,7 @@
 #pragma once
 
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "pyllama.h"
@@ -26,7 +27,8 @@ public:
 
     void add(const pyllama_media * media) { by_id[media->id] = media; }
     bool has(llama_token id) const { return by_id.count(id); }
-    void drop(llama_token id) { by_id.erase(id); }
+    // Drops the chunks with other ids than these, and returns the ids of those that are left.
+    Tokens keep_only(const std::unordered_set<llama_token> & ids);
 
     // The chunk that these tokens start with. Throws unless they have all of it.
     const pyllama_media & chunk_at(const llama_token * tokens, size_t count) const;

@@ -71,14 +71,15 @@ void pyllama_query_add_media(pyllama_context * context, const pyllama_media * me
     context_of(context).cache.media.add(media);
 }
 
-bool pyllama_query_drop_unused_media(pyllama_context * context, llama_token id) {
+size_t pyllama_query_drop_unused_media(pyllama_context * context, llama_token * ids) {
     Cache & cache = context_of(context).cache;
+    std::unordered_set<llama_token> used;
     for (const Sequence & held : cache.sequences) {
-        const std::vector<llama_token> & tokens = held.tokens;
-        if (std::find(tokens.begin(), tokens.end(), id) != tokens.end()) return false;
+        std::copy_if(held.tokens.begin(), held.tokens.end(), std::inserter(used, used.end()),
+                     is_media);
     }
-    cache.media.drop(id);
-    return true;
+    const std::vector<llama_token> kept = cache.media.keep_only(used);
+    return std::copy(kept.begin(), kept.end(), ids) - ids;
 }
 
 size_t pyllama_query_reserved_memory(void) { return ReservedMemory::total; }

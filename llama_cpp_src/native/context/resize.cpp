@@ -52,8 +52,8 @@ void Context::open() {
     owned.reset(create(model, params));
     follow_context();
     threads.follow_context();
-    llama_set_adapters_lora(raw, adapters.data(), adapters.size(), adapter_scales.data());
-    will_replan = !adapters.empty();
+    will_replan = false;
+    if (!adapters.loras.empty() || !adapters.directions.empty()) apply_adapters(false);
 }
 
 void Context::close() {

@@ -4,8 +4,10 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pyllama._support.checks import MAX_TOKENS, Tokens, choice, integer, token_array
-from pyllama.core.media.chunks import MediaChunk, chunks_in
+import numpy.typing as npt
+
+from pyllama._support.checks import MAX_TOKENS, Tokens, choice, float_rows, integer, token_array
+from pyllama.core.media.chunks import MediaChunk, chunks_in, embedding_token
 from pyllama.core.params import MAX_SEQUENCES
 
 
@@ -75,3 +77,11 @@ class Batch:
         )
         self._runs.append(run)
         return run.end - 1
+
+    def add_embeddings(
+        self, array: npt.ArrayLike, seq: int = 0, *, pos: int | None = None, logits: str = "last"
+    ) -> int:
+        """Like `add`, with a copy of each row of `[tokens, n_embd]` in the place of a token."""
+        return self.add(
+            list(map(embedding_token, float_rows("embeddings", array))), pos, seq, logits
+        )

@@ -1,9 +1,10 @@
 """`Context`, which runs a model: it holds sequences of tokens, and decodes more into them."""
 
 import contextlib
-from collections.abc import Generator, Sequence
+import re
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import numpy.typing as npt
@@ -20,16 +21,18 @@ from pyllama.core.context.embeddings import (
     scale_to_unit_length,
 )
 from pyllama.core.context.footprint import Footprint, room_for_context
+from pyllama.core.context.hidden_states import hidden_states
 from pyllama.core.context.memory import Memory
 from pyllama.core.context.native import NativeContext
 from pyllama.core.context.settings import cache_layout, pools_last_token, resolve
 from pyllama.core.context.step import Drawn, Feed, Step
+from pyllama.core.context.watch import Tensors, name_matcher
 from pyllama.core.loans import lend
 from pyllama.core.model.adapter import (
-    Adapter,
     Adapters,
+    AnyAdapter,
     fingerprint_with,
-    native_adapter,
+    native_arguments,
     shared_with_scales,
 )
 from pyllama.core.model.model import Model, free_native, native_model
@@ -57,6 +60,8 @@ class Context(Handle[NativeContext]):
     A decode that fails or is interrupted leaves every sequence as it was.
     """
 
+    _WATCHABLE = True
+
     def __init__(
         self,
         model: Model,
@@ -76,6 +81,7 @@ class Context(Handle[NativeContext]):
                 "serialize": not flag("parallel_gpu", parallel_gpu),
                 "adaptive_threads": n_threads is None and params.get("n_threads_batch") is None,
                 "max_checkpoint_bytes": values.pop("max_checkpoint_bytes", 0),
+                "watchable": self._WATCHABLE,
                 "position_table": base.has_position_table,
                 "pools_last_token": pools_last_token(base, values),
                 # Past its trained length an embedder is wrong, with no error. So a text may be
@@ -104,7 +110,7 @@ class Context(Handle[NativeContext]):
         self._batch_sizes_given = [name for name in ("n_batch", "n_ubatch") if params.get(name)]
         self._embeds, self._can_generate = settings.embeddings, native.can_generate
         self._ranks = values.get("pooling") == lib.LLAMA_POOLING_TYPE_RANK
-        self._adapters: list[tuple[Adapter, float]] = []
+        self._adapters: list[tuple[AnyAdapter, float]] = []
         self._raw_adapters = False
         if wanted:
             self.set_adapters(wanted)
@@ -141,7 +147,7 @@ class Context(Handle[NativeContext]):
         return self._model.share()
 
     @property
-    def adapters(self) -> dict[Adapter, float]:
+    def adapters(self) -> dict[AnyAdapter, float]:
         """New handles on the adapters that are applied, with their scales."""
         self._follow_raw_settings()
         if self._raw_adapters:
@@ -239,6 +245,37 @@ class Context(Handle[NativeContext]):
         return log_softmax(self.logits(index))
 
     @borrows
+    def hidden_states(
+        self,
+        native: NativeContext,
+        tokens: Tokens,
+        layers: Iterable[int] | None = None,
+        abort: Abort | None = None,
+    ) -> npt.NDArray[np.float32]:
+        """Each layer's input for a text by itself, as `[layer, token, n_embd]`.
+
+        `layers` are numbered as in transformers, where `n_layer` and -1 are the output of the final
+        norm. The default is 0 to `n_layer - 1`. Every sequence keeps its tokens.
+        """
+        return hidden_states(native, tokens, layers, abort)
+
+    @block
+    def watch(
+        self, pattern: str | re.Pattern[str]
+    ) -> Generator[Mapping[str, npt.NDArray[Any]], None, None]:
+        """Collect the tensors that are computed in the block, if their names match.
+
+        The regular expression must match a whole name, with or without its layer: "l_out-3" or
+        "l_out". The mapping has a row for each token that was decoded, and outlasts the block.
+        """
+        tensors = Tensors(name_matcher(pattern))
+        with super().pointer() as native, native.watching(tensors):
+            try:
+                yield tensors
+            finally:
+                tensors.warn_if_none_matched(pattern)
+
+    @borrows
     def encode(self, native: NativeContext, tokens: Tokens, abort: Abort | None = None) -> None:
         """Give an encoder-decoder model its input. The sequence starts again, empty."""
         ids = token_array(tokens)
@@ -311,13 +348,9 @@ class Context(Handle[NativeContext]):
     @borrows
     def _apply_adapters(self, native: NativeContext, adapters: Adapters, keep_caches: bool) -> None:
         wanted, before = shared_with_scales(adapters, native.model), self._adapters
-        loaded = [native_adapter(adapter) for adapter, _ in wanted]
-        pointers, scales = [each.raw for each in loaded], [scale for _, scale in wanted]
-        fingerprints = fingerprint_with(native.model, wanted)
+        arguments, fingerprints = native_arguments(wanted), fingerprint_with(native.model, wanted)
         try:
-            lib.pyllama_context_set_adapters(
-                native.pointer, pointers, scales, len(wanted), keep_caches
-            )
+            lib.pyllama_context_set_adapters(native.pointer, *arguments, keep_caches)
         finally:  # even a call that fails has applied the adapters, since it does that first
             self._adapters, native.fingerprints = wanted, fingerprints
             self._raw_adapters = False

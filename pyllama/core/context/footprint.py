@@ -168,6 +168,13 @@ def check_logits_fit(n_vocab: int, n_ubatch: int, rows: int, rows_before: int) -
         )
 
 
+def check_array_fits(subject: str, shape: tuple[int, ...], advice: str) -> None:
+    """Raise unless there is memory for an array of floats."""
+    needed = math.prod(shape) * _FLOAT
+    if needed > _SMALL and needed > (place := host()).free:
+        raise NativeError(f"{subject} take {megabytes(needed)}, but only {place}; {advice}")
+
+
 def _output_size(model: NativeModel, values: dict[str, Any], compute: float = math.inf) -> int:
     """The size of the buffer that results are copied to. `compute` is that of compute buffers."""
     if not values.get("embeddings"):

@@ -45,6 +45,8 @@ _log = logger.getChild("context")
 class GrowingContext(Context):
     """`capacity` has its sizes. `n_ctx` and `max_length` are those that it was made with."""
 
+    _WATCHABLE = False
+
     def __init__(
         self, model: Model, n_ctx: int | None, max_running: int, params: Mapping[str, Any]
     ) -> None:

@@ -84,7 +84,8 @@ class Memory(Part):
 
     After an edit, a sequence gives the same logits as a new context with its tokens would, unless
     the method says otherwise. Where the model's cache cannot follow the edit, the next decode
-    computes the tokens again. An edit discards the last batch's logits.
+    computes the tokens again. An edit discards the logits of the sequence that it changes, so the
+    source of a `copy` can still be sampled from.
     """
 
     @block

@@ -1,13 +1,15 @@
 """What a `Context` owns: llama.cpp's context, and the facts about it that the core needs."""
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from pyllama._support.block import block
 from pyllama._support.checks import Logits, integer
 from pyllama.core.context.footprint import check_logits_fit
+from pyllama.core.context.watch import Tensors, Watchers
 from pyllama.core.media.chunks import MediaChunk
 from pyllama.core.model.adapter import fingerprint_with
 from pyllama.core.model.native import NativeModel
@@ -36,6 +38,7 @@ class NativeContext(LogitsSource):
         # By id, the chunks that C++ has pointers to. `add_media` drops those that no sequence has.
         self.media: dict[int, MediaChunk] = {}
         self._most_logits = 0  # the most rows of logits that one batch has asked for
+        self._watchers = Watchers()
 
     @property
     def raw(self) -> llama_context_p:
@@ -57,13 +60,25 @@ class NativeContext(LogitsSource):
         """Encode these chunks, and keep them for as long as a sequence has them."""
         self.model.check_media(chunks)
         check_micro_batch(chunks, self.n_ubatch)
-        self.model.require_projector().encode(chunks, abort_flag)
-        for id_ in list(self.media):
-            if lib.pyllama_query_drop_unused_media(self.pointer, id_):
-                del self.media[id_]
+        if self.model.projector:
+            self.model.projector.encode(chunks, abort_flag)
+        kept = ffi.new("llama_token[]", len(self.media))
+        count = lib.pyllama_query_drop_unused_media(self.pointer, kept)
+        self.media = {id_: self.media[id_] for id_ in kept[0:count]}
         for chunk in chunks:
             self.media[chunk.id] = chunk  # before C++ gets a pointer, which must not dangle
             lib.pyllama_query_add_media(self.pointer, chunk.pointer)
+
+    @block
+    def watching(self, tensors: Tensors) -> Generator[Tensors, None, None]:
+        """Starting needs a borrow. Ending does not, since C++ asks who is left at each decode."""
+        watchers = self._watchers
+        key = next(watchers.keys)
+        try:
+            watchers.by_key[key], self.pointer.watchers = tensors, id(watchers)
+            yield tensors
+        finally:
+            watchers.by_key.pop(key, None)
 
     @property
     def computes_as_fingerprinted(self) -> bool:

@@ -7,6 +7,8 @@ With a picture that is one chunk of three cells, and whose chunk got the id -7:
     tokens = [281, 72, -7, -7, -7, 65]  # each -7 is a MediaToken, which keeps the chunk alive
     assert chunk_around(tokens, 3) == (2, 5)  # tokens[:3] would cut through the chunk
 
+A row of a user's own embeddings is a chunk too, of one cell, and so can be replayed and saved.
+
 Users may pickle such a list, so the classes here must stay importable under these names.
 """
 
@@ -19,6 +21,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
+import xxhash
 
 from pyllama.core.media.image import Image
 from pyllama.errors import StateError
@@ -29,6 +32,7 @@ _ids = itertools.count(-(2**29) - secrets.randbelow(2**29), -1)
 # The chunks that exist, so that the same picture gets the same ids, and so shares cached cells.
 _alive: "weakref.WeakValueDictionary[Shape, MediaChunk]" = weakref.WeakValueDictionary()
 _SAVED_SHAPE = struct.Struct("<16s16sIII??")
+NO_PROJECTOR = bytes(16)  # the `projector` of a row that a user gave
 _POSITION_BYTES = 32  # under M-RoPE, each token has eight int32 (see `struct pyllama_media`)
 
 
@@ -118,12 +122,16 @@ class MediaChunk:
         chunk = cls.of(shape, None)
         if not 0 <= chunk.pointer.last_position < n_positions:
             raise damaged
-        if not chunk.encoded:
-            chunk.allocate()
-            ffi.memmove(chunk.pointer.embeddings, data[start:], len(data) - start)
-            lib.pyllama_query_set_flag(chunk.encoded_flag, True)
-            chunk.image = None
+        chunk.fill(data[start:])
         return chunk
+
+    def fill(self, embeddings: bytes | memoryview) -> None:
+        """Give it embeddings that need no projector, unless it has them already."""
+        if not self.encoded:
+            self.allocate()
+            ffi.memmove(self.pointer.embeddings, embeddings, self.embedding_bytes)
+            lib.pyllama_query_set_flag(self.encoded_flag, True)
+            self.image = None
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         if image := self.image:  # a chunk has its image until it has embeddings
@@ -146,6 +154,14 @@ class MediaToken(int):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+
+def embedding_token(row: npt.NDArray[np.float32]) -> int:
+    data = row.tobytes()
+    shape = Shape(NO_PROJECTOR, xxhash.xxh3_128_digest(data), 1, 1, len(row), False, b"")
+    chunk = MediaChunk.of(shape, None)
+    chunk.fill(data)
+    return MediaToken(chunk)
 
 
 def chunks_in(tokens: Iterable[object]) -> list[MediaChunk]:

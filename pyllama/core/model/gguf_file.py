@@ -86,15 +86,19 @@ class GgufFile:
     def has_tensor(self, tensor: str) -> bool:
         return any(lib.pyllama_file_has_tensor(name, tensor.encode()) for name in self.names)
 
+    def header(self) -> Any:
+        """A `gguf_context` with the first part's metadata, or None if that cannot be read."""
+        settings: Any = ffi.new("struct gguf_init_params *", {"no_alloc": True})
+        header = lib.gguf_init_from_file(self.names[0], settings[0])
+        return ffi.gc(header, lib.gguf_free) if header else None
+
     def counts(self, keys: Iterable[str], overrides: Overrides) -> list[int]:
         """Counts that the metadata has under the architecture's name, before the model is loaded.
 
         For "block_count" that may be `llama.block_count`. One that cannot be read is 0.
         """
-        settings: Any = ffi.new("struct gguf_init_params *", {"no_alloc": True})
-        if not (header := lib.gguf_init_from_file(self.names[0], settings[0])):
+        if not (header := self.header()):
             return [0 for _ in keys]
-        header = ffi.gc(header, lib.gguf_free)
 
         def value(key: str) -> object:
             if key in overrides or (index := lib.gguf_find_key(header, key.encode())) < 0:

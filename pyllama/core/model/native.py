@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pyllama._support.no_effect import warn_no_effect
 from pyllama._support.system.machine import lockable_memory
-from pyllama.core.media.chunks import MediaChunk
+from pyllama.core.media.chunks import NO_PROJECTOR, MediaChunk
 from pyllama.core.model.fingerprint import Fingerprint
 from pyllama.core.model.gguf_file import GgufFile
 from pyllama.core.model.overrides import Overrides, applied_overrides, native_overrides
@@ -76,6 +76,7 @@ class NativeModel:
         self.n_ctx_train = lib.llama_model_n_ctx_train(raw)  # later, a YaRN context changes it
         self.is_recurrent = lib.llama_model_is_recurrent(raw) or lib.llama_model_is_hybrid(raw)
         self.sliding_window = lib.llama_model_n_swa(raw)
+        self.input_width = lib.llama_model_n_embd_inp(raw)
         self.has_encoder = lib.llama_model_has_encoder(raw)
         key_at, value_at = lib.llama_model_meta_key_by_index, lib.llama_model_meta_val_str_by_index
         self.metadata = {
@@ -148,6 +149,13 @@ class NativeModel:
 
     def check_media(self, chunks: Iterable[MediaChunk]) -> None:
         for chunk in chunks:
+            if chunk.shape.projector == NO_PROJECTOR:
+                if chunk.shape.width != self.input_width:
+                    raise ValueError(
+                        f"this model takes embeddings of {self.input_width} numbers, and not of "
+                        f"{chunk.shape.width}"
+                    )
+                continue
             own = self.require_projector()
             # Either hash of the fingerprint will do. A state saved under the sampled hash has a
             # picture's embeddings but not its pixels, so we could not encode the picture again.

@@ -4,7 +4,7 @@ import os
 import pytest
 
 import pyllama
-from pyllama import BusyError, Context, Feed, Sampler, Sampling, StateError
+from pyllama import Batch, BusyError, Context, Feed, Sampler, Sampling, StateError
 from pyllama._support.system.machine import usable_cpus
 from pyllama.ownership.resource import live_resources
 from pyllama.raw import ffi, lib
@@ -146,3 +146,20 @@ def test_nothing_waits_for_the_collector(tiny_of, tmp_path):
         assert not live_resources() - before
     finally:
         gc.enable()
+
+
+def test_a_fork_keeps_the_logits_of_every_sequence_that_it_leaves_alone(each_kind, unified):
+    ctx, batch = context(each_kind, 1024, 4, kv_unified=unified), Batch(30)
+    texts = [noise(10, seq) for seq in range(3)]
+    ends = [batch.add(text, seq=seq) for seq, text in enumerate(texts)]
+    ctx.decode(batch)
+    before = ctx.logits(ends[0])
+    ctx.memory.copy(0, 0)
+    ctx.memory.copy(0, 3, 4)
+    ctx.memory.copy(0, 1)
+    ctx.memory.remove(2)
+    assert (ctx.logits(ends[0]) == before).all()
+    for seq in 1, 2:
+        with pytest.raises(IndexError, match=f"sequence {seq} was edited"):
+            ctx.logits(ends[seq])
+    assert_continues(ctx, texts[0], seq=1)
