@@ -23,6 +23,7 @@ class Pending:
     prompt: Callable[[Result], list[int]]
     cancelled: bool = False
     is_chat: bool = False
+    steering: float = 0
 
 
 async def _read_async(completion: Completion) -> str:
@@ -39,7 +40,7 @@ class Completions(OnTinyModel):
         result = pending.completion.result()
         prompt, count = pending.prompt(result), len(result.tokens)
         expect(result.prompt_tokens, len(prompt), "prompt_tokens")
-        check_greedy(prompt, result.tokens)
+        check_greedy(prompt, result.tokens, pending.steering)
         text = b"".join([self._pieces[token] for token in result.tokens]).decode(errors="replace")
         if pending.is_chat:
             whole = "".join(delta.content for delta in pending.completion.stream_deltas())

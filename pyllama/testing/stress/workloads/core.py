@@ -84,6 +84,14 @@ class Core(OnTinyModel):
         self._decoder(random).edit(random)
 
     @operation(weight=2)
+    def look_inside(self, random: Random) -> None:
+        self._decoder(random).look_inside(random)
+
+    @operation(weight=2)
+    def fork_with_embeddings(self, random: Random) -> None:
+        self._decoder(random).fork_with_embeddings(random)
+
+    @operation(weight=2)
     def abort(self, random: Random) -> None:
         self._decoder(random).abort(random)
 

@@ -4,7 +4,13 @@ from random import Random
 
 from pyllama import Abort, AbortedError, Batch, Context, Model, Sampler, ThreadBound
 from pyllama.testing.stress.workloads.base import refused, some_tokens
-from pyllama.testing.stress.workloads.oracle import check_greedy, check_logits, expect
+from pyllama.testing.stress.workloads.oracle import (
+    check_close,
+    check_greedy,
+    check_logits,
+    expect,
+    hidden_states,
+)
 
 _SEQUENCES = 2
 _LONGEST = 7
@@ -32,6 +38,29 @@ class Decoder(ThreadBound):
             self.ctx.decode(batch)
             token = self.sampler.sample(self.ctx)
         check_greedy(self._sequences[seq], [token])
+
+    def look_inside(self, random: Random) -> None:
+        tokens = some_tokens(random, _LONGEST)
+        check_close(self.ctx.hidden_states(tokens), hidden_states(tokens)[:-1], "the hidden states")
+        batch, seq = self._extended(random)
+        with self.ctx.watch("l_out-0") as tensors:
+            self.ctx.decode(batch)
+        expected = hidden_states(self._sequences[seq])[1, -len(batch) :]
+        check_close(tensors["l_out-0"], expected, "the watched rows")
+
+    def fork_with_embeddings(self, random: Random) -> None:
+        """Continue one sequence with embeddings, and the other from a copy of it."""
+        source, target = random.sample(range(_SEQUENCES), 2)
+        memory, held, tokens = self.ctx.memory, self._sequences[source], some_tokens(random, 3)
+        batch = Batch(len(tokens))
+        batch.add_embeddings(hidden_states(tokens)[0], source)
+        self.ctx.decode(batch)
+        memory.copy(source, target)
+        check_logits(self.ctx.logits(), held + tokens)
+        for seq in source, target:
+            memory.remove(seq, len(held))
+        self._sequences[target] = held.copy()
+        self.check()
 
     def abort(self, random: Random) -> None:
         batch, abort = Batch(4), Abort()

@@ -2,15 +2,24 @@
 
 from random import Random
 
-from pyllama import ClosedError, ContextFullError, Engine, OverloadedError
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllama import ClosedError, ContextFullError, ControlVector, Engine, OverloadedError, Sampling
 from pyllama.stores import MemoryStore
 from pyllama.testing import operation
 from pyllama.testing.stress.workloads.base import SPECULATION, refused, some_chat, some_tokens
 from pyllama.testing.stress.workloads.completions import Completions, Pending
-from pyllama.testing.stress.workloads.oracle import expect
+from pyllama.testing.stress.workloads.oracle import DIRECTIONS, Floats, check_logits, expect
 
 _PREFIXES = [b"", b"abcabcabcabc", b"abcabcabcddd"]
 _LONG_PREFIX = b"abcd" * 10  # long enough to be parked when it leaves the context
+
+
+def _check_scores(input_ids: NDArray[np.intc], scores: Floats) -> Floats:
+    """A logits processor that changes nothing. If it raises, its request fails."""
+    check_logits(scores, input_ids.tolist())
+    return scores
 
 
 class Serving(Completions):
@@ -37,14 +46,27 @@ class Serving(Completions):
                 prompt[:0] = _LONG_PREFIX
             max_tokens = random.randrange(10)
             name, salt = random.choices([None, "a", "b"], k=2)
+            steering = random.choice([0, 0, 0, 1, -0.5])
+            processors = [_check_scores] if not steering and random.random() < 0.3 else []
             try:
-                completion = engine.submit(prompt, max_tokens, conversation=name, cache_salt=salt)
+                # The vector is closed at once, and the request must keep it.
+                with engine.model as model, ControlVector(model, DIRECTIONS) as vector:
+                    completion = engine.submit(
+                        prompt,
+                        max_tokens,
+                        Sampling(0, logits_processors=processors),
+                        conversation=name,
+                        adapters={vector: steering},
+                        cache_salt=salt,
+                    )
             except ClosedError:
                 expect(engine.closed, True, "after a ClosedError, engine.closed")
             except OverloadedError:
                 pass
             else:
-                self._pending.append(Pending(completion, engine, max_tokens, lambda _, p=prompt: p))  # type: ignore[misc]
+                pending = Pending(completion, engine, max_tokens, lambda _, p=prompt: p)  # type: ignore[misc]
+                pending.steering = steering
+                self._pending.append(pending)
         expect(engine.stats().failed, 0, "the number of failed requests")
 
     @operation(weight=1)

@@ -12,6 +12,8 @@ Floats = NDArray[np.float32]
 
 MAX_LENGTH = 256
 TOLERANCE = 0.01  # llama.cpp keeps its cache in F16; one wrong token moves a logit by far more
+# A control vector. llama.cpp cannot steer layer 0.
+DIRECTIONS = np.outer(range(LAYERS), np.cos(range(WIDTH))).astype(np.float32)
 
 _WEIGHTS = {name[: -len(".weight")]: w.T for name, w in llama_weights(RandomWeights(0)).items()}
 _ANGLES = np.arange(MAX_LENGTH)[:, None] / 10000 ** (np.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
@@ -24,16 +26,20 @@ def expect(actual: object, expected: object, what: str) -> None:
         raise AssertionError(f"{what} is {actual!r}, and should be {expected!r}")
 
 
+def check_close(found: Floats, expected: Floats, what: str) -> None:
+    expect(found.shape, expected.shape, f"the shape of {what}")
+    if not (error := np.abs(found - expected).max()) <= TOLERANCE:
+        raise AssertionError(f"{what} are off by {error:.3f}")
+
+
 def check_logits(logits: Floats, tokens: Sequence[int]) -> None:
-    error = np.abs(logits - all_logits(tuple(tokens))[-1]).max()
-    if not error <= TOLERANCE:
-        raise AssertionError(f"the logits after {list(tokens)} are off by {error:.3f}")
+    check_close(logits, all_logits(tuple(tokens))[-1], f"the logits after {list(tokens)}")
 
 
-def check_greedy(prompt: Sequence[int], chosen: Sequence[int]) -> None:
+def check_greedy(prompt: Sequence[int], chosen: Sequence[int], steering: float = 0) -> None:
     """Each chosen token must be the likeliest after those before it, or tie with it."""
     if chosen:
-        rows = all_logits((*prompt, *chosen[:-1]))[len(prompt) - 1 :]
+        rows = all_logits((*prompt, *chosen[:-1]), steering)[len(prompt) - 1 :]
         if (rows.max(axis=1) - rows[np.arange(len(chosen)), list(chosen)]).max() > 2 * TOLERANCE:
             raise AssertionError(f"{list(chosen)} is not the greedy answer to {list(prompt)}")
 
@@ -61,10 +67,15 @@ def greedy_text(length: int) -> list[int]:
 
 
 @functools.lru_cache(maxsize=8192)
-def all_logits(tokens: tuple[int, ...]) -> Floats:
-    """The logits after each of `tokens`, one row for each."""
+def all_logits(tokens: tuple[int, ...], steering: float = 0) -> Floats:
+    """The logits after each of `tokens`, one row for each. `steering` scales `DIRECTIONS`."""
+    return _normed(hidden_states(tokens, steering)[-1], "output_norm") @ _WEIGHTS["output"]
+
+
+def hidden_states(tokens: Sequence[int], steering: float = 0) -> Floats:
+    """The input of each layer, and then the output of the last."""
     count = len(tokens)
-    state = _WEIGHTS["token_embd"].T[list(tokens)]
+    states = [state := _WEIGHTS["token_embd"].T[list(tokens)]]
     for layer in range(LAYERS):
         block = f"blk.{layer}."
         normed = _normed(state, block + "attn_norm")
@@ -76,7 +87,8 @@ def all_logits(tokens: tuple[int, ...]) -> Floats:
         normed = _normed(state, block + "ffn_norm")
         gate, up = normed @ _WEIGHTS[block + "ffn_gate"], normed @ _WEIGHTS[block + "ffn_up"]
         state = state + (gate / (1 + np.exp(-gate)) * up) @ _WEIGHTS[block + "ffn_down"]
-    return _normed(state, "output_norm") @ _WEIGHTS["output"]
+        states.append(state := state + steering * DIRECTIONS[layer])
+    return np.array(states)
 
 
 def _normed(rows: Floats, name: str) -> Floats:
