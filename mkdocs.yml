@@ -37,6 +37,7 @@ nav:
       - clients.md
       - scaling-out.md
       - core.md
+      - inside.md
       - cli.md
       - bindgen.md
       - rules.md

@@ -26,7 +26,13 @@ def output_of(name, *paths):
 
 def test_no_example_goes_untested():
     present = {each.name for each in EXAMPLES.iterdir()} - {"__pycache__"}
-    others = {"code_completion.py", "retrieval.py", "tool_call.py", "train_checked.py"}
+    others = {
+        "code_completion.py",
+        "retrieval.py",
+        "steering.py",
+        "tool_call.py",
+        "train_checked.py",
+    }
     # test_whisper_example.py runs the one for whisper.cpp, and tests/checked the other rules.
     assert present == {*GENERATORS, *others, "transcribe_whisper.py", "rules"}
     rules = {each.stem for each in (EXAMPLES / "rules").iterdir()}
@@ -59,6 +65,12 @@ def test_training_lowers_the_loss(tmp_path):
     assert len(losses) == 10
     assert losses == sorted(losses, reverse=True)
     assert losses[-1] < losses[0] / 2
+
+
+def test_steering_changes_the_mood(f16_path):
+    sad, plain, happy = output_of("steering.py", f16_path).splitlines()
+    assert re.search("worse|terrible|awful", sad) and re.search("fun|joy|happy", happy)
+    assert not re.search("worse|terrible|awful|fun|joy|happy", plain)
 
 
 @pytest.mark.real

@@ -43,6 +43,18 @@ def _parse_scales(
         raise click.BadParameter("write it as FILE:SCALE, as in pirate.gguf:0.5") from None
 
 
+def _scaled_files(name: str, what: str) -> Callable[[Any], Any]:
+    plain = click.option(name, metavar="FILE", multiple=True, help=f"{what}. May be repeated.")
+    scaled = click.option(
+        f"{name}-scaled",
+        metavar="FILE:SCALE",
+        multiple=True,
+        callback=_parse_scales,
+        help="The same, with a strength other than 1.",
+    )
+    return lambda command: plain(scaled(command))
+
+
 def _cache_type(name: str, part: str) -> Callable[[Any], Any]:
     about = f"How the cache holds its {part}: {', '.join(_CACHE_TYPES)}.  [default: f16]"
     return click.option(name, type=click.Choice(_CACHE_TYPES), metavar="TYPE", help=about)
@@ -61,14 +73,8 @@ def _cache_type(name: str, part: str) -> Callable[[Any], Any]:
 @click.option("--model-draft", metavar="FILE_OR_REPO", help="A small model that guesses ahead.")
 @_cache_type("--cache-type-k", "keys")
 @_cache_type("--cache-type-v", "values")
-@click.option("--lora", metavar="FILE", multiple=True, help="A LoRA adapter. May be repeated.")
-@click.option(
-    "--lora-scaled",
-    metavar="FILE:SCALE",
-    multiple=True,
-    callback=_parse_scales,
-    help="The same, with a strength other than 1.",
-)
+@_scaled_files("--lora", "A LoRA adapter")
+@_scaled_files("--control-vector", "A control vector")
 @click.option("--embedder", metavar="FILE_OR_REPO", help="A model for /v1/embeddings.")
 @click.option("--reranker", metavar="FILE_OR_REPO", help="A model for /v1/rerank.")
 @click.option("--name", help="What the model is called in answers.  [default: its file's name]")
@@ -181,7 +187,7 @@ def _generates(context: click.Context) -> bool:
 
 def _engine(options: dict[str, Any], stack: contextlib.ExitStack) -> "Engine":
     """Load the engine, which the stack closes, and say what it is."""
-    from pyllama import Adapter, Engine
+    from pyllama import Adapter, ControlVector, Engine
     from pyllama.cli.serve_summary import engine_summary
 
     store, draft, params = _store(options["store"]), None, shared.context_params(options)
@@ -189,9 +195,11 @@ def _engine(options: dict[str, Any], stack: contextlib.ExitStack) -> "Engine":
         draft = stack.enter_context(_other_model(options, options["model_draft"]))
         params["speculate"] = draft
     model = stack.enter_context(shared.load_model(options))
+    kinds: dict[str, Any] = {"lora": Adapter, "control_vector": ControlVector}
     adapters = {
-        stack.enter_context(Adapter(model, Path(path).expanduser())): scale
-        for path, scale in [*((path, 1.0) for path in options["lora"]), *options["lora_scaled"]]
+        stack.enter_context(kind(model, Path(path).expanduser())): scale
+        for name, kind in kinds.items()
+        for path, scale in [*((path, 1.0) for path in options[name]), *options[f"{name}_scaled"]]
     }
     engine = Engine(
         model,

@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -11,7 +12,7 @@ from pyllama.cli.program import program
 from pyllama.generation.speculation.draft_model import DraftModelProposer
 from tests.chatting import user
 from tests.components import require_module
-from tests.models import write_lora
+from tests.models import write_gguf, write_lora
 from tests.scripted_model import reply, write_scripted_model
 from tests.server.serving import on_a_thread
 
@@ -100,13 +101,21 @@ def test_speculation_is_on_by_default_and_changes_no_answer(serve, tiny_paths, d
     assert serve("--model-draft", tiny_paths["plain"], use=use).found[::2] == ("a" * 40, True)
 
 
+def scores(server):
+    choice = greedy(server, echo=True, logprobs=0, max_tokens=0, prompt="abcdef")
+    return choice["logprobs"]["token_logprobs"][1:]
+
+
+def test_control_vectors_add_up(serve, tmp_path):
+    path = write_gguf(tmp_path / "v.gguf", "controlvector", {}, {"direction.1": np.ones(64, "f")})
+    plain, steered = serve(use=scores).found, serve("--control-vector", path, use=scores).found
+    both = serve("--control-vector", path, "--control-vector-scaled", f"{path}:-1", use=scores)
+    assert both.found == pytest.approx(plain, abs=0.02)
+    assert steered != pytest.approx(plain, abs=0.02)
+
+
 @pytest.mark.parametrize(("option", "scale"), [("--lora", 1), ("--lora-scaled", 0.5)])
 def test_an_adapter_equals_the_model_with_it_merged_in(serve, tiny_paths, tmp_path, option, scale):
-    def scores(server):
-        return greedy(server, echo=True, logprobs=0, max_tokens=0, prompt="abcdef")["logprobs"][
-            "token_logprobs"
-        ][1:]
-
     merged = tmp_path / "merged.gguf"
     lora = write_lora(tmp_path / "a:b.gguf", tiny_paths["plain"], merged_path=merged, scale=scale)
     adapted = serve(option, lora if scale == 1 else f"{lora}:{scale}", use=scores).found
