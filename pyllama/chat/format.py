@@ -165,10 +165,10 @@ def _writer_for(model: Model, chat: Chat) -> PromptWriter:
 
 
 def _writer(model: Model, chat: Chat, tools: list[Tool], may_call: bool) -> PromptWriter:
-    native = native_model(model)
-    if tools and not may_call and not ChatTemplate.of(native, None, True).handles_tools:
+    native, source = native_model(model), chat.template
+    if tools and not may_call and not ChatTemplate.of(native, source, True).handles_tools:
         tools = []  # pyllama's instructions would say to call one
-    return PromptWriter(model, ChatTemplate.of(native, None, bool(tools)), chat, tools)
+    return PromptWriter(model, ChatTemplate.of(native, source, bool(tools)), chat, tools)
 
 
 def prompt_alone(

@@ -31,6 +31,8 @@ class Chat:
     """A JSON schema or a Pydantic class that the answer must fit."""
     continue_final_message: bool = False
     """Go on with the last message, and do not start a new one."""
+    template: str | None = None
+    """The text of a Jinja template, to use in place of the model's."""
     template_variables: Mapping[str, Any] | None = None
     """More variables for the chat template, such as `enable_thinking`."""
     drop_oldest: bool = False
@@ -61,6 +63,7 @@ class ChatOptions(TypedDict, total=False):
     parallel_tool_calls: bool
     response_format: ResponseFormat | None
     continue_final_message: bool
+    template: str | None
     template_variables: Mapping[str, Any] | None
     drop_oldest: bool
     reasoning_effort: str | None

@@ -52,7 +52,7 @@ class Engine(Unique):
     """Serves requests from any threads and event loops, decoding them together in one context.
 
     `n_ctx` is the budget of tokens that all sequences share, and `max_sequences` run at once.
-    With no `n_ctx`, the cache grows as requests need it.
+    With no `n_ctx`, the cache grows as requests need it. `max_length` limits each request.
     """
 
     def __init__(
@@ -64,6 +64,7 @@ class Engine(Unique):
         max_queued: int = 4096,
         n_threads: int | None = None,
         *,
+        max_length: int | None = None,
         speculate: Speculate = True,
         max_parked_bytes: int | None = None,
         store_timeout: float = 5.0,
@@ -71,6 +72,7 @@ class Engine(Unique):
     ) -> None:
         layout = choose_layout(instance("model", model, Model), n_ctx, max_sequences)
         self._max_unfinished = layout.max_running + integer("max_queued", max_queued)
+        longest = sys.maxsize if max_length is None else integer("max_length", max_length, 2)
         self._speculator = Speculator(speculate, model)
         if max_parked_bytes is not None:
             max_parked_bytes = integer("max_parked_bytes", max_parked_bytes, 0, sys.maxsize)
@@ -95,7 +97,10 @@ class Engine(Unique):
                 )
             self._capacity = capacity = context.capacity
             # `n_ctx` is for all requests together, so it does not ask for longer ones.
-            capacity.max_length = min(capacity.max_length, capacity.trained_length or sys.maxsize)
+            longest = min(longest, capacity.trained_length or sys.maxsize)
+            if longest < capacity.max_length:
+                capacity.max_length = longest
+                capacity.max_length_was_given = longest == max_length
             self._speculator.attach(context, layout.max_running, params)
             self._model = context.model
             self._adapters = AdapterSet(self._model, context.adapters)

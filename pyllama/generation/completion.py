@@ -122,7 +122,12 @@ class Completion(_Reader[str]):
     @property
     def prompt_tokens(self) -> int:
         """The length of the prompt, which is known before anything is generated."""
-        return self._stream.prompt_tokens
+        return len(self._stream.prompt)
+
+    @property
+    def prompt(self) -> list[int]:
+        """The tokens of the prompt, such as those that a chat's messages became."""
+        return list(self._stream.prompt)
 
     def result(self, timeout: float | None = None) -> Result:
         """Wait for the end. A `TimeoutError` cancels nothing."""

@@ -78,7 +78,7 @@ class Generation:
         self._end_if_at_max_length()
 
         self.stream = Stream(producer, prepared.chat is not None, sampling.logprobs is not None)
-        self.stream.prompt_tokens = len(prepared.encoder_input or prepared.prompt)
+        self.stream.prompt = prepared.encoder_input or prepared.prompt
         self._output = _output_processor(model, prepared)
         self._result = ResultBuilder(self.stream, self._output, self.scorer)
         self.sampler = Sampler(

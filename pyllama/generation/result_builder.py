@@ -25,7 +25,7 @@ class ResultBuilder:
                 text="".join(stream.text),
                 tokens=stream.tokens.copy(),
                 finish_reason=reason,
-                prompt_tokens=stream.prompt_tokens,
+                prompt_tokens=len(stream.prompt),
                 cached_tokens=cached_tokens,
                 logprobs=None if stream.logprobs is None else stream.logprobs.copy(),
                 prompt_logprobs=self._scorer.scores,

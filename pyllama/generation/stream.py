@@ -109,7 +109,7 @@ class Stream:
 
     def __init__(self, producer: Producer, is_chat: bool, with_logprobs: bool) -> None:
         self.producer = producer
-        self.prompt_tokens = 0
+        self.prompt: Sequence[int] = ()
         self.tokens: list[int] = []
         self.logprobs: list[Token] | None = [] if with_logprobs else None
         self.text: list[str] = []

@@ -38,6 +38,18 @@ def test_a_chat_is_refused_or_loses_its_oldest_turns(tiny_with):
     assert result.dropped_messages and result.prompt_tokens + len(result.tokens) == TRAINED
 
 
+@pytest.mark.parametrize("n_ctx", [None, N_CTX])
+def test_max_length_lowers_it_and_never_lifts_it(tiny_with, n_ctx):
+    model = tiny_with(metadata=SHORT)
+    with Engine(model, n_ctx, n_threads=1, max_length=20) as engine:
+        with pytest.raises(ContextFullError, match=r"20, which is the engine's max_length"):
+            engine.submit([1] * 20)
+        result = engine.submit([1] * 15, sampling=ENDLESS).result()
+        assert (len(result.tokens), result.finish_reason) == (5, "context_full")
+    with Engine(model, n_ctx, n_threads=1, max_length=2 * TRAINED) as engine:
+        assert engine.max_length == TRAINED
+
+
 def test_drafts_do_not_pass_it(tiny_with, tiny_of):
     with Engine(tiny_with(metadata=SHORT), N_CTX, n_threads=1, speculate=tiny_of()) as engine:
         assert len(engine.submit([1], sampling=ENDLESS).result().tokens) == TRAINED - 1

@@ -71,6 +71,7 @@ class Capacity:
     ) -> None:
         self.cells, self.max_cells, self.max_length = limits
         self.trained_length, self._first_cells = trained, limits.first_cells
+        self.max_length_was_given = False
         self._model, self._values = model, values
         self._footprints: dict[int, Footprint] = {}  # kept, because measuring one is slow
 
@@ -98,6 +99,8 @@ class Capacity:
     def explain(self, error: ContextFullError) -> ContextFullError:
         """For tokens past `max_length`. If the model sets that, a larger `n_ctx` would not help."""
         if self.max_length != self.trained_length:
+            if self.max_length_was_given:
+                return _not_for_n_ctx(error, "the engine's max_length", "raise that")
             return error
         reason = "the length that the model was trained on"
         return _not_for_n_ctx(error, reason, "use a model with a longer context")
