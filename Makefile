@@ -120,6 +120,10 @@ install-other: .cache/llama-9222/include/llama.h
 	.cache/peer/bin/python -m pip install --quiet llama-cpp-python==$(PINNED)
 	@touch $@
 
+.PHONY: test-peer
+test-peer: $(VENV)/.test .cache/peer/.installed
+	$(VENV)/bin/python -m pytest -m peer tests/llama_cpp $(PYTEST_ARGS)
+
 # The source of the llama.cpp that is bundled.
 llama-source: $(SOURCE)
 

@@ -75,7 +75,18 @@ _MODULES = {
     "release_threads": "core.system",
     "system_info": "core.system",
 }
-_PACKAGES = ("bindgen", "chat", "checked", "hub", "ownership", "raw", "server", "stores", "testing")
+_PACKAGES = (
+    "bindgen",
+    "chat",
+    "checked",
+    "hub",
+    "llama_cpp",
+    "ownership",
+    "raw",
+    "server",
+    "stores",
+    "testing",
+)
 
 if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any name
     __all__ = sorted([*_MODULES, *(name for name in vars(errors) if name.endswith("Error"))])

@@ -1,0 +1,239 @@
+"""The tokens that `eval`, `sample`, `generate` and `scores` work on.
+
+llama-cpp-python has one such sequence, in its context. Two threads that each called `reset`, `eval`
+and `sample` on it would mix their texts. So here each thread has its own, which is only a list of
+tokens. To get the logits after them, it sends the whole list to the engine, whose prefix cache
+leaves just the new tokens to decode, in a batch with those of other threads.
+"""
+
+import threading
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pyllama import Batch, Mutex, Sampler, Sampling, WrongThreadError, release_threads
+from pyllama.llama_cpp.runtime import Runtime, closed_error
+from pyllama.llama_cpp.sampling import (
+    Arguments,
+    Ids,
+    LogitsProcessorList,
+    Scores,
+    processors_for,
+    sampling_for,
+)
+
+_MAX_LOGITS = 1 << 24  # in one decode, which is 64 MiB
+
+
+def common_prefix(first: Iterable[int], second: Iterable[int]) -> int:
+    length = 0
+    for one, other in zip(first, second, strict=False):
+        if one != other:
+            break
+        length += 1
+    return length
+
+
+def too_long(count: int, n_ctx: int) -> ValueError:
+    """Programs look for these very words."""
+    return ValueError(f"Requested tokens ({count}) exceed context window of {n_ctx}")
+
+
+@dataclass(eq=False)
+class LlamaState:
+    """What `save_state` gives. It can be pickled. The engine finds the cache by the tokens."""
+
+    input_ids: Ids
+    n_tokens: int
+    seed: int
+
+
+class TokenSequence:
+    """One thread's tokens, and those of their logits that were asked for."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.is_started = False
+        """Until then, it only shows the tokens of the thread that changed its own last."""
+        self.known: list[int] = []
+        """The tokens, and after them any that a lower `n_tokens` has cut off."""
+        self.length = 0
+        self._rows: Scores = np.empty((0, 0), np.single)
+        self._n_rows = 0
+        self._next: tuple[list[int], Scores] | None = None  # some tokens, and the logits after them
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.known[: self.length]
+
+    def replace(self, tokens: list[int]) -> None:
+        if self._n_rows:
+            self._n_rows = common_prefix(self.known[: self._n_rows], tokens)
+        self.known, self.length = tokens, len(tokens)
+
+    def evaluate(self, more: Sequence[int]) -> None:
+        """Append tokens, and decode them. If that fails, the sequence is as it was."""
+        runtime, before = self._runtime, self.tokens
+        tokens = before + runtime.model.prompt_tokens(list(more), first=False)
+        if len(tokens) > runtime.n_ctx:
+            raise too_long(len(tokens), runtime.n_ctx)
+        try:
+            self.replace(tokens)
+            if tokens:
+                self.next_logits()
+        except BaseException:
+            self.replace(before)
+            raise
+
+    def next_logits(self) -> Scores:
+        """A copy of the logits after the last token."""
+        if not (tokens := self.tokens):
+            raise ValueError("there are no tokens to sample after; call eval() first")
+        runtime = self._runtime
+        # An engine takes no prompt that fills the context.
+        if runtime.settings.logits_all or len(tokens) == runtime.n_ctx:
+            row: Scores = self.scores()[-1]
+            return row.copy()
+        if self._next is None or self._next[0] != tokens:
+            self._next = tokens, _logits_after(runtime, tokens)
+        return self._next[1].copy()
+
+    def scores(self) -> Scores:
+        """The logits after each token, as a view. Only the missing rows are computed."""
+        runtime, length = self._runtime, self.length
+        if length > len(self._rows) or not self._rows.size:
+            size = min(max(2 * length, 1), runtime.n_ctx), runtime.model.n_vocab
+            rows = np.empty(size, np.single)
+            if self._n_rows:
+                rows[: self._n_rows] = self._rows[: self._n_rows]
+            self._rows = rows
+        if self._n_rows < length:
+            _score(runtime, self.tokens, self._n_rows, self._rows)
+            self._n_rows = length
+        return self._rows[:length]
+
+
+def _logits_after(runtime: Runtime, tokens: list[int]) -> Scores:
+    kept = []
+
+    def keep(input_ids: Ids, scores: Scores) -> Scores:
+        kept.append(scores)
+        return scores
+
+    sampling = Sampling(temperature=0, logits_processors=[keep])
+    if runtime.engine().submit(tokens, 1, sampling).result().finish_reason == "cancelled":
+        raise closed_error()
+    return kept[0]
+
+
+def _score(runtime: Runtime, tokens: list[int], start: int, rows: Scores) -> None:
+    """Fill in `rows[start : len(tokens)]`."""
+    with runtime.context().lock() as context:
+        held = common_prefix(context.memory.tokens(), tokens[:start])
+        context.memory.remove(0, held)
+        if held < start:
+            batch = Batch(start - held)
+            batch.add(tokens[held:start], logits="none")
+            context.decode(batch)
+        size = max(_MAX_LOGITS // rows.shape[1], 1)
+        for first in range(start, len(tokens), size):
+            batch = Batch(size)
+            last = batch.add(tokens[first : first + size], logits="all")
+            context.decode(batch)
+            for index in range(last + 1):
+                rows[first + index] = context.logits(index)
+    release_threads()  # this thread's idle workers would slow the engine
+
+
+class Sequences:
+    """The sequences of one `Llama`'s threads."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._threads = runtime, threading.local()
+        self._latest: list[int] = []
+
+    def current(self) -> TokenSequence:
+        """The calling thread's sequence, to read."""
+        if not hasattr(self._threads, "sequence"):
+            self._threads.sequence = TokenSequence(self._runtime)
+        sequence: TokenSequence = self._threads.sequence
+        if not sequence.is_started:
+            sequence.replace(self._latest)
+        return sequence
+
+    def start(self, tokens: list[int]) -> None:
+        """Give the calling thread these tokens in place of its own."""
+        sequence = self.current()
+        sequence.replace(tokens)
+        self._changed(sequence)
+
+    def cut(self, length: int) -> None:
+        sequence = self.current()
+        if not 0 <= length <= len(sequence.known):
+            raise ValueError(f"n_tokens must be from 0 to {len(sequence.known)}, not {length}")
+        sequence.length = length
+        self._changed(sequence)
+
+    def evaluate(self, tokens: Sequence[int]) -> None:
+        sequence = self._to_continue()
+        sequence.evaluate(tokens)
+        self._changed(sequence)
+
+    def sample(self, arguments: Arguments) -> int:
+        sequence, index = self.current(), arguments["idx"]
+        if index is None or index == sequence.length - 1:
+            logits = sequence.next_logits()
+        else:
+            logits = sequence.scores()[index].copy()
+        return _Chooser(self._runtime, arguments).choose(sequence.tokens, logits)
+
+    def generate(
+        self, tokens: Sequence[int], arguments: Arguments
+    ) -> Generator[int, Sequence[int] | None, None]:
+        """It has its own sequence, since its steps may be taken on different threads."""
+        sequence, chooser = TokenSequence(self._runtime), _Chooser(self._runtime, arguments)
+        sequence.replace([] if arguments["reset"] else self._to_continue().tokens)
+        should_stop = arguments["stopping_criteria"]
+        while True:
+            sequence.evaluate(tokens)
+            self.start(sequence.tokens)
+            logits = sequence.next_logits()
+            if should_stop and should_stop(np.array(sequence.tokens, np.intc), logits.copy()):
+                return
+            token = chooser.choose(sequence.tokens, logits)
+            sent = yield token
+            tokens = [token] if sent is None else [token, *sent]
+
+    def _to_continue(self) -> TokenSequence:
+        sequence = self.current()
+        if sequence.length and not sequence.is_started:
+            raise WrongThreadError(
+                "the tokens so far are another thread's; call reset() to begin this thread's own, "
+                "or load_state(save_state()) to go on from those"
+            )
+        return sequence
+
+    def _changed(self, sequence: TokenSequence) -> None:
+        sequence.is_started, self._latest = True, sequence.tokens
+
+
+def sequences_of(llama: Any) -> Sequences:
+    sequences: Sequences = llama._sequences  # noqa: SLF001
+    return sequences
+
+
+class _Chooser:
+    """Draws tokens from logits on whichever thread calls it."""
+
+    def __init__(self, runtime: Runtime, arguments: Arguments) -> None:
+        arguments = {**arguments, "temperature": arguments["temp"]}
+        self._process = LogitsProcessorList(processors_for(arguments, runtime.penalty_window))
+        self._sampler = Mutex(Sampler(runtime.model, sampling_for(arguments, runtime.seed)))
+
+    def choose(self, tokens: list[int], logits: Scores) -> int:
+        if self._process:
+            logits = self._process(np.array(tokens, np.intc), logits)
+        with self._sampler.lock() as sampler:
+            return sampler.sample_logits(logits)
