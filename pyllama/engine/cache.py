@@ -25,6 +25,7 @@ from pyllama._support.logs import logger
 from pyllama.core.context.growing import GrowingContext
 from pyllama.core.context.pages import PAGE_TOKENS, Saved, in_use
 from pyllama.core.context.shared_cache import SharedCache
+from pyllama.core.context.state import State
 from pyllama.core.media.chunks import chunk_around
 from pyllama.engine.job import CachedText, Job
 from pyllama.engine.parking import Parking
@@ -137,6 +138,11 @@ class CacheManager:
             far_enough = self.memory.cached(job.seq) + MIN_TOKENS
             branches = (each for each in (saved.matched, job.likely_branch) if each >= far_enough)
             self.memory.expect_branch(job.seq, next(branches, 0))
+
+    def save(self, text: CachedText) -> State | None:
+        """The longest start of the text that the context holds."""
+        seq, length = self._resident_prefix(text)
+        return self.memory.save_start(seq, length, text.fingerprint) if length else None
 
     def release(self, job: CachedText, preempted: bool = False) -> None:
         """Make the sequence of a finished or preempted job idle. Its tokens stay cached."""

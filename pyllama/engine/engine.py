@@ -18,14 +18,16 @@ from pyllama._support.threads import Workers
 from pyllama.chat.options import Chat, ChatOptions, Messages
 from pyllama.core.context.footprint import Footprint
 from pyllama.core.context.native import check_micro_batch
+from pyllama.core.context.pages import Saved
 from pyllama.core.context.shared_cache import SharedCache, SharedContext
+from pyllama.core.context.state import State
 from pyllama.core.model.adapter import Adapters, AdapterSet
 from pyllama.core.model.model import Model
 from pyllama.core.params import ComputeParams, with_checkpoints
 from pyllama.core.sampling.sampling import Sampling
 from pyllama.core.system import release_threads
 from pyllama.engine.cache import CacheManager
-from pyllama.engine.job import Job
+from pyllama.engine.job import CachedText, Job
 from pyllama.engine.layout import choose_layout
 from pyllama.engine.runner import Runner
 from pyllama.engine.scheduler import Scheduler
@@ -202,6 +204,35 @@ class Engine(Unique):
             chat, max_tokens, sampling, stop, conversation, None, adapters, cache_salt
         )
         return self._start(request)
+
+    def save(self, prompt: Prompt) -> State | None:
+        """The longest start of the prompt that is in the context now, or None if there is none.
+
+        Just after a request with no salt or adapters, that is all but its last token.
+        """
+        self._check_open()
+        text = self._own_text(self._model.prompt_tokens(prompt))
+        return self._runner.call(partial(self._runner.scheduler.cache.save, text))
+
+    def restore(self, state: State) -> None:
+        """Add a state of any engine, session or context to the prefix cache, and wait for that."""
+        self._check_open()
+        text = self._own_text(instance("state", state, State).tokens)
+        cache = self._runner.scheduler.cache
+
+        def is_missing() -> bool:
+            cache.memory.check(state, text.adapters)
+            return cache.at_hand(text) < len(text.tokens)
+
+        if self._runner.call(is_missing):
+            # As a request, it waits its turn for room, and leaves its sequence in the context.
+            [prepared] = self._prepare([Request(text.tokens, 1)])
+            job = self._make_job(prepared, object(), time.monotonic())
+            job.fetched = Saved(job.reusable, matched=job.reusable, state=state)
+            self._enqueue(job).result()
+
+    def _own_text(self, tokens: list[int]) -> CachedText:
+        return CachedText(tokens, self._adapters, self._adapters.fingerprint)
 
     def _start(self, request: Request) -> Completion:
         [completion] = self._start_group([request], object(), time.monotonic(), False)

@@ -17,9 +17,11 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from functools import partial
+from typing import TypeVar
 
-from pyllama._support.failures import copy_error
+from pyllama._support.failures import copy_error, detached
 from pyllama._support.faults import lasting_fault
 from pyllama._support.logs import logger
 from pyllama.core.context.abort import Abort
@@ -38,7 +40,7 @@ from pyllama.engine.read_ahead import ReadAhead
 from pyllama.engine.scheduler import Scheduler
 from pyllama.engine.stats import Counters
 from pyllama.engine.store_io import StoreIO
-from pyllama.errors import ContextFullError
+from pyllama.errors import ClosedError, ContextFullError
 from pyllama.generation.result import Result
 from pyllama.generation.stream import Producer
 
@@ -46,6 +48,9 @@ from pyllama.generation.stream import Producer
 # and again for as long as more requests arrive, to prefill them in one batch. A pause lasts a tenth
 # of the latest step, within this many seconds.
 LONGEST_PAUSE, MAX_PAUSES = 0.002, 16
+_POLL_SECONDS = 0.1
+
+Returned = TypeVar("Returned")
 
 _log = logger.getChild("engine")
 
@@ -112,6 +117,23 @@ class Runner:
         self.abort.set()
         self.read_ahead.interrupt.set()
         self.inbox.put(self.abort.set)  # any message will do, to wake the thread if it is idle
+
+    def call(self, function: Callable[[], Returned]) -> Returned:
+        """Have the engine's thread call a function between two steps, and wait for its result."""
+        self.producer.check_not_self("wait for its Engine")
+        outcome = Future[Returned]()
+
+        def run() -> None:
+            try:
+                outcome.set_result(function())
+            except Exception as error:
+                outcome.set_exception(detached(error))
+
+        self.inbox.put(run)
+        while not wait([outcome], _POLL_SECONDS).done:  # a thread that stops reads no more messages
+            if self.stopping:
+                raise ClosedError("this Engine is closed; make a new one")
+        return outcome.result()
 
     def add(self, job: Job) -> None:
         self.scheduler.add(job)  # first, so that `_finish_all` ends the job if the rest fails

@@ -57,10 +57,12 @@ def check_state(_: Handle[NativeContext], native: NativeContext, state: State) -
     _check_state(native, native.fingerprint, state)
 
 
-def _check_state(native: NativeContext, fingerprint: bytes, state: State) -> None:
+def _check_state(
+    native: NativeContext, fingerprint: bytes, state: State, sampled: bytes = b""
+) -> None:
     model = native.model
     saved_under, _, tokens, logits, _, _, media = instance("state", state, State).__native__()
-    if saved_under not in (fingerprint, native.fingerprints.sampled):
+    if saved_under not in (fingerprint, sampled or native.fingerprints.sampled):
         raise StateError(
             "this state was saved with another model file or other adapters; load those, or "
             "start again from state.tokens if the vocabulary is the same"
@@ -200,6 +202,12 @@ class Memory(Part):
         lib.pyllama_memory_shift(
             native.pointer, integer("seq", seq), *_span(start, stop), 0, divisor
         )
+
+    @borrows
+    def _check(
+        self, native: NativeContext, state: State, fingerprint: bytes, sampled: bytes
+    ) -> None:
+        _check_state(native, fingerprint, state, sampled)
 
     @borrows
     def _fingerprint(self, native: NativeContext) -> bytes:

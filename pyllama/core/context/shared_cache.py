@@ -18,6 +18,7 @@ from pyllama.core.context.growing import GrowingContext
 from pyllama.core.context.memory import Memory
 from pyllama.core.context.native import NativeContext
 from pyllama.core.context.pages import Page, Saved, Snapshot
+from pyllama.core.context.state import State
 from pyllama.core.media.chunks import chunks_in
 from pyllama.core.model.adapter import AdapterSet
 from pyllama.errors import NativeError
@@ -75,6 +76,18 @@ class SharedCache(Memory):
     def save_snapshot(self, native: NativeContext, seq: int, length: int) -> Snapshot:
         save = partial(lib.pyllama_memory_save_snapshot, native.pointer, seq, length)
         return Snapshot(length, _written_by(save))
+
+    def save_start(self, seq: int, length: int, fingerprint: bytes) -> State:
+        """The first `length` tokens of a sequence, and nothing of those that follow."""
+        try:
+            self.copy(seq, self._spare, length)
+            return self._save(self._spare, None, fingerprint)
+        finally:
+            self.remove(self._spare)
+
+    def check(self, state: State, adapters: AdapterSet) -> None:
+        """Raise unless a sequence with these adapters may take the state."""
+        self._check(state, adapters.fingerprint, adapters.sampled_fingerprint)
 
     def load(self, seq: int, tokens: list[int], saved: Saved, fingerprint: bytes) -> None:
         """Cache `tokens[:saved.length]` in a sequence that has the first `saved.start` of them.
