@@ -19,6 +19,8 @@ from pyllama.llama_cpp.sampling import (
 from pyllama.llama_cpp.sequence import sequences_of, too_long
 
 _FINISH_REASONS = {"eos": "stop", "context_full": "length"}
+# pyllama ends a text with this if its last character is incomplete, which llama-cpp-python omits.
+_CUT_OFF = "\N{REPLACEMENT CHARACTER}"
 
 
 def prompt_tokens(llama: Any, prompt: Any, suffix: str | None) -> list[int]:
@@ -62,7 +64,7 @@ def request_for(runtime: Runtime, arguments: Arguments, logprobs: int | None) ->
         prompt_logprobs=logprobs if echoes else None,
     )
     limit = arguments["max_tokens"]
-    limit = limit if limit is not None and limit > 0 else None
+    limit = int(limit) if limit is not None and limit > 0 else None
     return {"max_tokens": limit, "sampling": sampling, "stop": arguments["stop"]}
 
 
@@ -101,14 +103,16 @@ class Reply:
 
     def pieces(self) -> Iterator[tuple[str, Sequence[Token]]]:
         """The text as it comes, with its tokens if they have log-probabilities."""
-        shown = 0
+        shown, held = 0, ""
         try:
             for delta in self.completion.stream_deltas():
                 shown += len(delta.content)
-                if delta.content or delta.logprobs:
-                    yield delta.content, delta.logprobs
+                text = (held + delta.content).rstrip(_CUT_OFF)
+                held = (held + delta.content)[len(text) :]
+                if text or delta.logprobs:
+                    yield text, delta.logprobs
         except _CriteriaMet:
-            if rest := self.result().text[shown:]:  # it was held back for a stop string
+            if rest := held + self.result().text[shown:]:  # it was held back for a stop string
                 yield rest, ()
 
     def result(self) -> Result:
@@ -180,7 +184,7 @@ def complete(llama: Any, tokens: list[int], arguments: Arguments) -> Json | Iter
 
 def _whole(reply: Reply, prompt: str | Sequence[int], echo: bool, with_logprobs: bool) -> Json:
     result, logprobs = reply.result(), None
-    text, tokens = result.text, result.logprobs or []
+    text, tokens = result.text.rstrip(_CUT_OFF), result.logprobs or []
     if echo:
         text = (prompt if isinstance(prompt, str) else text_of(reply.model, prompt)) + text
     if echo and with_logprobs:

@@ -21,7 +21,7 @@ def fetch_file(
     if not (additional_files or local_dir or cache_dir):
         try:
             path = fetch(repo_id, filename)
-        except ModelLoadError as error:
+        except (ModelLoadError, FileNotFoundError) as error:
             raise ValueError(str(error)) from error
         if path is None:
             raise ValueError(f"{repo_id} has no such file as {filename!r}")

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import numpy.typing as npt
 
-from pyllama import checked, hub
+from pyllama import Model, checked, hub
 from pyllama.llama_cpp.completions import complete, prompt_tokens
 from pyllama.llama_cpp.downloads import fetch_file
 from pyllama.llama_cpp.embeddings import embed
@@ -30,7 +30,7 @@ from pyllama.llama_cpp.sampling import (
     StoppingCriteria,
     StoppingCriteriaList,
 )
-from pyllama.llama_cpp.sequence import LlamaState, Sequences, common_prefix, too_long
+from pyllama.llama_cpp.sequence import LlamaState, Sequences, common_prefix
 from pyllama.llama_cpp.settings import Settings
 
 # Programs import the other names from this module too.
@@ -53,6 +53,12 @@ __all__ = [
 def _arguments(variables: Mapping[str, Any]) -> dict[str, Any]:
     """A method's arguments, from its `locals()`."""
     return {name: value for name, value in variables.items() if name != "self"}
+
+
+def _spelling(model: Model, token: int) -> str:
+    with model.pointer() as pointer:
+        text = checked.lib.llama_vocab_get_text(checked.lib.llama_model_get_vocab(pointer), token)
+        return bytes(checked.ffi.string(text)).decode()
 
 
 class Llama:
@@ -300,16 +306,11 @@ class Llama:
         return self._sequences.generate(tokens, _arguments(locals()))
 
     def save_state(self) -> LlamaState:
-        return LlamaState(self.input_ids.copy(), self.n_tokens, self._runtime.seed)
+        """The calling thread's sequence, with its cache and the seed."""
+        return self._sequences.save()
 
     def load_state(self, state: LlamaState) -> None:
-        if not isinstance(state, LlamaState):
-            raise TypeError(f"state must come from save_state(), unlike {state!r:.80}")
-        if state.n_tokens > self.n_ctx():
-            raise too_long(state.n_tokens, self.n_ctx())
-        tokens = state.input_ids[: state.n_tokens].tolist()
-        self._sequences.start(self._runtime.model.prompt_tokens(tokens))
-        self.set_seed(state.seed)
+        self._sequences.load(state)
 
     @property
     def n_tokens(self) -> int:
@@ -360,6 +361,15 @@ class Llama:
         if self._pointer is None:
             self._pointer = model_pointer(self._runtime.model)
         return self._pointer
+
+    @property
+    def _model(self) -> types.SimpleNamespace:
+        """It is private there too, but the usual recipe for a chat formatter calls these."""
+        model = self._runtime.model
+        return types.SimpleNamespace(
+            token_get_text=lambda token: _spelling(model, token),
+            n_ctx_train=lambda: model.n_ctx_train,
+        )
 
     @property
     def ctx(self) -> NoReturn:

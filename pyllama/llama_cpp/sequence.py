@@ -7,13 +7,22 @@ leaves just the new tokens to decode, in a batch with those of other threads.
 """
 
 import threading
-from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from pyllama import Batch, Mutex, Sampler, Sampling, WrongThreadError, release_threads
+from pyllama import (
+    Batch,
+    Completion,
+    Mutex,
+    Sampler,
+    Sampling,
+    State,
+    WrongThreadError,
+    release_threads,
+)
 from pyllama.llama_cpp.runtime import Runtime, closed_error
 from pyllama.llama_cpp.sampling import (
     Arguments,
@@ -43,11 +52,17 @@ def too_long(count: int, n_ctx: int) -> ValueError:
 
 @dataclass(eq=False)
 class LlamaState:
-    """What `save_state` gives. It can be pickled. The engine finds the cache by the tokens."""
+    """What `save_state` gives. It can be pickled."""
 
     input_ids: Ids
     n_tokens: int
     seed: int
+    cache: State | None
+    """It spares decoding the tokens again, and may cover only their start."""
+
+    @property
+    def llama_state_size(self) -> int:
+        return self.cache.size if self.cache else 0
 
 
 class TokenSequence:
@@ -176,6 +191,29 @@ class Sequences:
         sequence.length = length
         self._changed(sequence)
 
+    def save(self) -> LlamaState:
+        runtime, tokens = self._runtime, self.current().tokens
+        cache: State | None = None
+        if tokens and runtime.settings.logits_all:  # `eval` has then used the context
+            with runtime.context().lock() as context:
+                cache = context.memory.save() if context.memory.tokens() == tokens else None
+        if tokens and cache is None:
+            cache = runtime.engine().save(tokens)
+        return LlamaState(np.array(tokens, np.intc), len(tokens), runtime.seed, cache)
+
+    def load(self, state: LlamaState) -> None:
+        runtime = self._runtime
+        if not isinstance(state, LlamaState):
+            raise TypeError(f"state must come from save_state(), unlike {state!r:.80}")
+        if state.n_tokens > runtime.n_ctx:
+            raise too_long(state.n_tokens, runtime.n_ctx)
+        cached = state.cache.tokens if state.cache else []  # these keep their pictures
+        if state.cache and len(cached) < runtime.n_ctx:
+            runtime.engine().restore(state.cache)
+        tokens = [*cached, *state.input_ids[len(cached) :].tolist()][: state.n_tokens]
+        self.start(runtime.model.prompt_tokens(tokens))
+        runtime.seed = state.seed
+
     def evaluate(self, tokens: Sequence[int]) -> None:
         sequence = self._to_continue()
         sequence.evaluate(tokens)
@@ -193,9 +231,12 @@ class Sequences:
         self, tokens: Sequence[int], arguments: Arguments
     ) -> Generator[int, Sequence[int] | None, None]:
         """It has its own sequence, since its steps may be taken on different threads."""
-        sequence, chooser = TokenSequence(self._runtime), _Chooser(self._runtime, arguments)
+        runtime, should_stop = self._runtime, arguments["stopping_criteria"]
+        sequence, chooser = TokenSequence(runtime), _Chooser(runtime, arguments)
         sequence.replace([] if arguments["reset"] else self._to_continue().tokens)
-        should_stop = arguments["stopping_criteria"]
+        # A caller's own functions must run in step with its loop, and so must the scores.
+        if not (should_stop or arguments["logits_processor"] or runtime.settings.logits_all):
+            tokens = yield from self._generate_ahead(sequence, chooser, tokens)
         while True:
             sequence.evaluate(tokens)
             self.start(sequence.tokens)
@@ -205,6 +246,26 @@ class Sequences:
             token = chooser.choose(sequence.tokens, logits)
             sent = yield token
             tokens = [token] if sent is None else [token, *sent]
+
+    def _generate_ahead(
+        self, sequence: TokenSequence, chooser: "_Chooser", tokens: Sequence[int]
+    ) -> Generator[int, Sequence[int] | None, list[int]]:
+        """Yield from one request, which is quicker than a request for each token.
+
+        That lasts until the text ends or the caller sends tokens. Return those to evaluate next.
+        """
+        runtime = self._runtime
+        text = sequence.tokens + runtime.model.prompt_tokens(list(tokens), first=False)
+        if 0 < len(text) < runtime.n_ctx:
+            with runtime.engine().submit(text, None, chooser.whole_sampling) as completion:
+                for token in _with_end(completion):
+                    self.start(text)
+                    chooser.accept(token)
+                    sent = yield token
+                    text = [*text, token, *(() if sent is None else sent)]
+                    if sent is not None:
+                        break
+        return text[sequence.length :]
 
     def _to_continue(self) -> TokenSequence:
         sequence = self.current()
@@ -219,6 +280,12 @@ class Sequences:
         sequence.is_started, self._latest = True, sequence.tokens
 
 
+def _with_end(completion: Completion) -> Iterator[int]:
+    yield from (token.id for token in completion.stream_tokens())
+    if end := completion.result().end_token:
+        yield end.id
+
+
 def sequences_of(llama: Any) -> Sequences:
     sequences: Sequences = llama._sequences  # noqa: SLF001
     return sequences
@@ -230,7 +297,14 @@ class _Chooser:
     def __init__(self, runtime: Runtime, arguments: Arguments) -> None:
         arguments = {**arguments, "temperature": arguments["temp"]}
         self._process = LogitsProcessorList(processors_for(arguments, runtime.penalty_window))
-        self._sampler = Mutex(Sampler(runtime.model, sampling_for(arguments, runtime.seed)))
+        sampling = sampling_for(arguments, runtime.seed)
+        self._sampler = Mutex(Sampler(runtime.model, sampling))
+        self.whole_sampling = replace(sampling, logits_processors=self._process)
+        """With this, an engine draws the same tokens."""
+
+    def accept(self, token: int) -> None:
+        with self._sampler.lock() as sampler:
+            sampler.accept(token)
 
     def choose(self, tokens: list[int], logits: Scores) -> int:
         if self._process:

@@ -240,6 +240,7 @@ def tokens_and_accessors(package, path, minilm):
         names = ["n_ctx", "n_embd", "n_vocab", "token_bos", "token_eos", "token_nl", "pooling_type"]
         seen += [getattr(llm, name)() for name in names]
         seen += [llm.n_batch, llm.context_params.n_ctx, llm.chat_format, llm.metadata]
+        seen += [llm._model.token_get_text(2), llm._model.n_ctx_train()]
     return seen
 
 

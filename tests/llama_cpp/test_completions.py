@@ -70,6 +70,12 @@ def test_a_stream_joins_to_the_whole(llm):
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks[-2:]] == [None, "stop"]
 
 
+def test_half_a_character_at_the_end_is_left_out(llm):
+    options = {"grammar": LlamaGrammar.from_string('root ::= "x" "\\u4e2d"+'), "max_tokens": 5}
+    chunks = llm("a", stream=True, **options)
+    assert text(llm("a", **options)) == "".join(map(text, chunks)) == "x\u4e2d"
+
+
 def test_criteria_see_the_logits_and_release_what_a_stop_string_held_back(llm):
     options = {"grammar": LlamaGrammar.from_string('root ::= "xyzxyz"'), "stop": "xyq"}
     seen = []

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from pyllama import Batch, ClosedError, Context, Model, WrongThreadError
+from pyllama import Batch, ClosedError, Context, Model, StateError, WrongThreadError
 from pyllama.llama_cpp import Llama, LlamaGrammar
 from pyllama.llama_cpp.runtime import runtime_of
 from pyllama.ownership import live_resources
@@ -82,6 +82,28 @@ def test_another_threads_tokens_can_be_read_but_not_continued_by_accident(llm):
         return list(llm.eval_tokens)
 
     assert (on_new_thread(go_on), list(llm.eval_tokens)) == ([97, 98, 99], [97, 98])
+
+
+@pytest.mark.parametrize("logits_all", [False, True])
+def test_a_pickled_state_spares_another_llama_the_prompt(tiny_paths, logits_all):
+    first, second = (Llama(tiny_paths["plain"], logits_all=logits_all) for _ in range(2))
+    first.eval([97] * 100)
+    second.load_state(pickle.loads(pickle.dumps(first.save_state())))
+    stats = runtime_of(second).engine().stats()
+    assert (second.n_tokens, stats.cached_tokens) == (100, 99)
+    np.testing.assert_allclose(second.eval_logits[-1], first.eval_logits[-1], atol=0.02)
+    with pytest.raises(StateError, match="another model"):
+        Llama(tiny_paths["sliding"]).load_state(first.save_state())
+
+
+def test_generate_goes_on_past_an_end(llm):
+    tokens = llm.generate([97], grammar=LlamaGrammar.from_string('root ::= "xq"'))
+    assert bytes(itertools.islice(tokens, 2)) == b"xq"
+    assert next(tokens) in runtime_of(llm).model.special_tokens.endings
+    next(tokens)
+    assert llm.n_tokens == 4
+    with pytest.raises(ValueError, match=r"\(257\) exceed context window"):
+        list(llm.generate([97] * 250))
 
 
 def test_taking_tokens_back_and_filling_the_context(llm):

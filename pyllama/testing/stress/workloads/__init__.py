@@ -2,8 +2,9 @@
 
 from pyllama.testing.stress.workloads.checked import CheckedCalls
 from pyllama.testing.stress.workloads.embedders import Embedders
+from pyllama.testing.stress.workloads.llamas import Llamas
 from pyllama.testing.stress.workloads.process import Process
 
 
-class Everything(Process, CheckedCalls, Embedders):
+class Everything(Process, CheckedCalls, Embedders, Llamas):
     pass
