@@ -126,8 +126,8 @@ class Embedder(Unique):
 
     def rank(
         self,
-        query: str,
-        documents: Sequence[str],
+        query: str | None,
+        documents: Sequence[Prompt],
         abort: Abort | None = None,
         *,
         truncate: bool = False,
@@ -155,8 +155,8 @@ class Embedder(Unique):
 
     async def rank_async(
         self,
-        query: str,
-        documents: Sequence[str],
+        query: str | None,
+        documents: Sequence[Prompt],
         abort: Abort | None = None,
         *,
         truncate: bool = False,
@@ -201,7 +201,9 @@ class Embedder(Unique):
             )
         return partial(EmbeddingTokenizer.texts, texts=texts, truncate=flag("truncate", truncate))
 
-    def _for_ranking(self, query: str, documents: Sequence[str], truncate: bool) -> Tokenize:
+    def _for_ranking(
+        self, query: str | None, documents: Sequence[Prompt], truncate: bool
+    ) -> Tokenize:
         self._check_can_wait()
         if not self._runner.ranks:
             raise ValueError(

@@ -5,15 +5,18 @@
 The modules whose names begin with `llama` are those that programs import from that package. A call
 of a `Llama` (llama.py) goes through the others:
 
-    settings.py      the constructor's arguments, as pyllama's
-    runtime.py       the model, and the engine and embedder that all threads share
-    sampling.py      a call's sampling arguments, as a `Sampling`
-    completions.py   a prompt to a completion's dicts
-    chats.py         messages to a chat's dicts, by one of the templates.py
-    sequence.py      the tokens that `eval`, `sample` and `generate` work on, for each thread
+    settings.py         the constructor's arguments, as pyllama's
+    runtime.py          the model, and the engine and embedder that all threads share
+    sampling.py         a call's sampling arguments, as a `Sampling`
+    completions.py      a prompt to a completion's dicts
+    chat_arguments.py   a chat's messages, tools and format, as pyllama's
+    chats.py            messages to a chat's dicts, by one of the templates.py
+    sequence.py         the tokens that `eval`, `sample` and `generate` work on, for each thread
 """
 
+import contextlib
 import sys
+import types
 from typing import Any
 
 from pyllama.llama_cpp import (
@@ -59,6 +62,8 @@ __all__ = [
     "install",
 ]
 
+__all__.extend([*llama_types.__all__, *llama_cpp.CONSTANTS])  # for `from llama_cpp import *`
+
 __version__ = "0.3.38"
 """The release of llama-cpp-python whose behaviour this follows."""
 
@@ -88,6 +93,9 @@ def install() -> None:
         )
     for module in (*_SUBMODULES, package):
         sys.modules[module.__name__.removeprefix("pyllama.")] = module
+    # Programs import this private name to silence llama.cpp, which prints nothing here.
+    utilities = sys.modules.setdefault("llama_cpp._utils", types.ModuleType("llama_cpp._utils"))
+    vars(utilities)["suppress_stdout_stderr"] = lambda disable=False: contextlib.nullcontext()
 
 
 def __getattr__(name: str) -> Any:

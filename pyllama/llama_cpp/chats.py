@@ -5,14 +5,13 @@ reasoning included, as in llama-cpp-python. A chat with tools or a `response_for
 `Engine.chat`, which constrains the reply and finds the calls in it.
 """
 
-import re
-import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-from pyllama import ContextFullError, Image
-from pyllama.llama_cpp.completions import Reply, finish_reason, request_for, usage
+from pyllama import ContextFullError
+from pyllama.llama_cpp.chat_arguments import Asked, usual_message
+from pyllama.llama_cpp.completions import Reply, finish_reason, request_for, stop_strings, usage
 from pyllama.llama_cpp.llama_types import Json
 from pyllama.llama_cpp.runtime import runtime_of
 from pyllama.llama_cpp.sampling import Arguments
@@ -23,44 +22,41 @@ _CHAT_ONLY = (
     *("llama", "messages", "functions", "function_call", "tools", "tool_choice"),
     *("response_format", "top_logprobs"),
 )
-_FETCH_SECONDS = 60
 
 
 def chat(llama: Any, chosen: Format, arguments: Arguments) -> Json | Iterator[Json]:
     runtime = runtime_of(llama)
-    model, messages = runtime.model, arguments["messages"]
-    if model.has_vision:
-        messages = [_with_pictures(message) for message in messages]
-    tools, choice = tools_of(arguments)
-    answer = answer_format(arguments)
-    if not tools and not answer and choice in ("auto", "none"):
+    model, asked = runtime.model, Asked.of(arguments)
+    messages = [usual_message(message, model.has_vision) for message in arguments["messages"]]
+    if not asked.tools and not asked.is_constrained:
         prompt = model.chat_prompt(messages, template=chosen.template)
         return chat_by_completion(llama, prompt, chosen.stop, arguments)
 
-    must_call = choice not in ("auto", "none")
     arguments = {**arguments, "stop": stop_strings(arguments["stop"], chosen.stop)}
-    if must_call or answer:  # in llama-cpp-python these replace any grammar
+    if asked.is_constrained:  # in llama-cpp-python that replaces any grammar
         arguments["grammar"] = None
+    tools = asked.tools or None
     engine = runtime.engine()
     try:
         completion = engine.chat(
             messages,
             template=chosen.template,
-            tools=tools or None,
-            tool_choice=choice,
-            response_format=answer,
-            # There they also constrain the whole reply, which leaves no place for reasoning.
-            reasoning_effort="none" if must_call or answer else None,
-            **request_for(runtime, arguments, _top_logprobs(arguments)),
+            tools=tools,
+            tool_choice=asked.tool_choice,
+            response_format=asked.response_format,
+            # There it also covers the whole reply, which leaves no place for reasoning.
+            reasoning_effort="none" if asked.is_constrained else None,
+            **request_for(llama, arguments, _top_logprobs(arguments)),
         )
     except ContextFullError as error:
-        count = len(model.chat_prompt(messages, tools or None, template=chosen.template))
+        count = len(model.chat_prompt(messages, tools, template=chosen.template))
         if count < engine.max_length:
             raise
         raise too_long(count, engine.max_length) from error
     reply = Reply(llama, completion, arguments["model"])
     with_logprobs = _top_logprobs(arguments) is not None
-    return _chunks(reply, with_logprobs) if arguments["stream"] else _whole(reply, with_logprobs)
+    answer = _chunks(reply, with_logprobs) if arguments["stream"] else _whole(reply, with_logprobs)
+    return as_call(asked.named_tool, answer)
 
 
 def chat_by_completion(
@@ -76,54 +72,29 @@ def chat_by_completion(
     return _as_chat(answer, message={"role": "assistant", "content": choice["text"]})
 
 
-def tools_of(arguments: Arguments) -> tuple[list[Any], Any]:
-    """The tools and the choice among them, also from the older `functions` and `function_call`."""
-    tools, choice = arguments["tools"], arguments["tool_choice"]
-    if arguments["functions"] is not None:
-        tools = [{"type": "function", "function": each} for each in arguments["functions"]]
-    if (call := arguments["function_call"]) is not None:
-        choice = call if isinstance(call, str) else {"type": "function", "function": call}
-    if choice in (True, "any"):  # LangChain passes these on, and a tool's bare name too
-        choice = "required"
-    elif choice and isinstance(choice, str) and choice not in ("auto", "none", "required"):
-        choice = {"type": "function", "function": {"name": choice}}
-    return list(tools or ()), choice or "auto"
+def as_call(name: str | None, answer: Json | Iterator[Json]) -> Json | Iterator[Json]:
+    """With the name of a tool, the answer's content becomes the arguments of a call of it."""
+    if name is None:
+        return answer
+    if not isinstance(answer, dict):
+        return (_content_as_call(name, chunk, "delta") for chunk in answer)
+    return _content_as_call(name, answer, "message")
 
 
-def answer_format(arguments: Arguments) -> Any:
-    """`response_format` as `Engine.chat` takes it, or None for free text."""
-    match arguments["response_format"]:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object", "schema": schema} if schema:
-            return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-        case {"type": "json_object"}:
-            return {"type": "json_object"}
-        case other:
-            return other or None
-
-
-def stop_strings(*stops: str | Sequence[str] | None) -> list[str]:
-    return [each for stop in stops for each in ([stop] if isinstance(stop, str) else stop or ())]
+def _content_as_call(name: str, answer: Json, key: str) -> Json:
+    [choice] = answer["choices"]
+    if "content" in choice[key]:
+        function = {"name": name, "arguments": choice[key]["content"] or ""}
+        call = {"id": f"call_{answer['id']}", "type": "function", "function": function}
+        calls = [call | {"index": 0} if key == "delta" else call]
+        choice[key] |= {"content": None, "function_call": dict(function), "tool_calls": calls}
+    if choice["finish_reason"] == "stop":
+        choice["finish_reason"] = "tool_calls"
+    return answer
 
 
 def _top_logprobs(arguments: Arguments) -> int | None:
     return (arguments["top_logprobs"] or 0) if arguments["logprobs"] else None
-
-
-def _with_pictures(message: Any) -> Any:
-    """Fetch the pictures that are given by URL, as llama-cpp-python's handlers do."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("content"), list):
-        return message
-    return {**message, "content": [_fetched(part) for part in message["content"]]}
-
-
-def _fetched(part: Any) -> Any:
-    match part:
-        case {"image_url": str(url) | {"url": str(url)}} if re.match("(https?|file):", url):
-            with urllib.request.urlopen(url, timeout=_FETCH_SECONDS) as response:
-                return Image(response.read())
-    return part
 
 
 def _as_chat(completion: Json, **fields: Any) -> Json:
@@ -170,7 +141,7 @@ def _whole(reply: Reply, with_logprobs: bool) -> Json:
 
 
 def _chunks(reply: Reply, with_logprobs: bool) -> Iterator[Json]:
-    """A call comes whole, in one chunk.
+    """A call that the model chose comes whole, in one chunk.
 
     llama-cpp-python repeats a call's name in each of its chunks, and OpenAI sends it once. Readers
     of either kind understand a single chunk.

@@ -7,7 +7,7 @@ from typing import Any
 
 from pyllama import Completion, Model, Result, Sampling, Token
 from pyllama.llama_cpp.llama_types import Json
-from pyllama.llama_cpp.runtime import Runtime, closed_error, runtime_of
+from pyllama.llama_cpp.runtime import closed_error, runtime_of
 from pyllama.llama_cpp.sampling import (
     Arguments,
     Ids,
@@ -50,11 +50,14 @@ def _infill_prompt(model: Model, prompt: Any, suffix: str, suffix_first: bool) -
     return [*tokens[:before], *tokens[after:-1], *tokens[before:after], tokens[-1]]
 
 
-def request_for(runtime: Runtime, arguments: Arguments, logprobs: int | None) -> dict[str, Any]:
+def request_for(llama: Any, arguments: Arguments, logprobs: int | None) -> dict[str, Any]:
     """The arguments that `Engine.submit` and `Engine.chat` share."""
+    runtime = runtime_of(llama)
     processors = processors_for(arguments, runtime.penalty_window)
     if criteria := arguments.get("stopping_criteria"):
         processors.insert(0, _stopping(criteria))
+    if criteria or arguments["logits_processor"]:
+        processors.insert(0, sequences_of(llama).show)
     echoes = arguments.get("echo") and not arguments["stream"]
     sampling: Sampling = sampling_for(
         arguments,
@@ -65,7 +68,13 @@ def request_for(runtime: Runtime, arguments: Arguments, logprobs: int | None) ->
     )
     limit = arguments["max_tokens"]
     limit = int(limit) if limit is not None and limit > 0 else None
-    return {"max_tokens": limit, "sampling": sampling, "stop": arguments["stop"]}
+    return {"max_tokens": limit, "sampling": sampling, "stop": stop_strings(arguments["stop"])}
+
+
+def stop_strings(*stops: str | Sequence[str] | None) -> list[str]:
+    """All of them in one list, but for empty ones, which come of a form's blank field."""
+    lists = ([stop] if isinstance(stop, str) else stop or () for stop in stops)
+    return [stop for each in lists for stop in each if stop != ""]
 
 
 class _CriteriaMet(Exception):
@@ -174,7 +183,7 @@ def complete(llama: Any, tokens: list[int], arguments: Arguments) -> Json | Iter
         raise too_long(len(tokens), engine.max_length)
     top = arguments["logprobs"]
     top = None if top is None else int(top)
-    completion = engine.submit(tokens, **request_for(runtime, arguments, top))
+    completion = engine.submit(tokens, **request_for(llama, arguments, top))
     reply = Reply(llama, completion, arguments["model"])
     if arguments["stream"]:
         return _chunks(reply, len(arguments["prompt"]), top is not None)

@@ -1,6 +1,7 @@
 """`Llama`, with llama-cpp-python's signatures and defaults. The other modules do the work."""
 
 import dataclasses
+import functools
 import os
 import types
 from collections import deque
@@ -31,7 +32,7 @@ from pyllama.llama_cpp.sampling import (
     StoppingCriteriaList,
 )
 from pyllama.llama_cpp.sequence import LlamaState, Sequences, common_prefix
-from pyllama.llama_cpp.settings import Settings
+from pyllama.llama_cpp.settings import Settings, constructor_signature
 
 # Programs import the other names from this module too.
 __all__ = [
@@ -78,6 +79,7 @@ class Llama:
         self.n_threads_batch = settings.n_threads_batch or self.n_threads
         self.lora_path, self.lora_scale = settings.lora_path, settings.lora_scale
         self.draft_model = settings.draft_model
+        self._n_ctx, self._n_vocab = runtime.n_ctx, runtime.model.n_vocab  # programs read these
         self.cache: BaseLlamaCache | None = None
         self.tokenizer_: BaseLlamaTokenizer = settings.tokenizer or LlamaTokenizer(self)
         self.chat_handler, self.chat_format = settings.chat_handler, settings.chat_format
@@ -88,6 +90,8 @@ class Llama:
         self.model_params = types.SimpleNamespace(**vars(settings))
         self.context_params = types.SimpleNamespace(**vars(settings), embeddings=settings.embedding)
         self.context_params.n_ctx = min(settings.n_ctx or runtime.n_ctx, runtime.n_ctx)
+
+    __init__.__signature__ = constructor_signature()  # type: ignore[attr-defined]
 
     @classmethod
     def from_pretrained(
@@ -124,10 +128,6 @@ class Llama:
     def __setstate__(self, state: dict[str, Any]) -> None:
         Llama.__init__(self, **state)
 
-    def __call__(self, prompt: str | Sequence[int], *args: Any, **kwargs: Any) -> Any:
-        """`create_completion`."""
-        return self.create_completion(prompt, *args, **kwargs)
-
     def create_completion(
         self,
         prompt: str | Sequence[int],
@@ -159,6 +159,11 @@ class Llama:
         """A completion's dict, or with `stream` a generator of its chunks."""
         arguments = _arguments(locals())
         return complete(self, prompt_tokens(self, prompt, suffix), arguments)
+
+    @functools.wraps(create_completion, assigned=())  # wrappers choose options by the signature
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """`create_completion`."""
+        return self.create_completion(*args, **kwargs)
 
     def create_chat_completion(
         self,
@@ -370,6 +375,10 @@ class Llama:
             token_get_text=lambda token: _spelling(model, token),
             n_ctx_train=lambda: model.n_ctx_train,
         )
+
+    @property
+    def _ctx(self) -> types.SimpleNamespace:
+        return types.SimpleNamespace(kv_cache_clear=self.reset)
 
     @property
     def ctx(self) -> NoReturn:

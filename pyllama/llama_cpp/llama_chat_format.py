@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar
 
 from pyllama.hub import fetch_projector
-from pyllama.llama_cpp.chats import answer_format, chat, chat_by_completion, stop_strings, tools_of
+from pyllama.llama_cpp.chat_arguments import Asked
+from pyllama.llama_cpp.chats import as_call, chat, chat_by_completion
+from pyllama.llama_cpp.completions import stop_strings
 from pyllama.llama_cpp.downloads import fetch_file
 from pyllama.llama_cpp.llama_grammar import JSON_GBNF, LlamaGrammar
 from pyllama.llama_cpp.llama_types import Json
@@ -59,14 +61,15 @@ class FormatterHandler:
     formatter: ChatFormatter
 
     def __call__(self, *, llama: Any, **arguments: Any) -> Json | Iterator[Json]:
-        if tools_of(arguments)[1] not in ("auto", "none"):
+        asked = Asked.of(arguments)
+        if asked.tool_choice not in ("auto", "none"):
             raise ValueError(
-                "tool_choice and function_call need a template, and a formatter gives only text; "
-                "use a Jinja2ChatFormatter, or leave chat_format out"
+                f"tool_choice={asked.tool_choice!r:.80} needs a template, and a formatter gives "
+                "only text; name one tool, or use a Jinja2ChatFormatter"
             )
         names = "messages", "functions", "function_call", "tools", "tool_choice"
         written = self.formatter(**{name: arguments[name] for name in names})
-        match answer_format(arguments):
+        match asked.response_format:
             case None:
                 pass
             case {"json_schema": {"schema": schema}}:
@@ -77,7 +80,8 @@ class FormatterHandler:
                 raise ValueError(f'response_format must have the type "json_object": {other!r:.80}')
         prompt = llama.tokenize(written.prompt.encode(), not written.added_special, True)
         arguments["stopping_criteria"] = written.stopping_criteria
-        return chat_by_completion(llama, prompt, stop_strings(written.stop), arguments)
+        answer = chat_by_completion(llama, prompt, stop_strings(written.stop), arguments)
+        return as_call(asked.named_tool, answer)
 
 
 class Jinja2ChatFormatter:

@@ -33,6 +33,8 @@ _FORMER_NAMES = {
     "llama_n_vocab": "llama_vocab_n_tokens",
 }
 
+CONSTANTS = [name for name in dir(raw.lib) if name.startswith(("LLAMA_", "GGML_"))]
+
 llama_token = ctypes.c_int32
 llama_log_callback = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 
@@ -108,7 +110,7 @@ def __getattr__(name: str) -> Any:
         address = raw.ffi.cast("uintptr_t", raw.ffi.addressof(library, "llama_tokenize"))
         return types.SimpleNamespace(llama_tokenize=ctypes.c_void_p(int(address)))
     name = _FORMER_NAMES.get(name, name)
-    if name.startswith(("LLAMA_", "GGML_")) and hasattr(checked.lib, name):
+    if name in CONSTANTS:
         return getattr(checked.lib, name)
     if _FUNCTIONS.fullmatch(name) and hasattr(checked.lib, name):
         return _function(name)

@@ -167,8 +167,6 @@ class Runtime:
         )
 
     def _new_embedder(self) -> Embedder:
-        if self.pooling == "rank":
-            raise ValueError("this model ranks, and has no embeddings; use pyllama.Embedder.rank")
         length = min(self.n_batch, self.model.n_ctx_train or self.n_batch)
         params = {name: value for name, value in self._params.items() if name != "n_ubatch"}
         return Embedder(

@@ -184,6 +184,13 @@ class Sequences:
         sequence.replace(tokens)
         self._changed(sequence)
 
+    def show(self, input_ids: Ids, scores: Scores) -> Scores:
+        """A logits processor that lets the next ones read their text from the `Llama`."""
+        sequence = self.current()
+        sequence.replace(input_ids.tolist())
+        sequence.is_started = True
+        return scores
+
     def cut(self, length: int) -> None:
         sequence = self.current()
         if not 0 <= length <= len(sequence.known):

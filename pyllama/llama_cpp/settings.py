@@ -1,6 +1,7 @@
 """The arguments of `Llama(...)`, and what they come to for a `Model` and its contexts."""
 
 import dataclasses
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +25,7 @@ _CACHE_TYPES = "GGML_TYPE_", "f32 f16 bf16 q8_0 q5_1 q5_0 q4_1 q4_0 iq4_nl"
 _ENUMS = {
     "split_mode": ("LLAMA_SPLIT_MODE_", "none layer row"),
     "rope_scaling_type": ("LLAMA_ROPE_SCALING_TYPE_", "none linear yarn longrope"),
-    "pooling_type": ("LLAMA_POOLING_TYPE_", "none mean cls last"),
+    "pooling_type": ("LLAMA_POOLING_TYPE_", "none mean cls last rank"),
     "type_k": _CACHE_TYPES,
     "type_v": _CACHE_TYPES,
 }
@@ -127,6 +128,15 @@ class Settings:
             for name, value in values.items()
             if value != getattr(Settings, name)
         }
+
+
+def constructor_signature() -> inspect.Signature:
+    """What `Llama.__init__` takes, for wrappers that choose their options by it."""
+    path, *others = inspect.signature(Settings).parameters.values()
+    own = inspect.Parameter("self", path.kind)
+    rest = inspect.Parameter("kwargs", path.VAR_KEYWORD)
+    keywords = [each.replace(kind=each.KEYWORD_ONLY) for each in others]
+    return inspect.Signature([own, path, *keywords, rest])
 
 
 def _member(argument: str, value: object) -> str:

@@ -132,6 +132,22 @@ def chats(package, path, _):
 
 
 @program
+def a_named_tool(package, path, _):
+    fields = {"name": {"type": "string"}, "age": {"type": "integer"}}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    answer = load(package, path).create_chat_completion(
+        [{"role": "user", "content": "Extract Jason is 25 years old"}],
+        tools=[{"type": "function", "function": {"name": "UserDetail", "parameters": schema}}],
+        tool_choice={"type": "function", "function": {"name": "UserDetail"}},
+        temperature=0,
+    )
+    [choice] = answer["choices"]
+    [call] = choice["message"].pop("tool_calls")
+    assert choice["message"].pop("function_call") == call["function"]
+    return [choice, json.loads(call["function"]["arguments"]), answer["usage"]["prompt_tokens"]]
+
+
+@program
 def chat_formats(package, path, _):
     """The prompts, where llama-cpp-python drops nothing."""
     llm, prompts = package.Llama(path, verbose=False), {}
@@ -182,6 +198,7 @@ def constraints(package, path, _):
 
     def no_repeats(input_ids, scores):
         seen.append([input_ids.tolist(), str(input_ids.dtype), scores.shape, str(scores.dtype)])
+        seen.append(llm.n_tokens)
         scores[input_ids] = -np.inf
         return scores
 

@@ -86,9 +86,28 @@ def test_each_format_keeps_every_message_and_takes_tools(roomy, monkeypatch, nam
     monkeypatch.setattr(roomy, "chat_format", name)
     turns = [("system", "R1"), ("user", "R2"), ("assistant", "R3"), ("user", "R4")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    answer = roomy.create_chat_completion(messages, tools=TOOLS, tool_choice=FORCED)
+    answer = roomy.create_chat_completion(
+        messages, tools=TOOLS, tool_choice="required", max_tokens=200
+    )
     assert message(answer)["tool_calls"]
     assert sorted(places := [prompt_of(roomy).index(text) for _, text in turns]) == places
+
+
+def test_a_named_tools_arguments_stream_in_pieces(llm):
+    chunks = llm.create_chat_completion(ASKED, tools=TOOLS, tool_choice=FORCED, stream=True)
+    _, *pieces, last = (chunk["choices"][0] for chunk in chunks)
+    functions = [piece["delta"]["tool_calls"][0]["function"] for piece in pieces]
+    assert "city" in json.loads("".join(function["arguments"] for function in functions))
+    assert (functions[-1]["name"], last["finish_reason"]) == ("weather", "tool_calls")
+
+
+def test_other_roles_are_understood_or_become_names(llm):
+    def prompt(*messages):
+        llm.create_chat_completion([{"role": r, "content": c} for r, c in messages], max_tokens=1)
+        return prompt_of(llm)
+
+    odd = prompt(("Human", "a"), ("model", "b"), ("Ines", "c"))
+    assert odd == prompt(("user", "a"), ("assistant", "b"), ("user", "Ines: c"))
 
 
 def own_formatter(messages, **_):
@@ -99,8 +118,8 @@ def own_formatter(messages, **_):
 @pytest.mark.parametrize(
     "form",
     [
-        {"type": "json_object", "schema": CITY | {"additionalProperties": False}},
-        {"type": "json_schema", "json_schema": {"schema": CITY | {"additionalProperties": False}}},
+        {"type": "json_object", "schema": CITY},
+        {"type": "json_schema", "json_schema": {"schema": CITY}},
     ],
 )
 def test_a_response_format(llm, monkeypatch, form, formatter):
@@ -117,8 +136,10 @@ def test_a_registered_format_and_a_handler_of_ones_own(tiny_paths, monkeypatch):
     llm = Llama(tiny_paths["plain"], chat_format="bare")
     llm.create_chat_completion(ASKED, max_tokens=1)
     assert prompt_of(llm).endswith("Hi")
-    with pytest.raises(ValueError, match="tool_choice"):
-        llm.create_chat_completion(ASKED, tools=TOOLS, tool_choice=FORCED)
+    called = message(llm.create_chat_completion(ASKED, tools=TOOLS, tool_choice=FORCED))
+    assert list(json.loads(called["tool_calls"][0]["function"]["arguments"])) == ["city"]
+    with pytest.raises(ValueError, match="tool_choice='required'"):
+        llm.create_chat_completion(ASKED, tools=TOOLS, tool_choice="required")
     llm.chat_handler = lambda *, llama, messages, temperature, **_: (llama, messages, temperature)
     assert llm.create_chat_completion(ASKED) == (llm, ASKED, 0.2)
 

@@ -1,13 +1,16 @@
 """What needs no oracle. `test_peer.py` holds the texts and the dicts to llama-cpp-python's."""
 
+import inspect
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pyllama import Adapter, Model, Session
 from pyllama.llama_cpp import (
+    LLAMA_POOLING_TYPE_RANK,
     BaseLlamaCache,
     Llama,
     LlamaDiskCache,
@@ -16,7 +19,7 @@ from pyllama.llama_cpp import (
     LogitsProcessorList,
     MinTokensLogitsProcessor,
 )
-from pyllama.llama_cpp.llama_grammar import JSON_GBNF
+from pyllama.llama_cpp.llama_grammar import JSON_GBNF, json_schema_to_gbnf
 from pyllama.llama_cpp.runtime import runtime_of
 from tests.llama_cpp.programs import text
 from tests.models import write_lora, write_model
@@ -128,6 +131,25 @@ def test_json_grammars(llm):
     assert isinstance(json.loads(text(answer)), dict)
 
 
+def test_a_schemas_objects_are_closed_unless_their_keys_add_up(llm):
+    def keys(schema):
+        grammar = LlamaGrammar.from_string(json_schema_to_gbnf(json.dumps(schema)))
+        answer = llm("a", max_tokens=40, grammar=grammar, logit_bias={ord(","): 100})
+        return list(json.loads(text(answer)))
+
+    x, y = ({"type": "object", "properties": {k: {"const": 1}}, "required": [k]} for k in "xy")
+    assert keys({"$ref": "#/$defs/x", "$defs": {"x": x}}) == ["x"]
+    both = LlamaGrammar.from_json_schema(json.dumps({"allOf": [x, y]}))
+    assert json.loads(both.json_schema) == {"allOf": [x, y]}
+
+
+def test_what_forms_and_wrappers_pass(llm):
+    answer = llm(prompt="a", stop=[""], max_tokens=4.0, grammar=LETTERS)
+    assert answer["usage"]["completion_tokens"] == 4
+    assert inspect.signature(Llama).parameters["n_ctx"].default == 512
+    assert inspect.signature(llm).parameters["max_tokens"].default == 16
+
+
 def test_a_lora_and_a_pickle_of_it(tiny_paths, tmp_path, llm):
     path = tiny_paths["plain"]
     lora = write_lora(tmp_path / "lora.gguf", path)
@@ -194,6 +216,14 @@ def test_without_pooling_each_text_gets_its_own_tokens_rows(tiny_paths):
     assert len(together[0]) == len(llm.tokenize(b"xyz"))
     np.testing.assert_allclose(together[1], alone, atol=0.01)
     assert llm.embed([]) == [] and llm("a", grammar=LETTERS)["usage"]["completion_tokens"] == 16
+
+
+@pytest.mark.real
+def test_a_rerankers_embedding_is_its_score():
+    path = Path(__file__).parents[2] / ".cache/models/ms-marco-minilm-l6-v2-f16.gguf"
+    llm = Llama(path, embedding=True, pooling_type=LLAMA_POOLING_TYPE_RANK)
+    scores = llm.embed(["cat [SEP] a cat sits", "cat [SEP] tax"])
+    np.testing.assert_allclose(scores, [[-6.04], [-9.27]], atol=0.05)  # llama-cpp-python's
 
 
 def test_from_pretrained_downloads_the_one_match(tiny_paths, monkeypatch, tmp_path):

@@ -27,12 +27,15 @@ def test_libraries_get_this_package_and_its_submodules():
     install()
     import llama_cpp.llama_cpp
     from llama_cpp import ChatCompletionRequestUserMessage, llama_chat_format
+    from llama_cpp._utils import suppress_stdout_stderr
     from llama_cpp.llama import Llama as Imported
     from llama_cpp.llama_chat_format import Llava15ChatHandler
 
     assert llama_cpp is pyllama.llama_cpp and Imported is Llama
     assert Llava15ChatHandler is llama_chat_format.Llava15ChatHandler
     assert ChatCompletionRequestUserMessage(role="user") == {"role": "user"}
+    with suppress_stdout_stderr(disable=False):
+        exec("from llama_cpp import *; ChatCompletion, LLAMA_POOLING_TYPE_MEAN", {})
     with pytest.raises(AttributeError, match=r"pyllama.checked.lib"):
         _ = llama_cpp.llama_decode
 

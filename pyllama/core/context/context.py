@@ -309,8 +309,8 @@ class Context(Handle[NativeContext]):
     def rank(
         self,
         native: NativeContext,
-        query: str,
-        documents: Sequence[str] | Tokenized,
+        query: str | None,
+        documents: Sequence[Prompt] | Tokenized,
         abort: Abort | None = None,
         *,
         truncate: bool = False,

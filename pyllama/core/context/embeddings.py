@@ -68,8 +68,8 @@ class EmbeddingTokenizer:
 
     def pairs(
         self,
-        query: str,
-        documents: Sequence[str] | Tokenized,
+        query: str | None,
+        documents: Sequence[Prompt] | Tokenized,
         truncate: bool,
         max_document_tokens: int | None = None,
     ) -> Tokenized:
@@ -78,6 +78,8 @@ class EmbeddingTokenizer:
             return documents
         if isinstance(documents, str | bytes):
             raise TypeError("rank takes a list of documents; put a single one in a list")
+        if query is None:  # each document is a whole pair
+            return self.texts(documents, truncate)
         query = instance("query", query, str)
         if len(query) > self._tokenizer.longest_text(self._room):
             raise self._too_long("the query", f"{len(query)} characters")
