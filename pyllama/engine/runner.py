@@ -48,6 +48,9 @@ from pyllama.generation.stream import Producer
 # and again for as long as more requests arrive, to prefill them in one batch. A pause lasts a tenth
 # of the latest step, within this many seconds.
 LONGEST_PAUSE, MAX_PAUSES = 0.002, 16
+# After this many requests in a row that each had the engine to themselves, it does not pause. A
+# program that makes one short call after another would only lose time.
+LONE_REQUESTS = 3
 _POLL_SECONDS = 0.1
 
 Returned = TypeVar("Returned")
@@ -85,7 +88,7 @@ class Runner:
         self.read_ahead = ReadAhead(
             model, self._cache, context.capacity.max_length, self.inbox.put, self._apply_adapters
         )
-        self._pause = LONGEST_PAUSE
+        self._pause, self._lone_requests = LONGEST_PAUSE, 0
         self._applied_fingerprint = bytes.fromhex(context.fingerprint)
         self._checked_for_fault = False  # once a step is enough, however many jobs fail in it
         self._model, self._context = model, context
@@ -137,6 +140,7 @@ class Runner:
 
     def add(self, job: Job) -> None:
         self.scheduler.add(job)  # first, so that `_finish_all` ends the job if the rest fails
+        self._lone_requests = self._lone_requests + 1 if len(self.unfinished) == 1 else 0
         job.generation.start()
         job.generation.stopwatch.started = None  # until its first batch
         if job.generation.ended:  # as with max_tokens=0
@@ -185,7 +189,8 @@ class Runner:
                 time.sleep(LONGEST_PAUSE)
         for _ in range(MAX_PAUSES):
             self._read_inbox()
-            time.sleep(self._pause)
+            if self._lone_requests <= LONE_REQUESTS:
+                time.sleep(self._pause)
             if self.inbox.empty():
                 break
 

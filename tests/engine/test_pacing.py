@@ -1,9 +1,13 @@
 import doctest
+import time
+import types
 
 import pytest
 
-from pyllama.engine import pacing
+from pyllama import Engine
+from pyllama.engine import pacing, runner
 from pyllama.engine.pacing import Pacer
+from tests.engine.test_serving import hold
 
 
 def fast():
@@ -77,3 +81,23 @@ def test_a_step_stays_short_when_the_model_slows_down():
 @pytest.mark.parametrize("fixed", [0.6, 0.9, 1.1, 2])
 def test_a_long_step_is_taken_where_a_short_one_would_be_no_quicker(fixed, streams):
     assert min(long_prompt(Pacer(512), fixed, 0.0005, streams)[10:]) >= 512
+
+
+def test_a_lone_caller_stops_paying_for_the_pause_that_gathers_a_burst(tiny, monkeypatch):
+    pauses = []
+    clock = types.SimpleNamespace(monotonic=time.monotonic, sleep=pauses.append)
+    monkeypatch.setattr(runner, "time", clock)
+    with Engine(tiny, n_threads=1) as engine:
+
+        def pauses_for_a_call():
+            before = len(pauses)
+            engine.submit([1], 1).result()
+            return len(pauses) - before
+
+        assert pauses_for_a_call()
+        assert [pauses_for_a_call() for _ in range(2 * runner.LONE_REQUESTS)][-1] == 0
+        gate = hold(engine)
+        burst = [engine.submit([token], 1) for token in range(2)]
+        gate.open()
+        assert all(each.result().prompt_tokens for each in burst)
+        assert pauses_for_a_call() + pauses_for_a_call()
