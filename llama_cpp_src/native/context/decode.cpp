@@ -19,6 +19,12 @@ namespace {
 // square of its length, so a larger one would be slower.
 constexpr size_t EMBEDDING_PACK = 512;
 
+int32_t cells_in_use(const Cache & cache) {
+    CellCount cells;
+    for (const Sequence & held : cache.sequences) cells.add(held, held.cached);
+    return cells.total;
+}
+
 }  // namespace
 
 void Context::require_generation() const {
@@ -143,6 +149,7 @@ void Context::decode(const pyllama_run * runs, size_t n_runs, const llama_token 
                 saved_logits.insert(saved_logits.end(), row, row + model.n_vocab);
             }
         }
+        watch.deliver();
     } catch (const std::exception &) {
         set_causal(true);
         for (const pyllama_run * run = runs; run < runs + n_runs; run++) {
@@ -157,7 +164,6 @@ void Context::decode(const pyllama_run * runs, size_t n_runs, const llama_token 
         held.cached = held.length();
     }
     logits.keep({std::move(entries), replayed, start, std::move(saved_logits)});
-    watch.deliver();
 }
 
 void Context::encode(const llama_token * tokens, int32_t count, const pyllama_flag * abort) {
@@ -180,8 +186,8 @@ void Context::encode(const llama_token * tokens, int32_t count, const pyllama_fl
     watch.begin();
     compute_watched(input.data(), input.size(), /*encode=*/true);
     logits.forget("nothing has been decoded since encode()");
-    encoded = true;
     watch.deliver();
+    encoded = true;
 }
 
 void Context::embed(const llama_token * tokens, const int32_t * lengths, size_t n_texts,
@@ -223,8 +229,7 @@ void Context::embed(const llama_token * tokens, const int32_t * lengths, size_t 
     watch.deliver();
 }
 
-// The text borrows an empty sequence. If there is none, it takes the cells of one that can be
-// replayed.
+// The text borrows a sequence, an empty one if there is any. What it must evict is replayed later.
 void Context::run_aside(const llama_token * tokens, int32_t count, bool outputs,
                         const pyllama_flag * abort) {
     if (has_encoder) throw PythonError("ValueError", "for an encoder-decoder model, use watch()");
@@ -255,13 +260,16 @@ void Context::run_aside(const llama_token * tokens, int32_t count, bool outputs,
         logits.forget("hidden_states() has run since the last decode; decode again");
     };
     cache.rewind(seq, 0);
+    for (int32_t other = 0; other < n_sequences && cells_in_use(cache) > n_cells - count; other++) {
+        if (cache.unified && cache.sequences[other].replayable()) cache.rewind(other, 0);
+    }
     abort_flag = abort;
     try {
         watch.begin();
         for (size_t start = 0, size; start < entries.size(); start += size) {
             size = call_size(&entries[start], entries.size() - start);
             compute_watched(&entries[start], size, /*encode=*/false);
-            watch.deliver();
+            watch.deliver();  // each graph by itself, since their names may differ
         }
     } catch (const std::exception &) {
         give_back();

@@ -5,7 +5,7 @@
 //
 //     watch.begin();               // asks Python whether anyone is watching
 //     watch.record(...);           // around each graph; `visit` is called for its nodes
-//     watch.deliver();             // only if the whole operation has succeeded
+//     watch.deliver();             // once all has been computed; it throws if Python raises
 #pragma once
 
 #include <array>
@@ -49,6 +49,7 @@ private:
     };
 
     void start_graph(const Entry * entries, size_t count);
+    void copy_input_rows(const Entry * entries, size_t count);
     bool wants(const std::string & name);
 
     pyllama_context & visible;

@@ -112,6 +112,7 @@ class Context(Handle[NativeContext]):
         self._ranks = values.get("pooling") == lib.LLAMA_POOLING_TYPE_RANK
         self._adapters: list[tuple[AnyAdapter, float]] = []
         self._raw_adapters = False
+        self._watchers = native.watchers
         if wanted:
             self.set_adapters(wanted)
 
@@ -269,11 +270,16 @@ class Context(Handle[NativeContext]):
         "l_out". The mapping has a row for each token that was decoded, and outlasts the block.
         """
         tensors = Tensors(name_matcher(pattern))
-        with super().pointer() as native, native.watching(tensors):
+        with self._watchers.adding(tensors):
+            self._notice_watchers()
             try:
                 yield tensors
             finally:
                 tensors.warn_if_none_matched(pattern)
+
+    @borrows
+    def _notice_watchers(self, native: NativeContext) -> None:
+        native.notice_watchers()
 
     @borrows
     def encode(self, native: NativeContext, tokens: Tokens, abort: Abort | None = None) -> None:

@@ -14,7 +14,7 @@ from pyllama._support.checks import Tokens, integer, token_array
 from pyllama.core.context.abort import Abort, flag_of
 from pyllama.core.context.footprint import check_array_fits
 from pyllama.core.context.native import NativeContext
-from pyllama.core.context.watch import Tensors
+from pyllama.core.context.watch import Array, Parts, Tensors
 from pyllama.core.media.chunks import chunks_in
 from pyllama.errors import ContextFullError
 from pyllama.raw import ffi, lib
@@ -45,29 +45,40 @@ def hidden_states(
     if chunks := chunks_in(tokens):
         context.add_media(chunks, flag_of(abort))
 
-    output = "norm_wb" if model.architecture in _BERTS else "l_out"
-    names = {layer: {f"{output}-{layer - 1}"} for layer in wanted}
-    names |= {
-        layer: each for layer, each in ((0, _EMBEDDINGS), (n_layer, _FINAL)) if layer in names
-    }
-    with context.watching(Tensors(set().union(*names.values()).__contains__)) as tensors:
+    names = {layer: _names(layer, n_layer, model.architecture) for layer in wanted}
+    with context.watchers.adding(Tensors(set().union(*names.values()).__contains__)) as tensors:
+        context.notice_watchers()
         source = ffi.from_buffer("llama_token[]", ids)
         lib.pyllama_run_aside(context.pointer, source, len(ids), needs_outputs, flag_of(abort))
 
     states = np.empty(shape, np.float32)
     for layer, candidates in names.items():
-        # Names are in the graph's order. We want the embeddings after all that is done to them,
-        # and the final state before it is pooled.
-        found = [name for name in tensors if name in candidates]
-        name = found[-1 if layer == 0 else 0] if found else None
-        if name is None or (rows := tensors[name]).shape != shape[1:]:
+        parts = [_take(graph, candidates, layer == n_layer) for graph in tensors.decodes]
+        fit = all(part.shape[1:] == (n_embd,) for part in parts)
+        if not fit or sum(map(len, parts)) != len(ids):
             raise ValueError(
                 f"llama.cpp's graph for {model.architecture} does not give the hidden state "
                 f"{layer} of these tokens; leave it out of layers, or use watch()"
             )
-        states[[each == layer for each in wanted]] = rows
-        del tensors.parts[name]  # so that all states are never in memory twice
+        states[[each == layer for each in wanted]] = np.concatenate(parts)
     return states
+
+
+def _take(graph: Parts, candidates: set[str], is_final: bool) -> Array:
+    """Take a state out of one micro-batch's tensors, so that not all are in memory twice."""
+    # Names are in the graph's order. We want a layer's input after all that is done to it, and the
+    # final state before it is pooled.
+    found = [graph.pop(name)[0] for name in list(graph) if name in candidates]
+    return found[0 if is_final else -1] if found else np.empty(0)
+
+
+def _names(layer: int, n_layer: int, architecture: str | None) -> set[str]:
+    if layer in (0, n_layer):
+        return _FINAL if layer else _EMBEDDINGS
+    if architecture in _BERTS:
+        return {f"norm_wb-{layer - 1}"}
+    # Some vision models add more of a picture's embeddings between layers.
+    return {f"l_out-{layer - 1}", f"deepstack_out-{layer - 1}", f"deepstack_in-{layer}"}
 
 
 def _layers(layers: Iterable[int] | None, n_layer: int) -> list[int]:

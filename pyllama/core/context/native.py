@@ -1,15 +1,14 @@
 """What a `Context` owns: llama.cpp's context, and the facts about it that the core needs."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pyllama._support.block import block
 from pyllama._support.checks import Logits, integer
 from pyllama.core.context.footprint import check_logits_fit
-from pyllama.core.context.watch import Tensors, Watchers
+from pyllama.core.context.watch import Watchers
 from pyllama.core.media.chunks import MediaChunk
 from pyllama.core.model.adapter import fingerprint_with
 from pyllama.core.model.native import NativeModel
@@ -38,7 +37,7 @@ class NativeContext(LogitsSource):
         # By id, the chunks that C++ has pointers to. `add_media` drops those that no sequence has.
         self.media: dict[int, MediaChunk] = {}
         self._most_logits = 0  # the most rows of logits that one batch has asked for
-        self._watchers = Watchers()
+        self.watchers = Watchers()
 
     @property
     def raw(self) -> llama_context_p:
@@ -69,16 +68,9 @@ class NativeContext(LogitsSource):
             self.media[chunk.id] = chunk  # before C++ gets a pointer, which must not dangle
             lib.pyllama_query_add_media(self.pointer, chunk.pointer)
 
-    @block
-    def watching(self, tensors: Tensors) -> Generator[Tensors, None, None]:
-        """Starting needs a borrow. Ending does not, since C++ asks who is left at each decode."""
-        watchers = self._watchers
-        key = next(watchers.keys)
-        try:
-            watchers.by_key[key], self.pointer.watchers = tensors, id(watchers)
-            yield tensors
-        finally:
-            watchers.by_key.pop(key, None)
+    def notice_watchers(self) -> None:
+        """Call this after adding one. C++ stops asking for them whenever it finds none."""
+        self.pointer.watchers = id(self.watchers)
 
     @property
     def computes_as_fingerprinted(self) -> bool:

@@ -13,15 +13,17 @@ So tokens are on the outermost axis that is in use, except in attention, which h
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
+from pyllama._support.block import block
 from pyllama._support.no_effect import warn_no_effect
 
 Array: TypeAlias = npt.NDArray[Any]
+Parts: TypeAlias = dict[str, list[Array]]  # by name, a part for each micro-batch
 
 _DTYPES = {"f32": np.float32, "f16": np.float16, "i32": np.int32}
 _ATTENTION = re.compile(r"kq(_.*)?-\d+|kqv-\d+")
@@ -40,78 +42,84 @@ def name_matcher(pattern: str | re.Pattern[str]) -> Callable[[str], bool]:
 
 
 class Tensors(Mapping[str, Array]):
-    """The tensors that were computed so far, by name. Each has a row for every token."""
+    """The tensors that were computed so far, by name."""
 
     def __init__(self, wants: Callable[[str], bool]) -> None:
         self.wants = wants
-        self.parts: dict[str, list[Array]] = {}  # a part for each micro-batch
+        self.decodes: list[Parts] = []
         self.unwanted: set[str] = set()
 
     def __getitem__(self, name: str) -> Array:
-        return _joined(self.parts[name].copy(), axis=1 if _ATTENTION.fullmatch(name) else 0)
+        if not (parts := [part for each in self.decodes for part in each.get(name, ())]):
+            raise KeyError(name)
+        return _joined(parts, axis=1 if _ATTENTION.fullmatch(name) else 0)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.parts
+        return any(name in each for each in self.decodes)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.parts.copy())
+        return iter(dict.fromkeys(itertools.chain.from_iterable(self.decodes)))
 
     def __len__(self) -> int:
-        return len(self.parts)
+        return len(list(iter(self)))
 
     def __repr__(self) -> str:
         return f"<Tensors {list(self)}>"
 
     def warn_if_none_matched(self, pattern: object) -> None:
         names = self.unwanted.copy()
-        if names and not self.parts:
+        if names and self.decodes and not any(self.decodes):
             known = ", ".join(sorted({_LAYER_SUFFIX.sub("", name) for name in names}))
             attention = "" if "kq_soft_max" in known else ". kq_soft_max needs flash_attn=False"
             warn_no_effect(f"watch({pattern!r:.80})", f"here: the graph has {known}{attention}")
 
 
 class Watchers:
-    """All who watch one context. C++ calls the methods, from inside a decode."""
+    """All who watch one context. C++ calls all methods but `adding`, from inside a decode."""
 
     def __init__(self) -> None:
-        self.by_key: dict[int, Tensors] = {}
-        self.keys = itertools.count()
+        self._by_key: dict[int, Tensors] = {}
+        self._keys = itertools.count()
         self._last_keys: list[int] = []
         self._version = 0
 
+    @block
+    def adding(self, tensors: Tensors) -> Generator[Tensors, None, None]:
+        """Any thread may end the block, since C++ asks who is left at each decode."""
+        key = next(self._keys)
+        try:
+            self._by_key[key] = tensors
+            yield tensors
+        finally:
+            self._by_key.pop(key, None)
+
     def version(self) -> int:
         """A number that changes when the watchers do. It is -1 if there are none."""
-        keys = list(self.by_key.copy())
+        keys = list(self._by_key.copy())
         self._version += keys != self._last_keys
         self._last_keys = keys
         return self._version if keys else -1
 
     def wants(self, name: str) -> bool:
         wanted = False
-        for tensors in self.by_key.copy().values():
+        for tensors in self._by_key.copy().values():
             if tensors.wants(name):
                 wanted = True
             else:
                 tensors.unwanted.add(name)
         return wanted
 
-    def add(
-        self,
-        name: str,
-        data: bytes,
-        dtype: str,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        n_tokens: int,
-        n_outputs: int,
-    ) -> None:
-        array = np.ndarray(shape, _DTYPES[dtype], data, strides=strides)
-        part = array[0] if _ATTENTION.fullmatch(name) else _by_token(array, n_tokens, n_outputs)
-        for tensors in self.by_key.copy().values():
-            if name in tensors.parts:
-                tensors.parts[name].append(part)
-            elif tensors.wants(name):
-                tensors.parts[name] = [part]
+    def sort(self, copies: list[tuple[Any, ...]]) -> list[tuple[list[Parts], Parts]]:
+        """For each watcher, its list of decodes and what it gets of this one."""
+        parts: Parts = {}
+        for name, data, dtype, shape, strides, n_tokens, n_outputs in copies:
+            array = np.ndarray(shape, _DTYPES[dtype], data, strides=strides)
+            part = array[0] if _ATTENTION.fullmatch(name) else _by_token(array, n_tokens, n_outputs)
+            parts.setdefault(name, []).append(part)
+        return [
+            (tensors.decodes, {name: each for name, each in parts.items() if tensors.wants(name)})
+            for tensors in self._by_key.copy().values()
+        ]
 
 
 def _by_token(array: Array, n_tokens: int, n_outputs: int) -> Array:

@@ -21,6 +21,9 @@ from pyllama.ownership import SharedHandle
 from pyllama.raw import ffi, lib
 
 _DTYPES = {lib.GGML_TYPE_F32: np.float32, lib.GGML_TYPE_F16: np.float16}
+# llama.cpp's graphs for these leave a control vector out, and nothing in its API says so. With an
+# encoder, it adds the decoder's directions to the encoder's layers as well.
+_NOT_STEERED = {"plamo2", "hy_v4", "inkling2", "inkling2_loop", "metis16"}
 _DIRECTION = re.compile(rb"direction\.(\d+)")
 
 
@@ -44,6 +47,8 @@ class ControlVector(SharedHandle[Directions]):
             base, shape = native_model(model), (model.n_layer, model.n_embd)
             if base.vocab_only or not base.causal:
                 raise ValueError("only a model that generates text, with its weights, is steered")
+            if base.has_encoder or base.architecture in _NOT_STEERED:
+                raise ValueError(f"llama.cpp cannot steer {base.architecture}; use an Adapter")
             is_path = isinstance(source, str | os.PathLike)
             rows = float_rows("a control vector", _read(source, *shape) if is_path else source)
             if rows.shape != shape:
@@ -76,12 +81,13 @@ def _read(path: Any, n_layer: int, n_embd: int) -> npt.NDArray[np.float32]:
             raise ModelLoadError(f"{refusal}: it is damaged, or has no directions")
         for index in range(count):
             name = ffi.string(lib.gguf_get_tensor_name(header, index))
-            dtype = _DTYPES.get(lib.gguf_get_tensor_type(header, index))
-            if not (match := _DIRECTION.fullmatch(name)) or not dtype:
+            if not (match := _DIRECTION.fullmatch(name)):
                 raise ModelLoadError(
                     f"{refusal}: it is not a control vector, since it has the tensor {name!r}; "
                     "load a LoRA as an Adapter"
                 )
+            if not (dtype := _DTYPES.get(lib.gguf_get_tensor_type(header, index))):
+                raise ModelLoadError(f"{refusal}: {name!r} is not in F32 or F16; convert it")
             width = lib.gguf_get_tensor_size(header, index) // np.dtype(dtype).itemsize
             if (layer := int(match[1])) > n_layer or width != n_embd:
                 raise ModelLoadError(

@@ -46,6 +46,12 @@ def test_the_sequences_neither_count_nor_change(each_kind, unified, n_seq_max):
         assert_continues(ctx, [], seq=1)
 
 
+def test_other_sequences_make_room(each_kind):
+    ctx = holding(each_kind, noise(200, 1), n_seq_max=2)
+    assert_close(ctx.hidden_states(TOKENS), context(each_kind).hidden_states(TOKENS))
+    assert_continues(ctx, noise(200, 1))
+
+
 def test_an_abort_leaves_the_context_whole(each_kind):
     ctx = holding(each_kind, noise(20, 1), n_batch=16)
     _callback = abort_at_check(ctx, 150)
@@ -101,6 +107,7 @@ def test_embeddings_stand_for_their_tokens(each_kind, n_batch):
     ctx = with_rows(each_kind, n_batch=n_batch)
     assert_close(ctx.logits(), fresh(each_kind, TOKENS))
     assert_close(ctx.logits(49), fresh(each_kind, TOKENS[:50]))
+    assert_close(ctx.hidden_states(ctx.memory.tokens()), ctx.hidden_states(TOKENS))
 
 
 def test_embeddings_are_cut_replayed_and_saved_like_tokens(each_kind):

@@ -4,7 +4,8 @@ import weakref
 import numpy as np
 import pytest
 
-from pyllama import Abort, AbortedError, Batch, BusyError, ContextFullError, WrongThreadError
+from pyllama import Abort, AbortedError, Batch, ContextFullError, WrongThreadError
+from pyllama.testing import explore_interrupts
 from tests.core.support import (
     N_VOCAB,
     abort_at_check,
@@ -147,5 +148,26 @@ def test_misuse(plain):
             watched(ctx, pattern)
     with pytest.raises(WrongThreadError):
         on_thread(lambda: watched(ctx, "l_out"))
-    with ctx.watch("l_out"), pytest.raises(BusyError):
+    with ctx.watch("l_out") as tensors:
+        feed(ctx, [1])
         ctx.close()
+    assert len(tensors) == 2
+
+
+def test_after_a_ctrl_c_anywhere_it_has_the_rows_of_just_what_was_decoded(plain):
+    ctx = context(plain)
+    with ctx.watch("l_out") as tensors:
+        feed(ctx, [1])
+
+        def decode():
+            with ctx.watch("Qcur"):  # a new watcher, so that each name is asked about again
+                ctx.decode(batch_of([2]))
+
+        def check():
+            length = ctx.memory.length() + len(removed)
+            assert [len(tensors[f"l_out-{layer}"]) for layer in (0, 1)] == [length, length]
+            removed.extend(ctx.memory.tokens()[1:])
+            ctx.memory.remove(0, 1)
+
+        removed = []
+        explore_interrupts(lambda: None, lambda _: decode(), lambda _: check())

@@ -115,6 +115,8 @@ def test_misuse(plain, tiny_of, tmp_path):
             ControlVector(plain, source)
     with pytest.raises(ValueError, match="generates text"):
         ControlVector(tiny_of("encoder"), directions())
+    with pytest.raises(ValueError, match="cannot steer t5"):
+        ControlVector(tiny_of("t5"), directions())
     with pytest.raises(ValueError, match="another model"):
         context(plain, adapters=[ControlVector(tiny_of("sliding"), directions())])
     row = directions()[1]
@@ -125,6 +127,7 @@ def test_misuse(plain, tiny_of, tmp_path):
         (write_vector(tmp_path / "a.gguf", {"direction.1": row[:32]}), "32 numbers for layer 1"),
         (write_vector(tmp_path / "b.gguf", {"direction.9": row}), "has 2 layers of 64"),
         (write_vector(tmp_path / "c.gguf", {}), "no directions"),
+        (write_vector(tmp_path / "d.gguf", {"direction.1": row.astype("f8")}), "not in F32"),
         (cut, "cut off|damaged"),
     ]:
         with pytest.raises(ModelLoadError, match=message):
