@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pyllama import Abort, AbortedError, Batch, ContextFullError, Session, State, StateError
+from pyllama import Abort, AbortedError, Batch, ContextFullError, Model, Session, State, StateError
 from tests.core.support import (
     abort_at_check,
     assert_close,
@@ -14,7 +14,7 @@ from tests.core.support import (
     holding,
     noise,
 )
-from tests.models import read_gguf
+from tests.models import read_gguf, write_gguf
 
 TOKENS = noise(100)
 
@@ -152,3 +152,20 @@ def test_bad_embeddings_change_nothing(plain, rows, error, message):
         batch.add_embeddings(rows)
         ctx.decode(batch)
     assert_continues(ctx, [1])
+
+
+def test_a_state_has_what_a_vision_model_adds_between_layers(plain, tmp_path):
+    _, fields, weights = read_gguf(plain.path)
+    fields = {key.replace("llama.", "qwen3vl."): value for key, value in fields.items()}
+    fields |= {"qwen3vl.n_deepstack_layers": 1, "qwen3vl.rope.dimension_sections": [8, 4, 4, 0]}
+    weights |= {f"blk.{n}.attn_{qk}_norm.weight": np.ones(32, "f") for n in (0, 1) for qk in "qk"}
+    ctx = context(Model(write_gguf(tmp_path / "deep.gguf", "qwen3vl", fields, weights)))
+    rows, states = np.random.default_rng(0).normal(size=(5, 128)), []
+    for factor in 0, 1:
+        batch = Batch(5)
+        batch.add_embeddings(rows * np.repeat([1, factor], 64))
+        ctx.memory.clear()
+        ctx.decode(batch)
+        states.append(ctx.hidden_states(ctx.memory.tokens()))
+    assert_close(states[1][0], rows[:, :64])
+    assert_close(states[1][1] - states[0][1], rows[:, 64:])
