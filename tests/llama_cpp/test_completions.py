@@ -3,7 +3,6 @@
 import inspect
 import json
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +20,7 @@ from pyllama.llama_cpp import (
 )
 from pyllama.llama_cpp.llama_grammar import JSON_GBNF, json_schema_to_gbnf
 from pyllama.llama_cpp.runtime import runtime_of
+from tests.components import converted
 from tests.llama_cpp.programs import text
 from tests.models import write_lora, write_model
 
@@ -220,7 +220,7 @@ def test_without_pooling_each_text_gets_its_own_tokens_rows(tiny_paths):
 
 @pytest.mark.real
 def test_a_rerankers_embedding_is_its_score():
-    path = Path(__file__).parents[2] / ".cache/models/ms-marco-minilm-l6-v2-f16.gguf"
+    path = converted("ms-marco-minilm-l6-v2-f16")
     llm = Llama(path, embedding=True, pooling_type=LLAMA_POOLING_TYPE_RANK)
     scores = llm.embed(["cat [SEP] a cat sits", "cat [SEP] tax"])
     np.testing.assert_allclose(scores, [[-6.04], [-9.27]], atol=0.05)  # llama-cpp-python's
