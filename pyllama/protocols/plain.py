@@ -23,7 +23,7 @@ def _field_names(kind: Any, *but: str) -> list[str]:
     return [field.name for field in dataclasses.fields(kind) if field.name not in but]
 
 
-_CHAT = _field_names(Chat)
+_CHAT = _field_names(Chat, "template")  # a template is a program, and so is the operator's to give
 _REQUEST = _field_names(Request, "input", "sampling", "adapters")
 _SAMPLING = _field_names(Sampling, "custom", "logits_processors")
 

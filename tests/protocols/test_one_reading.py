@@ -119,3 +119,12 @@ def test_the_type_of_the_chat_options_lists_them_all():
 def test_a_plain_batch_does_not_import_pydantic():
     script = "import sys, pyllama.cli.batch_run; assert 'pydantic' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_no_request_brings_its_own_template(engine, http):
+    body = HI | {"template": "{% for m in messages %}{{ m.content }}{% endfor %}"}
+    with pytest.raises(TypeError, match="template"):  # as a batch line, or to Ray's handles
+        plain.read_request(body, Service(engine))
+    usual, given = (http.post(CHAT, json=each) for each in (HI, body))
+    prompts = [each.json().get("usage", {}).get("prompt_tokens") for each in (usual, given)]
+    assert prompts[0] and prompts[1] in (prompts[0], None)  # it is ignored or refused
