@@ -1,5 +1,6 @@
 """A prompt to the dicts that `create_completion` returns or yields."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -55,7 +56,9 @@ def request_for(llama: Any, arguments: Arguments, logprobs: int | None) -> dict[
     runtime = runtime_of(llama)
     processors = processors_for(arguments, runtime.penalty_window)
     if criteria := arguments.get("stopping_criteria"):
-        processors.insert(0, _stopping(criteria))
+        ends = runtime.model.special_tokens.endings - set(map(int, arguments["logit_bias"] or ()))
+        end = None if arguments["grammar"] else min(ends, default=None)
+        processors.append(_stopping(criteria, end))
     if criteria or arguments["logits_processor"]:
         processors.insert(0, sequences_of(llama).show)
     echoes = arguments.get("echo") and not arguments["stream"]
@@ -81,12 +84,18 @@ class _CriteriaMet(Exception):
     pass
 
 
-def _stopping(criteria: StoppingCriteria) -> Callable[[Ids, Scores], Scores]:
-    """Criteria are given the logits, which only a logits processor sees."""
+def _stopping(criteria: StoppingCriteria, end: int | None) -> Callable[[Ids, Scores], Scores]:
+    """Criteria are given the logits, which only a logits processor sees.
+
+    It forces the token `end`. A grammar may forbid every ending token, and then the processor can
+    only raise, which also loses the request's cache.
+    """
 
     def check(input_ids: Ids, scores: Scores) -> Scores:
         if criteria(input_ids, scores):
-            raise _CriteriaMet
+            if end is None:
+                raise _CriteriaMet
+            scores[end] = math.inf
         return scores
 
     return check

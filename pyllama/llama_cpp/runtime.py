@@ -13,11 +13,23 @@ from pyllama.llama_cpp.settings import RANDOM_SEED, Settings
 Worker = TypeVar("Worker")
 
 _PADDING = 256  # llama.cpp rounds a context's size up to a multiple of this
+_FROM_THE_FILE: dict[str, Any] = {"use_mmap": True, "use_extra_bufts": False}
 _POOLING_NAMES = ("none", "mean", "cls", "last", "rank")  # in the order of the C enum
 
 
 def closed_error() -> ClosedError:
     return ClosedError("this Llama is closed; make a new one")
+
+
+def _load(settings: Settings) -> Model:
+    params = settings.model_params()
+    try:
+        return Model(settings.model_path, **params)
+    except ModelLoadError as error:
+        # llama-cpp-python runs a model that is larger than memory from its file.
+        if settings.use_mmap in (None, True) and "use_mmap=True" in str(error):
+            return Model(settings.model_path, **params | _FROM_THE_FILE)
+        raise
 
 
 class _Process:
@@ -66,7 +78,7 @@ class Runtime:
             thread.join()
             _closing.discard(thread)
         try:
-            self.model = Model(settings.model_path, **settings.model_params())
+            self.model = _load(settings)
         except ModelLoadError as error:
             raise ValueError(f"Failed to load model from file: {error}") from error
         try:

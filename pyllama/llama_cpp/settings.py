@@ -33,7 +33,7 @@ _ENUMS = {
 
 @dataclass(frozen=True)
 class Settings:
-    """llama-cpp-python's arguments, with its defaults."""
+    """llama-cpp-python's arguments, with its defaults but for `use_mmap`."""
 
     model_path: str
     n_gpu_layers: int = 0
@@ -41,7 +41,7 @@ class Settings:
     main_gpu: int = 0
     tensor_split: Sequence[float] | None = None
     vocab_only: bool = False
-    use_mmap: bool = True
+    use_mmap: bool | None = None  # pyllama's default, so that the file may change afterwards
     use_mlock: bool = False
     kv_overrides: Mapping[str, bool | int | float | str] | None = None
     seed: int = RANDOM_SEED

@@ -3,11 +3,14 @@
 import inspect
 import json
 import pickle
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pyllama import Adapter, Model, Session
+from pyllama.core.model import footprint
 from pyllama.llama_cpp import (
     LLAMA_POOLING_TYPE_RANK,
     BaseLlamaCache,
@@ -90,6 +93,29 @@ def test_criteria_see_the_logits_and_release_what_a_stop_string_held_back(llm):
     chunks = list(llm([97], stopping_criteria=after_two, stream=True, **options))
     assert ("".join(map(text, chunks)), chunks[-1]["choices"][0]["finish_reason"]) == ("xy", "stop")
     np.testing.assert_allclose(seen, llm.scores, atol=0.01)
+
+
+def test_criteria_end_a_request_as_any_other_ends(llm):
+    engine, prompt = runtime_of(llm).engine(), [113] * 50
+    failed = engine.stats().failed
+    answer = llm(prompt, stopping_criteria=lambda input_ids, _: len(input_ids) == 52, seed=1)
+    assert answer["usage"]["completion_tokens"] == 2
+    assert (engine.stats().failed, engine.save(prompt).tokens) == (failed, prompt)
+
+
+def test_the_file_is_read_unless_it_is_too_large_or_mapping_is_asked_for(tmp_path, monkeypatch):
+    path = write_model(tmp_path / "model.gguf")
+
+    def is_mapped(**arguments):
+        with closing(Llama(path, **arguments)):
+            return str(path) in Path("/proc/self/maps").read_text()
+
+    assert (is_mapped(), is_mapped(use_mmap=True)) == (False, True)
+    little = footprint.host()._replace(free=path.stat().st_size // 2)
+    monkeypatch.setattr(footprint, "host", lambda: little)
+    assert is_mapped()
+    with pytest.raises(ValueError, match="its weights need"):
+        is_mapped(use_mmap=False)
 
 
 def test_a_processors_error_reaches_the_caller(llm):
