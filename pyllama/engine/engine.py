@@ -170,18 +170,20 @@ class Engine(Unique):
         *,
         adapters: Adapters | None = None,
         cache_salt: str | None = None,
+        max_ahead: int | None = None,
     ) -> Completion:
         """Queue a request, without waiting for the model. `sampling=None` is greedy.
 
         The prompt is the whole conversation, and its longest cached prefix is found by content.
         Requests with different `cache_salt` share no cache. One that names a `conversation` uses
         the store however short it is. Of a prompt longer than `max_input_tokens`, the end and any
-        BOS are kept. `adapters` take the place of the engine's own, for this request.
+        BOS are kept. `adapters` take the place of the engine's own, for this request. With
+        `max_ahead`, it pauses when it is that many tokens ahead of its reader.
         """
         request = Request(
             prompt, max_tokens, sampling, stop, conversation, max_input_tokens, adapters, cache_salt
         )
-        return self._start(request)
+        return self._start(request, max_ahead)
 
     def chat(
         self,
@@ -193,6 +195,7 @@ class Engine(Unique):
         conversation: str | None = None,
         adapters: Adapters | None = None,
         cache_salt: str | None = None,
+        max_ahead: int | None = None,
         **options: Unpack[ChatOptions],
     ) -> Completion:
         """Queue a request for the assistant's next message.
@@ -203,7 +206,7 @@ class Engine(Unique):
         request = Request(
             chat, max_tokens, sampling, stop, conversation, None, adapters, cache_salt
         )
-        return self._start(request)
+        return self._start(request, max_ahead)
 
     def save(self, prompt: Prompt) -> State | None:
         """The longest start of the prompt that is in the context now, or None if there is none.
@@ -234,12 +237,18 @@ class Engine(Unique):
     def _own_text(self, tokens: list[int]) -> CachedText:
         return CachedText(tokens, self._adapters, self._adapters.fingerprint)
 
-    def _start(self, request: Request) -> Completion:
-        [completion] = self._start_group([request], object(), time.monotonic(), False)
+    def _start(self, request: Request, max_ahead: int | None) -> Completion:
+        ahead = sys.maxsize if max_ahead is None else integer("max_ahead", max_ahead, 1)
+        [completion] = self._start_group([request], object(), time.monotonic(), False, ahead)
         return completion
 
     def _start_group(
-        self, requests: Sequence[Request], group: object, submitted: float, reads_ahead: bool
+        self,
+        requests: Sequence[Request],
+        group: object,
+        submitted: float,
+        reads_ahead: bool,
+        max_ahead: int = sys.maxsize,
     ) -> list[Completion]:
         self._check_capacity()  # so that an overloaded engine spends no time on tokenizing
         jobs = []
@@ -247,6 +256,7 @@ class Engine(Unique):
             jobs = [self._make_job(each, group, submitted) for each in self._prepare(requests)]
             for job in jobs[:1]:  # the others are its choices, and would add nothing
                 job.expects_next_turn = reads_ahead
+                job.generation.stream.max_ahead = max_ahead
                 self._note_system_prompt(job)
             return [self._enqueue(job) for job in jobs]
         except BaseException as error:
@@ -312,7 +322,8 @@ class Engine(Unique):
         runner.producer.check_process("Engine")
         # The engine's thread goes on meanwhile, so this reads only lengths and counters. A job that
         # moves between two reads can be counted twice, which could make `queued` negative.
-        running, parked = len(scheduler.running), scheduler.waiting.n_preempted
+        running = len(scheduler.running)
+        parked = scheduler.waiting.n_preempted + len(scheduler.paused)
         return runner.counters.stats(
             queued=max(len(runner.unfinished) - running - parked, 0),
             running=running,

@@ -23,7 +23,8 @@ class JobState(enum.Enum):
                               PREEMPTED <------+
 
     A job starts as WAITING, and can go from any state to FINISHED. ADMITTED and RUNNING jobs are
-    in `Scheduler.running`. All other unfinished jobs are in `Scheduler.waiting`.
+    in `Scheduler.running`. All other unfinished jobs are in `Scheduler.waiting`, except for
+    PREEMPTED ones that are too far ahead of their readers, which are in `Scheduler.paused`.
 
     A job that needs both the store and its pictures waits for the store first, because a stored
     prefix brings the embeddings of its pictures with it.

@@ -140,7 +140,7 @@ class Runner:
 
     def add(self, job: Job) -> None:
         self.scheduler.add(job)  # first, so that `_finish_all` ends the job if the rest fails
-        self._lone_requests = self._lone_requests + 1 if len(self.unfinished) == 1 else 0
+        self._note_arrival()
         job.generation.start()
         job.generation.stopwatch.started = None  # until its first batch
         if job.generation.ended:  # as with max_tokens=0
@@ -151,8 +151,25 @@ class Runner:
             self._encoder.add(job)
 
     def cancel(self, job: Job) -> None:
-        if job in self.scheduler.waiting or job in self.scheduler.running:
+        scheduler = self.scheduler
+        if job in scheduler.waiting or job in scheduler.paused or job in scheduler.running:
             self._finish(job)
+
+    def _pause_for_reader(self, job: Job) -> None:
+        self.scheduler.pause(job)
+        job.generation.stream.on_demand = partial(self.inbox.put, partial(self._resume, job))
+        self._resume(job)  # in case the reader has asked just before we set that
+
+    def _resume(self, job: Job) -> None:
+        stream = job.generation.stream
+        if job in self.scheduler.paused and stream.room_ahead > 0:
+            stream.on_demand = None
+            self.scheduler.resume(job)
+            self._note_arrival()
+
+    def _note_arrival(self) -> None:
+        is_alone = len(self.unfinished) - len(self.scheduler.paused) == 1
+        self._lone_requests = self._lone_requests + 1 if is_alone else 0
 
     def _serve(self) -> None:
         idle = True
@@ -292,6 +309,8 @@ class Runner:
         for job in sampled:
             if job.generation.ended:
                 self._finish(job)
+            elif job.generation.stream.room_ahead <= 0:
+                self._pause_for_reader(job)
 
     def _feed(self, scheduled: Scheduled, streams: int) -> Feed:
         job, size, limit = scheduled
@@ -321,7 +340,8 @@ class Runner:
     def _finish(self, job: Job, error: BaseException | None = None) -> None:
         """Take a job out of the scheduler, end its stream, and store its text."""
         failed = error is not None or job.generation.error is not None
-        seq = None if job in self.scheduler.waiting else job.seq
+        is_running = job not in self.scheduler.waiting and job not in self.scheduler.paused
+        seq = job.seq if is_running else None
         self.scheduler.remove(job)
         if seq is not None and failed:
             if not self._memory.cached(seq):
@@ -341,7 +361,7 @@ class Runner:
 
     def _finish_all(self, error: BaseException | None) -> None:
         """End every job that the scheduler has, and start again from an empty cache."""
-        for job in [*self.scheduler.running, *self.scheduler.waiting]:
+        for job in [*self.scheduler.running, *self.scheduler.waiting, *self.scheduler.paused]:
             self._finish(job, error)
         self._memory.clear()
         self.counters.cells_used = 0

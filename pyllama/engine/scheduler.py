@@ -45,6 +45,7 @@ class Scheduler:
         self.cache, self.max_running = cache, max_running
         self.waiting = WaitQueue()
         self.running: list[Job] = []  # in the order of their admission
+        self.paused: set[Job] = set()  # preempted, and out of the queue until their readers ask
         self.total_preemptions = 0
         self._batcher = Batcher(cache)
         self._urgent: dict[Job, int] = {}  # those that wait, each with the tokens it has to prefill
@@ -65,9 +66,19 @@ class Scheduler:
     def remove(self, job: Job) -> None:
         if job in self.waiting:
             self._dequeue(job)
+        elif job in self.paused:
+            self.paused.remove(job)
         else:
             self.running.remove(job)
         self.cache.release(job)
+
+    def pause(self, job: Job) -> None:
+        self._stop_running(job)
+        self.paused.add(job)
+
+    def resume(self, job: Job) -> None:
+        self.paused.remove(job)
+        self.waiting.add(job, at_front=True)
 
     def upcoming(self, wanted: Callable[[Job], bool]) -> list[Job]:
         """The wanted waiting jobs that are urgent, and a few more than there are free places."""
@@ -224,12 +235,15 @@ class Scheduler:
         return sum(self.cache.pending(self.running).values())
 
     def _preempt(self, job: Job, to_front: bool = False) -> None:
+        self._stop_running(job)
+        self.waiting.add(job, to_front)
+        self.total_preemptions += 1
+
+    def _stop_running(self, job: Job) -> None:
         self.running.remove(job)
         self.cache.release(job, preempted=True)
         job.move_to(JobState.PREEMPTED)
         job.is_urgent = False
-        self.waiting.add(job, to_front)
-        self.total_preemptions += 1
 
     def _dequeue(self, job: Job) -> None:
         self.waiting.remove(job)

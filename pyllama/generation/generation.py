@@ -120,7 +120,7 @@ class Generation:
         tokens = self.tokens
         # The first token is sampled alone, so that the reader gets it at once.
         limit = min(limit, self.max_length - len(tokens)) if len(tokens) > self.prompt_length else 1
-        limit = self._output.limit(limit)
+        limit = self._output.limit(min(limit, max(self.stream.room_ahead, 1)))
         if self._proposer:
             try:
                 offer_guesses(self._proposer, self.sampler, tokens, limit, streams)

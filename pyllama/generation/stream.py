@@ -133,6 +133,16 @@ class Stream:
         """The readers to wake when there is more output, and at the end."""
         self.end_waiters: deque[Waiter] = deque()
         """The readers to wake only at the end."""
+        self.max_ahead = sys.maxsize
+        """How many tokens may be generated since a reader last had to wait for more."""
+        self.on_demand: Callable[[], object] | None = None
+        """Set while the producer has paused at that limit. A reader calls it before it waits."""
+        self._caught_up_at = 0
+
+    @property
+    def room_ahead(self) -> int:
+        """How many more tokens may be generated before a reader asks for them."""
+        return self.max_ahead - (len(self.tokens) - self._caught_up_at)
 
     # The producer's side. A reader may take an item the moment that it is appended, and then looks
     # up what goes with it. So what goes with an item is always appended before the item itself.
@@ -157,7 +167,7 @@ class Stream:
 
     def end(self, outcome: Result | BaseException) -> None:
         self.outcome = outcome
-        self.on_cancel = None
+        self.on_cancel = self.on_demand = None
         self.producer.will_wake(self.output_waiters)
         self.producer.will_wake(self.end_waiters)
 
@@ -192,6 +202,7 @@ class Stream:
             woken = False
             try:
                 if self.outcome is None and not ready():  # the second look, as told at the top
+                    self._ask_for_more(waiters)
                     woken = lock.acquire(timeout=min(left, _LONGEST_WAIT))
             finally:
                 if not woken:
@@ -206,10 +217,20 @@ class Stream:
             waiters.append(future)
             try:
                 if self.outcome is None and not ready():
+                    self._ask_for_more(waiters)
                     await future
             except asyncio.CancelledError:
                 self.cancel()
                 raise
+
+    def _ask_for_more(self, waiters: deque[Waiter]) -> None:
+        # The producer may be pausing just now. It sets `on_demand` and then looks at `room_ahead`
+        # again, and we do the reverse. So one of us sees the other, and it goes on.
+        if waiters is self.end_waiters:
+            self.max_ahead = sys.maxsize
+        self._caught_up_at = len(self.tokens)
+        if resume := self.on_demand:
+            resume()
 
     def _check_can_wait(self) -> None:
         self.producer.check_process("Completion")

@@ -17,7 +17,7 @@ from pyllama.llama_cpp.sampling import (
     processors_for,
     sampling_for,
 )
-from pyllama.llama_cpp.sequence import sequences_of, too_long
+from pyllama.llama_cpp.sequence import MAX_AHEAD, sequences_of, too_long
 
 _FINISH_REASONS = {"eos": "stop", "context_full": "length"}
 # pyllama ends a text with this if its last character is incomplete, which llama-cpp-python omits.
@@ -71,7 +71,13 @@ def request_for(llama: Any, arguments: Arguments, logprobs: int | None) -> dict[
     )
     limit = arguments["max_tokens"]
     limit = int(limit) if limit is not None and limit > 0 else None
-    return {"max_tokens": limit, "sampling": sampling, "stop": stop_strings(arguments["stop"])}
+    return {
+        "max_tokens": limit,
+        "sampling": sampling,
+        "stop": stop_strings(arguments["stop"]),
+        # Criteria may depend on what the reader has seen, as those of a Stop button do.
+        "max_ahead": (1 if criteria else MAX_AHEAD) if arguments["stream"] else None,
+    }
 
 
 def stop_strings(*stops: str | Sequence[str] | None) -> list[str]:

@@ -33,6 +33,8 @@ from pyllama.llama_cpp.sampling import (
     sampling_for,
 )
 
+MAX_AHEAD = 32
+"""How many tokens a stream may run ahead of its reader, who may never come back for them."""
 _MAX_LOGITS = 1 << 24  # in one decode, which is 64 MiB
 
 
@@ -264,7 +266,8 @@ class Sequences:
         runtime = self._runtime
         text = sequence.tokens + runtime.model.prompt_tokens(list(tokens), first=False)
         if 0 < len(text) < runtime.n_ctx:
-            with runtime.engine().submit(text, None, chooser.whole_sampling) as completion:
+            engine, sampling = runtime.engine(), chooser.whole_sampling
+            with engine.submit(text, None, sampling, max_ahead=MAX_AHEAD) as completion:
                 for token in _with_end(completion):
                     self.start(text)
                     chooser.accept(token)

@@ -149,8 +149,29 @@ def test_an_abandoned_stream_stops(llm, chunks_read):
     list(itertools.islice(stream, chunks_read))
     del stream
     gate.opened.set()
-    eventually(lambda: engine.stats().running + engine.stats().queued == 0)
-    assert gate.calls < 100
+    eventually(lambda: engine.stats().running + engine.stats().queued + engine.stats().parked == 0)
+    assert gate.calls < 30
+
+
+def test_a_stream_that_is_kept_but_not_read_pauses(llm):
+    engine = runtime_of(llm).engine()
+    before = engine.stats().generated_tokens
+    stream = llm("a", None, None, stream=True, grammar=LETTERS)
+    generator = llm.generate([97], grammar=LETTERS)
+    first, _ = text(next(stream)), next(generator)
+    eventually(lambda: engine.stats().parked == 2)
+    assert engine.stats().generated_tokens - before <= 66
+    assert len(first + "".join(map(text, stream))) > 200
+
+
+def test_criteria_run_in_step_with_the_reader(llm):
+    chunks = []
+    for chunk in llm(
+        "a", None, 99, stream=True, grammar=LETTERS, stopping_criteria=lambda *_: len(chunks) == 3
+    ):
+        eventually(lambda: not runtime_of(llm).engine().stats().running)
+        chunks.append(text(chunk))
+    assert list(map(bool, chunks)) == [True, True, True, False]
 
 
 def test_closing_fails_the_streams_and_does_not_cut_them_short(tiny_paths):

@@ -1,0 +1,56 @@
+"""A request that waits for its reader."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pyllama import Engine, Sampling
+from tests.generating import PATIENCE, assert_greedy, random_tokens
+from tests.waiting import eventually
+
+ENDLESS = Sampling(temperature=0, ignore_eos=True)
+
+
+def paused(engine, prompt=(1,)):
+    completion = engine.submit(prompt, 20, ENDLESS, max_ahead=3)
+    eventually(lambda: engine.stats().parked == 1)
+    assert engine.stats().generated_tokens == 3
+    return completion
+
+
+def test_it_gives_up_its_place_and_goes_on_where_it_was(any_tiny):
+    prompt = random_tokens(0, 40)
+    with Engine(any_tiny, 128, max_sequences=1, n_threads=1) as engine:
+        completion = paused(engine, prompt)
+        engine.submit(random_tokens(1, 120), 4).result(PATIENCE)  # this needs all the cache
+        tokens = [token.id for token in completion.stream_tokens()]
+    assert len(tokens) == 20
+    assert_greedy(any_tiny, prompt, tokens)
+
+
+@pytest.mark.parametrize(
+    ("end", "reason"),
+    [
+        (lambda *_: None, "length"),
+        (lambda c, _: c.cancel(), "cancelled"),
+        (lambda _, e: e.close(), "cancelled"),
+    ],
+)
+def test_it_ends_when_its_result_is_wanted_or_it_is_stopped(tiny, end, reason):
+    with Engine(tiny, n_threads=1) as engine:
+        completion = paused(engine)
+        end(completion, engine)
+        assert (completion.result(PATIENCE).finish_reason, engine.stats().parked) == (reason, 0)
+
+
+def test_no_reader_in_step_is_left_waiting(tiny):
+    async def read(completion):
+        return [token async for token in completion.stream_tokens()]
+
+    def count(number):
+        completion = engine.submit([number], 200, ENDLESS, max_ahead=1)
+        return len(asyncio.run(read(completion)) if number % 2 else [*completion.stream_tokens()])
+
+    with Engine(tiny, max_sequences=3, n_threads=1) as engine, ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(count, range(6))) == [200] * 6
