@@ -1,5 +1,6 @@
 """The messages, tools and `response_format` of a chat, in the forms that pyllama takes."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -39,7 +40,8 @@ class Asked(NamedTuple):
             case True | "any":  # LangChain passes these on, and a tool's bare name too
                 return cls(tools, "required", None)
             case str(name) | {"name": str(name)} | {"function": {"name": str(name)}}:
-                return cls(tools, "none", _held_to(_parameters(tools, name)), name)
+                schema = _function(tools, name).get("parameters") or {"properties": {}}
+                return cls(tools, "none", _held_to({"type": "object", **schema}), name)
             case other:
                 return cls(tools, other, _answer_format(arguments["response_format"]))
 
@@ -47,13 +49,21 @@ class Asked(NamedTuple):
     def is_constrained(self) -> bool:
         return self.response_format is not None or self.tool_choice not in ("auto", "none")
 
+    def with_named_tool_described(self, messages: list[Any]) -> list[Any]:
+        """The descriptions of a tool and of its parameters often hold a program's instructions."""
+        function = json.dumps(_function(self.tools, self.named_tool), ensure_ascii=False)
+        text = f"Answer with the arguments for this function, as a JSON object:\n{function}"
+        match messages:
+            case [{"role": "system", "content": str(own)} as first, *rest]:
+                return [{**first, "content": f"{own}\n\n{text}"}, *rest]
+        return [{"role": "system", "content": text}, *messages]
 
-def _parameters(tools: list[Any], name: str) -> dict[str, Any]:
+
+def _function(tools: list[Any], name: str | None) -> Any:
     for tool in tools:
         match tool:
             case {"function": {"name": found}} if found == name:
-                schema = tool["function"].get("parameters") or {"properties": {}}
-                return {"type": "object", **schema}
+                return tool["function"]
     raise ValueError(f"Tool choice {name!r} not found in tools.")
 
 

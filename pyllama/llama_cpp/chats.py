@@ -35,6 +35,8 @@ def chat(llama: Any, chosen: Format, arguments: Arguments) -> Json | Iterator[Js
     arguments = {**arguments, "stop": stop_strings(arguments["stop"], chosen.stop)}
     if asked.is_constrained:  # in llama-cpp-python that replaces any grammar
         arguments["grammar"] = None
+    if asked.named_tool and chosen.describes_named_tool:
+        messages = asked.with_named_tool_described(messages)
     tools = asked.tools or None
     engine = runtime.engine()
     try:

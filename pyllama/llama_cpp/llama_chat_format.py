@@ -154,7 +154,7 @@ def hf_tokenizer_config_to_chat_completion_handler(
 
 
 def _formatter(name: str) -> ChatFormatter:
-    template, stop = FORMATS[name]
+    template, stop, _ = FORMATS[name]
     render = Jinja2ChatFormatter(template or "", "", "")
     return lambda messages, **_: ChatFormatterResponse(render(messages=messages).prompt, list(stop))
 

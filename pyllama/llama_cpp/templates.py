@@ -13,6 +13,8 @@ class Format(NamedTuple):
     """None is the model's own."""
     stop: tuple[str, ...] = ()
     """What ends a turn, in case that is not one of the model's ending tokens."""
+    describes_named_tool: bool = False
+    """Whether a tool that the model must call is described to it, though the template does not."""
 
 
 def _literal(text: str) -> str:
@@ -85,7 +87,7 @@ FORMATS = {
     ),
     "chatml": _chatml(""),
     # pyllama adds its own instructions for tools to any template that has none.
-    "chatml-function-calling": _chatml(None),
+    "chatml-function-calling": _chatml(None)._replace(describes_named_tool=True),
     "gemma": Format(
         _turns(
             "",

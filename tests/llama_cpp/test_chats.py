@@ -101,6 +101,15 @@ def test_a_named_tools_arguments_stream_in_pieces(llm):
     assert (functions[-1]["name"], last["finish_reason"]) == ("weather", "tool_calls")
 
 
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_the_function_calling_format_shows_a_named_tool(roomy, monkeypatch, system):
+    monkeypatch.setattr(roomy, "chat_format", "chatml-function-calling")
+    roomy.create_chat_completion([*system, *ASKED], tools=TOOLS, tool_choice=FORCED)
+    prompt = prompt_of(roomy)
+    assert json.dumps(FUNCTION) in prompt and prompt.count("system") == 1
+    assert ("Be brief." in prompt) == bool(system)
+
+
 def test_other_roles_are_understood_or_become_names(llm):
     def prompt(*messages):
         llm.create_chat_completion([{"role": r, "content": c} for r, c in messages], max_tokens=1)
