@@ -79,15 +79,24 @@ def as_call(name: str | None, answer: Json | Iterator[Json]) -> Json | Iterator[
     if name is None:
         return answer
     if not isinstance(answer, dict):
-        return (_content_as_call(name, chunk, "delta") for chunk in answer)
+        return _chunks_as_call(name, answer)
     return _content_as_call(name, answer, "message")
+
+
+def _chunks_as_call(name: str, chunks: Iterator[Json]) -> Iterator[Json]:
+    """Only the first piece has the name and the id, since readers join the pieces' fields."""
+    for chunk in chunks:
+        has_content = "content" in chunk["choices"][0]["delta"]
+        yield _content_as_call(name, chunk, "delta")
+        name = "" if has_content else name
 
 
 def _content_as_call(name: str, answer: Json, key: str) -> Json:
     [choice] = answer["choices"]
     if "content" in choice[key]:
         function = {"name": name, "arguments": choice[key]["content"] or ""}
-        call = {"id": f"call_{answer['id']}", "type": "function", "function": function}
+        call_id = f"call_{answer['id']}" if name else None
+        call = {"id": call_id, "type": "function", "function": function}
         calls = [call | {"index": 0} if key == "delta" else call]
         choice[key] |= {"content": None, "function_call": dict(function), "tool_calls": calls}
     if choice["finish_reason"] == "stop":

@@ -98,7 +98,8 @@ def test_a_named_tools_arguments_stream_in_pieces(llm):
     _, *pieces, last = (chunk["choices"][0] for chunk in chunks)
     functions = [piece["delta"]["tool_calls"][0]["function"] for piece in pieces]
     assert "city" in json.loads("".join(function["arguments"] for function in functions))
-    assert (functions[-1]["name"], last["finish_reason"]) == ("weather", "tool_calls")
+    name = "".join(function["name"] for function in functions)
+    assert (name, last["finish_reason"]) == ("weather", "tool_calls") and len(functions) > 1
 
 
 @pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
