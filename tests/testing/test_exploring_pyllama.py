@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pyllama import BusyError, ClosedError, Engine, Mutex, Sampling, Session
+from pyllama import BusyError, ClosedError, Embedder, Engine, Mutex, Sampling, Session
 from pyllama.testing import Actor, assert_no_leaks, explore, explore_interrupts
 from tests.ownership.toys import Tally
 from tests.testing.defences import DEFENCES, send_against_close
@@ -89,6 +89,28 @@ def test_drop_against_the_step(tiny_model, answer):
         assert it.engine.submit(PROMPT, 3).result().tokens == answer
 
     run(setup, lambda it: delattr(it, "dropped"), read, check=lambda it: it.engine.close())
+
+
+@pytest.mark.parametrize("rival", ["close", "cancel"])
+def test_embed_against(tiny_model, rival):
+    def setup():
+        return Embedder(tiny_model, n_ctx=256, n_threads=1)
+
+    def embed(embedder):
+        try:
+            assert embedder.embed([PROMPT]) == pytest.approx(wanted, abs=1e-3)
+        except ClosedError:
+            assert rival == "close"
+
+    def give_up(embedder):
+        async def cancelled():
+            begun(embedder.embed_async(["a"]))
+
+        asyncio.run(cancelled())
+
+    with setup() as alone:
+        wanted = alone.embed([PROMPT])
+    run(setup, embed, Embedder.close if rival == "close" else give_up, check=Embedder.close)
 
 
 def entered(manager):
