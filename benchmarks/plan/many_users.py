@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from benchmarks import conversations
 from benchmarks import workloads as work
-from benchmarks.trial import EMBEDDER, SMOLLM3, SMOLVLM, Comparison, Setup, Trial
+from benchmarks.trial import EMBEDDER, SMOLLM3, SMOLVLM, Comparison, Setup, Trial, command
 
 
 def _users(setup: Setup) -> Iterator[Trial]:
@@ -169,4 +169,33 @@ def _embedder(setup: Setup) -> Iterator[Trial]:
         )
 
 
-GROUPS = (_users, _crowd, _fairness, _chats, _other_models, _embedder)
+def _one_llama(setup: Setup) -> Iterator[Trial]:
+    ours, rival = "pyllama.llama_cpp", "llama-cpp-python"
+    # A setting that is left out: with its own prompt lookup, the rival loses about 40%.
+    langchain = ", with repeat_penalty=1.1"  # LangChain's default, which we apply in Python
+    for name, title, callers, penalty, target, rounds in (
+        ("8", "Eight threads on one Llama", 8, 1, 2, 5),
+        ("8-penalty", f"Eight threads{langchain}", 8, 1.1, 2, 5),
+        ("1", "One thread on one Llama", 1, 1, 1, 11),
+        ("1-penalty", f"One thread{langchain}", 1, 1.1, 1, 11),
+    ):
+        sizes = {"callers": callers, "requests": max(2 * callers, 4), "count": setup.scaled(64)}
+        sizes |= {"repeat_penalty": penalty}
+        peer = {"python": setup.peer_python, "package": "llama_cpp", **sizes}
+        peer |= {"model": setup.model, "threads": setup.threads}
+        yield Trial(
+            f"llama-threads-{name}",
+            {
+                ours: setup.ours("completions", "one_llama", package=ours, **sizes),
+                rival: {
+                    f"flash_attn={on}": command("one_llama", "completions", flash=on, **peer)
+                    for on in (False, True)
+                    if setup.peer_python
+                },
+            },
+            [Comparison(title, ours, rival, target, "tokens_per_second")],
+            rounds=rounds,
+        )
+
+
+GROUPS = (_users, _crowd, _fairness, _chats, _other_models, _embedder, _one_llama)
