@@ -34,7 +34,7 @@ AS_PREFIX = -DBUILD_SHARED_LIBS=ON -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RP
 .PHONY: run test lint docs redis install-other llama-source real-models llama-server
 .PHONY: portable-llama wheel
 .PHONY: test-slow test-install test-ray test-wheel test-real test-whisper test-tools test-vulkan gpu-check
-.PHONY: test-agents test-asan test-tsan
+.PHONY: test-agents test-integrations test-asan test-tsan
 
 run: $(VENV)/.hub
 	@$(VENV)/bin/pyllama run --max-tokens 64 -- "$$PROMPT_TEXT"
@@ -123,6 +123,26 @@ install-other: .cache/llama-9222/include/llama.h
 .PHONY: test-peer
 test-peer: $(VENV)/.test .cache/peer/.installed
 	$(VENV)/bin/python -m pytest -m peer tests/llama_cpp $(PYTEST_ARGS)
+
+# Libraries that use llama-cpp-python, and that package's own tests, on pyllama.llama_cpp and on it.
+test-integrations: $(VENV)/.test .cache/peer/.installed .cache/integrations/.installed \
+		.cache/peer-tests/.from-$(PINNED) real-models
+	$(VENV)/bin/python -m pytest -m integrations -rfEP tests/integrations $(PYTEST_ARGS)
+
+.cache/integrations/.installed: tests/integrations/requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps --requirement $<
+	$(@D)/bin/python -m pip install --quiet --no-deps --target $(@D)/haystack-2 llama-cpp-haystack==2.3.0
+	@touch $@
+
+.cache/peer-tests/.from-$(PINNED): | $(SOURCE)
+	rm -rf $(@D)
+	$(VENV)/bin/python -m pip download --quiet --dest $(@D) --no-deps \
+		--no-binary llama-cpp-python llama-cpp-python==$(PINNED)
+	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 1 llama_cpp_python-$(PINNED)/tests
+	rm $(@D)/*.tar.gz
+	mkdir $(@D)/vendor && ln -s ../../llama.cpp $(@D)/vendor/llama.cpp
+	@touch $@
 
 # The source of the llama.cpp that is bundled.
 llama-source: $(SOURCE)
