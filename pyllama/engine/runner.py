@@ -156,7 +156,7 @@ class Runner:
             self._finish(job)
 
     def _pause_for_reader(self, job: Job) -> None:
-        self.scheduler.pause(job)
+        self.scheduler.pause(job, time.monotonic())
         job.generation.stream.on_demand = partial(self.inbox.put, partial(self._resume, job))
         self._resume(job)  # in case the reader has asked just before we set that
 
@@ -195,14 +195,15 @@ class Runner:
         return True
 
     def _wait_for_work(self) -> None:
-        """Sleep until a message comes or a wait for the store times out, and let a burst arrive."""
+        """Sleep until a message comes or a deadline passes, and let a burst arrive."""
         release_threads()
-        if not self.lookups or self.lookups.next_deadline == math.inf:
+        deadline = min(each.next_deadline for each in (self.scheduler, self.lookups) if each)
+        if deadline == math.inf:
             self.inbox.get()()
         else:
             # This polls because `SimpleQueue.get(timeout=...)` can miss a short timeout, and then
             # wait for ever.
-            while self.inbox.empty() and time.monotonic() < self.lookups.next_deadline:
+            while self.inbox.empty() and time.monotonic() < deadline:
                 time.sleep(LONGEST_PAUSE)
         for _ in range(MAX_PAUSES):
             self._read_inbox()

@@ -14,6 +14,7 @@ runs alone may take nearly all the memory. If even that is too little, `schedule
 """
 
 import contextlib
+import math
 from collections.abc import Callable
 from itertools import islice
 
@@ -33,6 +34,9 @@ MIN_PREFIX_TO_WAIT_FOR = 8  # tokens that a job would be spared by waiting for a
 # A short prompt is in a burst if this many others wait, and it comes this soon after the latest.
 # Fewer are no sign of one, since the prompts of different users can come together by chance.
 BURST_SIZE, BURST_SECONDS = 3, 0.25
+# A job that pauses for its reader keeps its place for this many seconds. Most readers are back much
+# sooner, and would otherwise wait out another job's time slice after every pause.
+PLACE_KEPT_SECONDS = 0.5
 
 _ADMISSIBLE = (JobState.WAITING, JobState.PREEMPTED)
 _RUNNING = (JobState.ADMITTED, JobState.RUNNING)
@@ -46,6 +50,7 @@ class Scheduler:
         self.waiting = WaitQueue()
         self.running: list[Job] = []  # in the order of their admission
         self.paused: set[Job] = set()  # preempted, and out of the queue until their readers ask
+        self._kept_places: dict[Job, float] = {}  # of jobs that paused, each with when that ends
         self.total_preemptions = 0
         self._batcher = Batcher(cache)
         self._urgent: dict[Job, int] = {}  # those that wait, each with the tokens it has to prefill
@@ -70,11 +75,18 @@ class Scheduler:
             self.paused.remove(job)
         else:
             self.running.remove(job)
+        self._kept_places.pop(job, None)
         self.cache.release(job)
 
-    def pause(self, job: Job) -> None:
+    def pause(self, job: Job, now: float) -> None:
         self._stop_running(job)
         self.paused.add(job)
+        self._kept_places[job] = now + PLACE_KEPT_SECONDS
+
+    @property
+    def next_deadline(self) -> float:
+        """When a waiting job could get a place, even if nothing else happens."""
+        return min(self._kept_places.values(), default=math.inf) if self.waiting else math.inf
 
     def resume(self, job: Job) -> None:
         self.paused.remove(job)
@@ -95,15 +107,15 @@ class Scheduler:
     def schedule(self, now: float, budget: Budget) -> list[Scheduled]:
         self._free_cells()
         if self.waiting:
+            self._kept_places = {job: end for job, end in self._kept_places.items() if end > now}
             self._admit_urgent(now, budget.prefill)
             self._admit_in_turn(now, budget.prefill)
         batch = self._batcher.next_batch(self.running, now, budget)
         for job, _, limit in batch:
-            if job.slice_start is None:
-                if job.state is JobState.ADMITTED:
-                    job.move_to(JobState.RUNNING)
-                if limit:
-                    job.start_streaming(now)
+            if job.state is JobState.ADMITTED:
+                job.move_to(JobState.RUNNING)
+            if limit and job.slice_start is None:
+                job.start_streaming(now)
         return batch
 
     def _is_in_burst(self, job: Job) -> bool:
@@ -170,7 +182,7 @@ class Scheduler:
         claims = [n for each, n in prefills.items() if job.is_urgent or not each.is_urgent]
         if sum(min(count, max(budget // 4, 1)) for count in claims) >= budget:
             return False
-        if len(self.running) == self.max_running and not self._victim_for(job, now):
+        if not self._has_place(job) and not (self.running and self._victim_for(job, now)):
             return False
         prefix, saved = self.cache.best_prefix(job)
         job.awaited_prefix = _coming_prefix(job, max(prefix.length, saved.length), prefills)
@@ -179,6 +191,10 @@ class Scheduler:
         if fits := self._preempt_until_fits(job, prefix, saved, now):
             self._admit(job, prefix, saved, now)
         return fits
+
+    def _has_place(self, job: Job) -> bool:
+        kept_for_others = len(self._kept_places) - (job in self._kept_places)
+        return len(self.running) + kept_for_others < self.max_running
 
     def _victim_for(self, job: Job, now: float) -> Job | None:
         # While urgent jobs may not overtake, they wait for the queue's first, so it is urgent too.
@@ -197,7 +213,7 @@ class Scheduler:
         while True:
             if not self.running:
                 return True  # waiting would gain it nothing
-            if len(self.running) < self.max_running:
+            if self._has_place(job):
                 promised = self._total_pending() + sum(map(_headroom, self.running))
                 if cache.context.try_reserve(cache.used_by_running(prefix) + promised + needed):
                     return True
@@ -211,7 +227,8 @@ class Scheduler:
         self._dequeue(job)
         self.running.append(job)
         job.move_to(JobState.ADMITTED)
-        job.admitted, job.slice_start = now, None
+        if self._kept_places.pop(job, None) is None:  # else its time slice goes on
+            job.admitted, job.slice_start = now, None
         # The last page may reach too far for the memory, though the job's prompt does not.
         with contextlib.suppress(ContextFullError):
             if saved:

@@ -195,6 +195,7 @@ class Stream:
             self._check_can_wait()
             left = deadline - time.monotonic()
             if left <= 0:
+                self._ask_for_more(waiters)  # so that a paused completion goes on if it is polled
                 raise TimeoutError("the completion is still running; wait again, or cancel() it")
             lock = threading.Lock()
             lock.acquire()

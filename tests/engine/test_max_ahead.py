@@ -1,6 +1,7 @@
 """A request that waits for its reader."""
 
 import asyncio
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -54,3 +55,21 @@ def test_no_reader_in_step_is_left_waiting(tiny):
 
     with Engine(tiny, max_sequences=3, n_threads=1) as engine, ThreadPoolExecutor(6) as pool:
         assert list(pool.map(count, range(6))) == [200] * 6
+
+
+def test_a_reader_that_keeps_up_keeps_its_place_on_a_full_engine(tiny, monkeypatch):
+    monkeypatch.setattr("pyllama.engine.scheduler.PLACE_KEPT_SECONDS", 2 * PATIENCE)
+    monkeypatch.setattr("pyllama.engine.preemption.SLICE_BEFORE_NEW", 2 * PATIENCE)
+    with Engine(tiny, max_sequences=1, n_threads=1) as engine:
+        first, second = paused(engine), engine.submit([2], 20, ENDLESS)
+        for _ in itertools.islice(first.stream_tokens(), 12):
+            assert engine.stats().generated_tokens <= 15  # none of the second's
+        assert [len(each.result(PATIENCE).tokens) for each in (first, second)] == [20, 20]
+
+
+def test_polling_for_the_result_lets_it_go_on(tiny):
+    with Engine(tiny, n_threads=1) as engine:
+        completion = paused(engine)
+        with pytest.raises(TimeoutError):
+            completion.result(0)
+        eventually(lambda: engine.stats().generated_tokens == 20)
