@@ -46,6 +46,8 @@ def choose(repo: str, files: list[str], filename: str | None, tag: str | None) -
     elif filename is not None:
         is_exact = filename in files and filename.lower().endswith(".gguf")
         matching = [filename] if is_exact else [m for m in models if _matches(m, filename)]
+        # The pattern may single out a model whose name only looks like a companion's.
+        matching = matching or gguf_models(name for name in files if _matches(name, filename))
     if len(matching) > 1:
         raise ValueError(f"{repo!r} has several models; pass one as filename:{_listed(matching)}")
     if not matching:

@@ -54,6 +54,11 @@ def test_importance_matrices_and_draft_heads_are_no_models(hub, files):
     assert fetch(REPO).name == files[0]
 
 
+def test_a_pattern_finds_a_model_that_is_named_like_a_companion(hub):
+    publish(hub, "m-Q4_K_M.gguf", "m-imatrix-Q5_K_M.gguf")
+    assert fetch(REPO, "*Q5_K_M.gguf").name == "m-imatrix-Q5_K_M.gguf"
+
+
 @pytest.mark.parametrize("name", ["v1.0", "refs/pr/3", None])
 def test_a_revision_and_main_are_never_taken_for_each_other(hub, tmp_path, name):
     publish(hub, "a.gguf")
