@@ -11,7 +11,14 @@ from typing import Any
 
 from pyllama import ContextFullError
 from pyllama.llama_cpp.chat_arguments import Asked, usual_message
-from pyllama.llama_cpp.completions import Reply, finish_reason, request_for, stop_strings, usage
+from pyllama.llama_cpp.completions import (
+    Reply,
+    finish_reason,
+    request_for,
+    stop_strings,
+    usage,
+    without_broken_characters,
+)
 from pyllama.llama_cpp.llama_types import Json
 from pyllama.llama_cpp.runtime import runtime_of
 from pyllama.llama_cpp.sampling import Arguments
@@ -35,6 +42,8 @@ def chat(llama: Any, chosen: Format, arguments: Arguments) -> Json | Iterator[Js
     arguments = {**arguments, "stop": stop_strings(arguments["stop"], chosen.stop)}
     if asked.is_constrained:  # in llama-cpp-python that replaces any grammar
         arguments["grammar"] = None
+    elif arguments["grammar"]:  # it covers the whole reply, so the tools are only shown
+        asked = asked._replace(tool_choice="none")
     if asked.named_tool and chosen.describes_named_tool:
         messages = asked.with_named_tool_described(messages)
     tools = asked.tools or None
@@ -46,9 +55,9 @@ def chat(llama: Any, chosen: Format, arguments: Arguments) -> Json | Iterator[Js
             tools=tools,
             tool_choice=asked.tool_choice,
             response_format=asked.response_format,
-            # There it also covers the whole reply, which leaves no place for reasoning.
+            # In llama-cpp-python a constraint covers the whole reply, so there is no reasoning.
             reasoning_effort="none" if asked.is_constrained else None,
-            **request_for(llama, arguments, _top_logprobs(arguments)),
+            **request_for(llama, arguments, _top_logprobs(arguments), asked.is_constrained),
         )
     except ContextFullError as error:
         count = len(model.chat_prompt(messages, tools, template=chosen.template))
@@ -144,6 +153,8 @@ def _whole(reply: Reply, with_logprobs: bool) -> Json:
     with reply.completion:
         result = reply.result()
     message = dict(result.message or {})
+    if message.get("content"):
+        message["content"] = without_broken_characters(message["content"])
     if len(calls := message.get("tool_calls", ())) == 1:
         message["function_call"] = dict(calls[0]["function"])
     logprobs = reply.logprobs(result.logprobs or (), 0) if with_logprobs else None
@@ -166,6 +177,7 @@ def _chunks(reply: Reply, with_logprobs: bool) -> Iterator[Json]:
         for piece in reply.completion.stream_deltas():
             calls = list(piece.tool_calls)
             fields = {"content": piece.content, "reasoning_content": piece.reasoning}
+            fields = {name: without_broken_characters(text) for name, text in fields.items()}
             delta: Json = {name: text for name, text in fields.items() if text}
             if calls:
                 delta["tool_calls"] = calls

@@ -1,9 +1,12 @@
 """A prompt to the dicts that `create_completion` returns or yields."""
 
+import contextvars
 import math
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pyllama import Completion, Model, Result, Sampling, Token
@@ -14,14 +17,11 @@ from pyllama.llama_cpp.sampling import (
     Ids,
     Scores,
     StoppingCriteria,
-    processors_for,
     sampling_for,
 )
 from pyllama.llama_cpp.sequence import MAX_AHEAD, sequences_of, too_long
 
 _FINISH_REASONS = {"eos": "stop", "context_full": "length"}
-# pyllama ends a text with this if its last character is incomplete, which llama-cpp-python omits.
-_CUT_OFF = "\N{REPLACEMENT CHARACTER}"
 
 
 def prompt_tokens(llama: Any, prompt: Any, suffix: str | None) -> list[int]:
@@ -51,33 +51,46 @@ def _infill_prompt(model: Model, prompt: Any, suffix: str, suffix_first: bool) -
     return [*tokens[:before], *tokens[after:-1], *tokens[before:after], tokens[-1]]
 
 
-def request_for(llama: Any, arguments: Arguments, logprobs: int | None) -> dict[str, Any]:
+def request_for(
+    llama: Any, arguments: Arguments, logprobs: int | None, has_schema: bool = False
+) -> dict[str, Any]:
     """The arguments that `Engine.submit` and `Engine.chat` share."""
     runtime = runtime_of(llama)
-    processors = processors_for(arguments, runtime.penalty_window)
-    if criteria := arguments.get("stopping_criteria"):
-        ends = runtime.model.special_tokens.endings - set(map(int, arguments["logit_bias"] or ()))
-        end = None if arguments["grammar"] else min(ends, default=None)
-        processors.append(_stopping(criteria, end))
-    if criteria or arguments["logits_processor"]:
-        processors.insert(0, sequences_of(llama).show)
     echoes = arguments.get("echo") and not arguments["stream"]
-    sampling: Sampling = sampling_for(
+    sampling = sampling_for(
         arguments,
         runtime.next_seed(arguments["seed"]),
-        logits_processors=processors,
+        runtime.penalty_window,
         logprobs=logprobs,
         prompt_logprobs=logprobs if echoes else None,
     )
+    calls_back = bool(arguments.get("stopping_criteria") or arguments["logits_processor"])
+    if calls_back:
+        sampling = replace(sampling, logits_processors=_callbacks(llama, arguments, sampling))
+    stop = stop_strings(arguments["stop"])
+    if has_schema or sampling.json_schema is not None:
+        # llama-cpp-python writes a schema's JSON on one line, so these never cut it short there.
+        stop = [each for each in stop if "\n" not in each]
     limit = arguments["max_tokens"]
-    limit = int(limit) if limit is not None and limit > 0 else None
     return {
-        "max_tokens": limit,
+        "max_tokens": int(limit) if limit is not None and limit > 0 else None,
         "sampling": sampling,
-        "stop": stop_strings(arguments["stop"]),
-        # Criteria may depend on what the reader has seen, as those of a Stop button do.
-        "max_ahead": (1 if criteria else MAX_AHEAD) if arguments["stream"] else None,
+        "stop": stop,
+        # A caller's functions may depend on what the reader has seen, as those of a Stop button do.
+        "max_ahead": (1 if calls_back else MAX_AHEAD) if arguments["stream"] else None,
     }
+
+
+def _callbacks(llama: Any, arguments: Arguments, sampling: Sampling) -> list[Any]:
+    """The processors and criteria, which see the caller's tokens and context variables."""
+    processors: list[Any] = [sequences_of(llama).adopt_request, *sampling.logits_processors]
+    if criteria := arguments.get("stopping_criteria"):
+        endings = runtime_of(llama).model.special_tokens.endings
+        unbiased = endings - set(map(int, arguments["logit_bias"] or ()))
+        end = None if arguments["grammar"] else min(unbiased, default=None)
+        processors.append(_stopping(criteria, end))
+    run: Callable[..., Any] = contextvars.copy_context().run
+    return [partial(run, processor) for processor in processors]
 
 
 def stop_strings(*stops: str | Sequence[str] | None) -> list[str]:
@@ -107,6 +120,11 @@ def _stopping(criteria: StoppingCriteria, end: int | None) -> Callable[[Ids, Sco
     return check
 
 
+def without_broken_characters(text: str) -> str:
+    """pyllama marks bytes that are not UTF-8, and llama-cpp-python leaves them out."""
+    return text.replace("\N{REPLACEMENT CHARACTER}", "")
+
+
 def text_of(model: Model, tokens: Sequence[int]) -> str:
     pieces = model.pieces
     return b"".join(pieces[token] for token in tokens if token >= 0).decode(errors="ignore")
@@ -118,6 +136,7 @@ class Reply:
     def __init__(self, llama: Any, completion: Completion, name: str | None) -> None:
         runtime, sequences = runtime_of(llama), sequences_of(llama)
         self.model, self.completion, self._sequences = runtime.model, completion, sequences
+        sequences.start(completion.prompt)
         self._fields = {
             "id": f"cmpl-{uuid.uuid4()}",
             "object": "text_completion",
@@ -127,16 +146,23 @@ class Reply:
 
     def pieces(self) -> Iterator[tuple[str, Sequence[Token]]]:
         """The text as it comes, with its tokens if they have log-probabilities."""
-        shown, held = 0, ""
+        known, tokens = self.completion.prompt, self.completion.stream_tokens()
+        shown, bytes_behind = 0, 0
         try:
             for delta in self.completion.stream_deltas():
                 shown += len(delta.content)
-                text = (held + delta.content).rstrip(_CUT_OFF)
-                held = (held + delta.content)[len(text) :]
+                text = without_broken_characters(delta.content)
+                # The reader may stop here, so its thread gets the tokens of the text so far.
+                bytes_behind += len(text.encode())
+                while bytes_behind > 0 and (token := next(tokens, None)):
+                    known.append(token.id)
+                    bytes_behind -= len(self.model.pieces[token.id])
+                if text:
+                    self._sequences.start(known[:-1])
                 if text or delta.logprobs:
                     yield text, delta.logprobs
         except _CriteriaMet:
-            if rest := held + self.result().text[shown:]:  # it was held back for a stop string
+            if rest := self.result().text[shown:]:  # it was held back for a stop string
                 yield rest, ()
 
     def result(self) -> Result:
@@ -208,7 +234,7 @@ def complete(llama: Any, tokens: list[int], arguments: Arguments) -> Json | Iter
 
 def _whole(reply: Reply, prompt: str | Sequence[int], echo: bool, with_logprobs: bool) -> Json:
     result, logprobs = reply.result(), None
-    text, tokens = result.text.rstrip(_CUT_OFF), result.logprobs or []
+    text, tokens = without_broken_characters(result.text), result.logprobs or []
     if echo:
         text = (prompt if isinstance(prompt, str) else text_of(reply.model, prompt)) + text
     if echo and with_logprobs:

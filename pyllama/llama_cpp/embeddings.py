@@ -26,12 +26,14 @@ def embed(
         if len(tokens) > limit and not truncate:
             raise ValueError(f"Requested tokens ({len(tokens)}) exceed batch size of {limit}")
         tokenized.append(tokens[:limit])
-    if not tokenized:
-        return [], 0
+    if not any(tokenized) and (runtime.pooling == "none" or not tokenized):
+        return tokenized, 0
     if runtime.pooling == "rank":  # each text is a query and a document, and its "vector" the score
         rows: list[Any] = embedder.rank(None, tokenized).reshape(len(tokenized), -1).tolist()
     else:
-        rows = embedder.embed(tokenized, bool(normalize)).tolist()
+        # With no pooling, a text with no tokens simply has no rows.
+        given = list(filter(None, tokenized)) if runtime.pooling == "none" else tokenized
+        rows = embedder.embed(given, bool(normalize)).tolist()
     bounds = [0, *accumulate(map(len, tokenized))]
     if runtime.pooling == "none":
         rows = [rows[start:stop] for start, stop in pairwise(bounds)]

@@ -369,7 +369,7 @@ class Llama:
 
     @property
     def _model(self) -> types.SimpleNamespace:
-        """It is private there too, but the usual recipe for a chat formatter calls these."""
+        """Private in llama-cpp-python too, but the usual recipe for a chat formatter uses it."""
         model = self._runtime.model
         return types.SimpleNamespace(
             token_get_text=lambda token: _spelling(model, token),

@@ -33,7 +33,9 @@ class LlamaTokenizer(BaseLlamaTokenizer):
         return cls(Model(path, vocab_only=True))
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = True) -> list[int]:
-        return self._model.tokenize(text, bool(add_bos), bool(special))
+        # Programs cut a text's tokens anywhere, and tokenize the bytes of what is left.
+        whole = text.decode(errors="replace") if isinstance(text, bytes) else text
+        return self._model.tokenize(whole, bool(add_bos), bool(special))
 
     def detokenize(
         self, tokens: Sequence[int], prev_tokens: Sequence[int] | None = None, special: bool = False

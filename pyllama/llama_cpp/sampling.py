@@ -49,17 +49,20 @@ class MinTokensLogitsProcessor:
 class _Penalties:
     """The three penalties, over the last `window` tokens that one completion has generated.
 
-    `Sampling`'s own count other tokens: the prompt's too, or all that were generated.
+    `Sampling`'s own count other tokens: the prompt's too, or all that were generated. The biases
+    are added here too, because they must come first.
     """
 
-    def __init__(self, window: int, repeat: float, frequency: float, presence: float) -> None:
-        if not repeat > 0:
-            raise ValueError(f"repeat_penalty must be above 0, and 1 is no penalty; it is {repeat}")
-        self._window, self._repeat = window, repeat
-        self._frequency, self._presence = frequency, presence
+    def __init__(self, arguments: Arguments, window: int) -> None:
+        self._window, self._biases = window, _biases(arguments)
+        self._repeat, self._frequency, self._presence = _penalties(arguments)
+        if not self._repeat > 0:
+            raise ValueError(f"repeat_penalty must be above 0, and 1 is none; it is {self._repeat}")
         self._prompt_length = 0
 
     def __call__(self, input_ids: Ids, scores: Scores) -> Scores:
+        for token, bias in self._biases.items():
+            scores[token] += bias
         self._prompt_length = self._prompt_length or len(input_ids)
         start = max(self._prompt_length, len(input_ids) - self._window)
         tokens, counts = np.unique(input_ids[start:], return_counts=True)
@@ -69,32 +72,33 @@ class _Penalties:
         return scores
 
 
-def processors_for(arguments: Arguments, window: int) -> list[LogitsProcessor]:
-    """The caller's logits processors, and then the penalties."""
-    given = arguments.get("logits_processor") or ()
-    processors = list(given) if isinstance(given, Iterable) else [given]
-    penalties = [arguments[f"{name}_penalty"] for name in ("repeat", "frequency", "presence")]
-    if penalties != [1, 0, 0] and window:
-        # A negative window is the whole completion.
-        processors.append(_Penalties(window if window > 0 else 2**31, *penalties))
-    return processors
+def _penalties(arguments: Arguments) -> list[float]:
+    return [arguments[f"{name}_penalty"] for name in ("repeat", "frequency", "presence")]
 
 
-def sampling_for(arguments: Arguments, seed: int, **others: Any) -> Sampling:
-    """All but the logits processors and the log-probabilities, which `others` may give."""
+def _biases(arguments: Arguments) -> dict[int, float]:
+    return {int(token): float(by) for token, by in (arguments.get("logit_bias") or {}).items()}
+
+
+def sampling_for(arguments: Arguments, seed: int, window: int, **others: Any) -> Sampling:
+    """`window` is the penalties', and `others` are further settings of `Sampling`."""
     grammar = arguments.get("grammar") or LlamaGrammar()
     if not isinstance(grammar, LlamaGrammar):
         raise TypeError(
             "grammar must be a LlamaGrammar of pyllama.llama_cpp, as from "
             f"LlamaGrammar.from_string(text), not {grammar!r:.80}"
         )
-    bias = {int(token): float(by) for token, by in (arguments.get("logit_bias") or {}).items()}
+    given = arguments.get("logits_processor") or ()
+    processors = list(given) if isinstance(given, Iterable) else [given]
+    if penalises := _penalties(arguments) != [1, 0, 0] and window > 0:
+        processors.append(_Penalties(arguments, window))
     seed &= RANDOM_SEED  # as C takes it, so that -1 is the random seed
     return Sampling(
         seed=None if seed == RANDOM_SEED else seed,
         grammar=grammar.gbnf,
         json_schema=grammar.json_schema,
-        logit_bias=bias,
+        logit_bias={} if penalises else _biases(arguments),
+        logits_processors=processors,
         **_drawing(arguments),
         **others,
     )

@@ -27,9 +27,7 @@ from pyllama.llama_cpp.runtime import Runtime, closed_error
 from pyllama.llama_cpp.sampling import (
     Arguments,
     Ids,
-    LogitsProcessorList,
     Scores,
-    processors_for,
     sampling_for,
 )
 
@@ -73,13 +71,13 @@ class TokenSequence:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self.is_started = False
-        """Until then, it only shows the tokens of the thread that changed its own last."""
+        """Whether this thread has set its tokens. If not, it reads those that were set last."""
         self.known: list[int] = []
         """The tokens, and after them any that a lower `n_tokens` has cut off."""
         self.length = 0
         self._rows: Scores = np.empty((0, 0), np.single)
         self._n_rows = 0
-        self._next: tuple[list[int], Scores] | None = None  # some tokens, and the logits after them
+        self.next: tuple[list[int], Scores] | None = None  # some tokens, and the logits after them
 
     @property
     def tokens(self) -> list[int]:
@@ -113,9 +111,9 @@ class TokenSequence:
         if runtime.settings.logits_all or len(tokens) == runtime.n_ctx:
             row: Scores = self.scores()[-1]
             return row.copy()
-        if self._next is None or self._next[0] != tokens:
-            self._next = tokens, _logits_after(runtime, tokens)
-        return self._next[1].copy()
+        if self.next is None or self.next[0] != tokens:
+            self.next = tokens, _logits_after(runtime, tokens)
+        return self.next[1].copy()
 
     def scores(self) -> Scores:
         """The logits after each token, as a view. Only the missing rows are computed."""
@@ -186,10 +184,14 @@ class Sequences:
         sequence.replace(tokens)
         self._changed(sequence)
 
-    def show(self, input_ids: Ids, scores: Scores) -> Scores:
-        """A logits processor that lets the next ones read their text from the `Llama`."""
+    def adopt_request(self, input_ids: Ids, scores: Scores) -> Scores:
+        """A logits processor that gives the engine's thread a request's tokens as its sequence.
+
+        A caller's own processors run next on that thread, and may read `llm.n_tokens` and the like.
+        """
         sequence = self.current()
         sequence.replace(input_ids.tolist())
+        sequence.next = sequence.tokens, scores.copy()
         sequence.is_started = True
         return scores
 
@@ -216,7 +218,7 @@ class Sequences:
             raise TypeError(f"state must come from save_state(), unlike {state!r:.80}")
         if state.n_tokens > runtime.n_ctx:
             raise too_long(state.n_tokens, runtime.n_ctx)
-        cached = state.cache.tokens if state.cache else []  # these keep their pictures
+        cached = state.cache.tokens if state.cache else []  # unlike plain ids, they hold pictures
         if state.cache and len(cached) < runtime.n_ctx:
             runtime.engine().restore(state.cache)
         tokens = [*cached, *state.input_ids[len(cached) :].tolist()][: state.n_tokens]
@@ -306,18 +308,18 @@ class _Chooser:
 
     def __init__(self, runtime: Runtime, arguments: Arguments) -> None:
         arguments = {**arguments, "temperature": arguments["temp"]}
-        self._process = LogitsProcessorList(processors_for(arguments, runtime.penalty_window))
-        sampling = sampling_for(arguments, runtime.seed)
-        self._sampler = Mutex(Sampler(runtime.model, sampling))
-        self.whole_sampling = replace(sampling, logits_processors=self._process)
+        sampling = sampling_for(arguments, runtime.seed, runtime.penalty_window)
+        self.whole_sampling = sampling
         """With this, an engine draws the same tokens."""
+        self._processors = sampling.logits_processors
+        self._sampler = Mutex(Sampler(runtime.model, replace(sampling, logits_processors=())))
 
     def accept(self, token: int) -> None:
         with self._sampler.lock() as sampler:
             sampler.accept(token)
 
     def choose(self, tokens: list[int], logits: Scores) -> int:
-        if self._process:
-            logits = self._process(np.array(tokens, np.intc), logits)
+        for processor in self._processors:
+            logits = np.asarray(processor(np.array(tokens, np.intc), logits), np.single)
         with self._sampler.lock() as sampler:
             return sampler.sample_logits(logits)

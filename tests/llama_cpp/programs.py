@@ -4,6 +4,7 @@ Each takes the package and the paths of two models, and returns what it saw. As 
 them all on the real package, and prints the results as JSON.
 """
 
+import contextvars
 import ctypes
 import functools
 import itertools
@@ -285,6 +286,35 @@ def c_functions(package, path, _):
         seen += [size, repr(buffer[: max(size, 0)]), package.llama_token_get_attr(vocab, token)]
     seen += [repr(package.llama_vocab_get_text(vocab, 500)), package.llama_supports_mmap()]
     return [*seen, package.LLAMA_DEFAULT_SEED, package.GGML_TYPE_Q8_0, package.__version__]
+
+
+@program
+def corners(package, path, _):
+    llm, greedy = load(package, path), {"temperature": 0}
+    the = llm.tokenize(b" the")[0]
+    biased = llm(STORY, **greedy, logit_bias={the: 8}, repeat_penalty=2)
+
+    for _chunk in itertools.islice(llm(STORY, **greedy, stream=True), 3):
+        pass
+    left_early = llm.input_ids[: llm.n_tokens].tolist()
+
+    lengths, in_step = [], []
+    record = package.LogitsProcessorList([lambda ids, scores: lengths.append(len(ids)) or scores])
+    for _chunk in llm(STORY, **greedy, max_tokens=5, stream=True, logits_processor=record):
+        in_step.append(len(lengths))
+
+    limit = contextvars.ContextVar("limit", default=100)
+    limit.set(10)
+    criteria = package.StoppingCriteriaList([lambda ids, _: len(ids) >= limit.get()])
+    stopped = llm(STORY, **greedy, stopping_criteria=criteria)
+
+    schema = {"type": "object", "properties": {"colour": {"enum": ["red"]}}, "required": ["colour"]}
+    answer = llm.create_chat_completion(
+        QUESTION, **greedy, response_format={"type": "json_object", "schema": schema}, stop="\n"
+    )
+    colour = json.loads(answer["choices"][0]["message"]["content"])
+    cut = llm.tokenize("a😀".encode()[:-1])[0]
+    return [text(biased), left_early, in_step, text(stopped), colour, cut]
 
 
 if __name__ == "__main__":

@@ -183,7 +183,7 @@ def test_a_lora_and_a_pickle_of_it(tiny_paths, tmp_path, llm):
     model = Model(path)
     with Session(model, adapters={Adapter(model, lora): 2.0}) as session:
         session.set_context("abc")
-        expected = session.complete(8).result().text
+        expected = session.complete(8).result().text.replace("\ufffd", "")
     assert text(adapted("abc", None, 8, 0)) == expected != text(llm("abc", None, 8, 0))
 
 

@@ -202,7 +202,7 @@ def test_dropping_it_frees_all_without_the_collector(tiny_paths):
         llm.embed("a"), llm.scores, llm.model, next(llm.generate([97]))
         del llm
         Llama(tiny_paths["plain"], vocab_only=True).close()  # which waits for that to be freed
-        assert live_resources() == resources
+        assert live_resources() <= resources  # less, if earlier tests were still closing theirs
         eventually(lambda: set(threading.enumerate()) <= threads)
     finally:
         gc.enable()
