@@ -49,6 +49,12 @@ class Asked(NamedTuple):
     def is_constrained(self) -> bool:
         return self.response_format is not None or self.tool_choice not in ("auto", "none")
 
+    @property
+    def is_only_a_schema(self) -> bool:
+        """Whether the reply must be a schema's JSON, and can be no call in the model's own form."""
+        may_call = self.tools and self.tool_choice != "none"
+        return not may_call and self.response_format not in (None, {"type": "json_object"})
+
     def with_named_tool_described(self, messages: list[Any]) -> list[Any]:
         """The descriptions of a tool and of its parameters often hold a program's instructions."""
         function = json.dumps(_function(self.tools, self.named_tool), ensure_ascii=False)

@@ -57,7 +57,7 @@ def chat(llama: Any, chosen: Format, arguments: Arguments) -> Json | Iterator[Js
             response_format=asked.response_format,
             # In llama-cpp-python a constraint covers the whole reply, so there is no reasoning.
             reasoning_effort="none" if asked.is_constrained else None,
-            **request_for(llama, arguments, _top_logprobs(arguments), asked.is_constrained),
+            **request_for(llama, arguments, _top_logprobs(arguments), asked.is_only_a_schema),
         )
     except ContextFullError as error:
         count = len(model.chat_prompt(messages, tools, template=chosen.template))

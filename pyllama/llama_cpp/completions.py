@@ -22,6 +22,7 @@ from pyllama.llama_cpp.sampling import (
 from pyllama.llama_cpp.sequence import MAX_AHEAD, sequences_of, too_long
 
 _FINISH_REASONS = {"eos": "stop", "context_full": "length"}
+_ONLY_IF_FORCED = -1e4  # a bias; a chat's syntax may still demand such a token
 
 
 def prompt_tokens(llama: Any, prompt: Any, suffix: str | None) -> list[int]:
@@ -67,15 +68,16 @@ def request_for(
     calls_back = bool(arguments.get("stopping_criteria") or arguments["logits_processor"])
     if calls_back:
         sampling = replace(sampling, logits_processors=_callbacks(llama, arguments, sampling))
-    stop = stop_strings(arguments["stop"])
     if has_schema or sampling.json_schema is not None:
-        # llama-cpp-python writes a schema's JSON on one line, so these never cut it short there.
-        stop = [each for each in stop if "\n" not in each]
+        # llama-cpp-python writes a schema's JSON on one line. Programs count on that, with their
+        # `max_tokens` and with `stop="\n"`.
+        biases = dict.fromkeys(runtime.newline_tokens(), _ONLY_IF_FORCED)
+        sampling = replace(sampling, logit_bias=biases | dict(sampling.logit_bias))
     limit = arguments["max_tokens"]
     return {
         "max_tokens": int(limit) if limit is not None and limit > 0 else None,
         "sampling": sampling,
-        "stop": stop,
+        "stop": stop_strings(arguments["stop"]),
         # A caller's functions may depend on what the reader has seen, as those of a Stop button do.
         "max_ahead": (1 if calls_back else MAX_AHEAD) if arguments["stream"] else None,
     }

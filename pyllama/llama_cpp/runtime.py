@@ -71,6 +71,7 @@ class Runtime:
         self.penalty_window = settings.last_n_tokens_size
         self._params, self._speculate = settings.context_params(), settings.speculate()
         self._cache_params: dict[str, Any] = {}
+        self._newline_tokens: list[int] | None = None
         self._processes: dict[int, _Process] = {}
         self._adapters: dict[Adapter, float] = {}
         weakref.finalize(self, _close_dropped, self._processes).atexit = False
@@ -130,6 +131,12 @@ class Runtime:
             if params != self._cache_params:
                 self._cache_params = params
                 process.workers.pop("engine", None)
+
+    def newline_tokens(self) -> list[int]:
+        if self._newline_tokens is None:
+            pieces = enumerate(self.model.pieces)
+            self._newline_tokens = [token for token, piece in pieces if b"\n" in piece]
+        return self._newline_tokens
 
     def next_seed(self, given: int | None) -> int:
         """Each completion's seed follows from the one before, so a whole run can be repeated."""
