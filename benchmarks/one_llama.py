@@ -18,7 +18,7 @@ def completions(
     requests: int,
     count: int,
     repeat_penalty: float,
-    flash: bool = False,
+    **options: bool,
 ) -> Figures:
     """Threads ask one `Llama` to continue essays, which start differently, by `count` tokens.
 
@@ -29,8 +29,8 @@ def completions(
         model,
         n_threads=threads,
         n_threads_batch=threads,
-        flash_attn=flash,
         verbose=False,
+        **options,
     )
     lock = threading.Lock() if package == "llama_cpp" else contextlib.nullcontext()
     lengths = []

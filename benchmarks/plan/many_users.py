@@ -183,19 +183,24 @@ def _one_llama(setup: Setup) -> Iterator[Trial]:
         sizes |= {"repeat_penalty": penalty}
         peer = {"python": setup.peer_python, "package": "llama_cpp", **sizes}
         peer |= {"model": setup.model, "threads": setup.threads}
-        yield Trial(
-            f"llama-threads-{name}",
-            {
-                ours: setup.ours("completions", "one_llama", package=ours, **sizes),
-                rival: {
-                    f"flash_attn={on}": command("one_llama", "completions", flash=on, **peer)
-                    for on in (False, True)
-                    if setup.peer_python
-                },
+        contenders = {
+            ours: setup.ours("completions", "one_llama", package=ours, **sizes),
+            rival: {
+                f"flash_attn={on}": command("one_llama", "completions", flash_attn=on, **peer)
+                for on in (False, True)
+                if setup.peer_python
             },
-            [Comparison(title, ours, rival, target, "tokens_per_second")],
-            rounds=rounds,
-        )
+        }
+        comparisons = [Comparison(title, ours, rival, target, "tokens_per_second")]
+        if name == "1":  # the rival maps the model's file by default, and we read it
+            mapped = "with use_mmap=True"
+            contenders[mapped] = setup.ours(
+                "completions", "one_llama", package=ours, use_mmap=True, **sizes
+            )
+            comparisons += [
+                Comparison(f"One thread, {mapped}", mapped, rival, 1, "tokens_per_second")
+            ]
+        yield Trial(f"llama-threads-{name}", contenders, comparisons, rounds)
 
 
 GROUPS = (_users, _crowd, _fairness, _chats, _other_models, _embedder, _one_llama)
