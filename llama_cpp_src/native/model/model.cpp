@@ -5,6 +5,7 @@
 #include "guard/python_error.h"
 #include "model/model.h"
 #include "platform/blas.h"
+#include "platform/huge_pages.h"
 #include "platform/locks.h"
 
 namespace pyllama {
@@ -74,6 +75,7 @@ void pyllama_start_backends(void) {
     std::call_once(started, [use] {
         llama_backend_init();
         blas::adopt(use);
+        huge_pages::install();
     });
 }
 
@@ -92,6 +94,7 @@ pyllama_model * pyllama_model_load(const char * path, llama_model_params params,
     } stop_listening{*Call::current()};
     Call::current()->override_log = &overrides;
     Model * model = load_or_refuse(path, [&]() -> Model * {
+        const huge_pages::Wanted huge;
         llama_model * weights = llama_model_load_from_file(path, params);
         if (!weights) return nullptr;
         // With no layer offloaded, llama.cpp still sends large batches to a GPU that it finds.
