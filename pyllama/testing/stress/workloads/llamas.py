@@ -54,7 +54,7 @@ class Llamas(OnTinyModel):
             logits = llama.scores[-1] if random.random() < 0.3 else np.array(llama.eval_logits[-1])
             check_logits(logits, start + more)
 
-    @operation(weight=0.1)
+    @operation(weight=0.3)
     def replace_llama(self, random: Random) -> None:
         new = Llama(self._path, n_threads=1, logits_all=random.random() < 0.3)
         old, self._llama = self._llama, new
