@@ -172,7 +172,7 @@ def _embedder(setup: Setup) -> Iterator[Trial]:
 def _one_llama(setup: Setup) -> Iterator[Trial]:
     ours, rival = "pyllama.llama_cpp", "llama-cpp-python"
     # A setting that is left out: with its own prompt lookup, the rival loses about 40%.
-    langchain = ", with repeat_penalty=1.1"  # LangChain's default, which we apply in Python
+    langchain = ", with repeat_penalty=1.1"  # LangChain's default
     for name, title, callers, penalty, target, rounds in (
         ("8", "Eight threads on one Llama", 8, 1, 2, 5),
         ("8-penalty", f"Eight threads{langchain}", 8, 1.1, 2, 5),

@@ -18,6 +18,8 @@ Arguments: TypeAlias = Mapping[str, Any]
 LogitsProcessor: TypeAlias = Callable[[Ids, Scores], Scores]
 StoppingCriteria: TypeAlias = Callable[[Ids, Scores], bool]
 
+_LONGEST_WINDOW = 2**16  # that a `Sampling` takes
+
 
 class LogitsProcessorList(list[LogitsProcessor]):
     def __call__(self, input_ids: Ids, scores: Scores) -> Scores:
@@ -49,15 +51,13 @@ class MinTokensLogitsProcessor:
 class _Penalties:
     """The three penalties, over the last `window` tokens that one completion has generated.
 
-    `Sampling`'s own count other tokens: the prompt's too, or all that were generated. The biases
-    are added here too, because they must come first.
+    `Sampling`'s frequency and presence penalties have no window, so with either of them this takes
+    over. It adds the biases too, because they must come first.
     """
 
     def __init__(self, arguments: Arguments, window: int) -> None:
         self._window, self._biases = window, _biases(arguments)
         self._repeat, self._frequency, self._presence = _penalties(arguments)
-        if not self._repeat > 0:
-            raise ValueError(f"repeat_penalty must be above 0, and 1 is none; it is {self._repeat}")
         self._prompt_length = 0
 
     def __call__(self, input_ids: Ids, scores: Scores) -> Scores:
@@ -90,14 +90,21 @@ def sampling_for(arguments: Arguments, seed: int, window: int, **others: Any) ->
         )
     given = arguments.get("logits_processor") or ()
     processors = list(given) if isinstance(given, Iterable) else [given]
-    if penalises := _penalties(arguments) != [1, 0, 0] and window > 0:
+    repeat, *counting = _penalties(arguments)
+    if not repeat > 0:
+        raise ValueError(f"repeat_penalty must be above 0, and 1 is none; it is {repeat}")
+    others["logit_bias"] = _biases(arguments)
+    if window > 0 and any(counting):
         processors.append(_Penalties(arguments, window))
+        del others["logit_bias"]
+    elif window > 0 and repeat != 1:
+        window = min(window, _LONGEST_WINDOW)
+        others |= {"repeat_penalty": repeat, "penalty_last_n": window, "penalize_prompt": False}
     seed &= RANDOM_SEED  # as C takes it, so that -1 is the random seed
     return Sampling(
         seed=None if seed == RANDOM_SEED else seed,
         grammar=grammar.gbnf,
         json_schema=grammar.json_schema,
-        logit_bias={} if penalises else _biases(arguments),
         logits_processors=processors,
         **_drawing(arguments),
         **others,

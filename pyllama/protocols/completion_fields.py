@@ -39,6 +39,7 @@ class SamplingFields(BaseModel):
     top_n_sigma: float | None = None
     repeat_penalty: float | None = None
     penalty_last_n: int | None = Field(None, alias="repeat_last_n")
+    penalize_prompt: bool | None = None
     temperature_range: float | None = Field(None, alias="dynatemp_range")
     temperature_exponent: float | None = Field(None, alias="dynatemp_exponent")
     xtc_probability: float | None = None

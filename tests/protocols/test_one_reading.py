@@ -48,7 +48,16 @@ def in_a_batch(engine, url, body):
     [
         (CHAT, HI | {"prompt_cache_key": "k", "service_tier": "auto", "store": True}),
         (CHAT, HI | {"n": 3, "top_k": -1, "repeat_last_n": -1, "repetition_penalty": 1.5}),
-        (CHAT, HI | {"penalty_last_n": 2, "repeat_penalty": 1.5, "template_variables": {}}),
+        (
+            CHAT,
+            HI
+            | {
+                "penalize_prompt": False,
+                "penalty_last_n": 2,
+                "repeat_penalty": 1.5,
+                "template_variables": {},
+            },
+        ),
         (CHAT, HI | {"reasoning_effort": "none", "logit_bias": [["B", 100]], "stop": "C"}),
         (COMPLETIONS, HELLO | {"prompt": ["a", [66, "c"]], "echo": True, "n": 2}),
         (COMPLETIONS, HELLO | {"max_input_tokens": 3}),

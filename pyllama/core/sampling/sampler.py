@@ -124,12 +124,13 @@ class Sampler(Handle[NativeSampler]):
             seen = token_array(prompt)
             if chunks_in(prompt):  # the penalties do not count a picture's tokens
                 seen = array("i", [token for token in seen if token >= 0])
+            penalized = seen[-lookback:] if sampling.penalize_prompt else array("i")
             arrays = {
                 "biases": ffi.new("llama_logit_bias[]", sampling.logit_bias),
                 "breakers": ffi.new("char *[]", breakers),
                 "program": ffi.from_buffer("int32_t[]", program),
                 "trigger": ffi.new("llama_token[]", _lark.trigger if _lark else ()),
-                "prompt": ffi.from_buffer("llama_token[]", seen[-lookback:]),
+                "prompt": ffi.from_buffer("llama_token[]", penalized),
             }
             pointer = lib.pyllama_sampler_new(
                 base.pointer, _native_settings(sampling, arrays, texts)

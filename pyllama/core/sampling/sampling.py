@@ -53,7 +53,7 @@ _INTEGERS = {
     "logprobs": MAX_LOGPROBS,
     "prompt_logprobs": MAX_LOGPROBS,
 }
-_FLAGS = ("ignore_eos", "infill")
+_FLAGS = ("ignore_eos", "infill", "penalize_prompt")
 _SCALARS = (*_NUMBERS, *_INTEGERS, *_FLAGS)
 _OPTIONAL = {"seed", "logprobs", "prompt_logprobs", "adaptive_target"}
 # A model's file recommends settings under keys with this prefix, and has its own names for two.
@@ -81,6 +81,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     penalty_last_n: int = 64
+    penalize_prompt: bool = True
     logit_bias: Mapping[int, float] | Sequence[tuple[int, float]] = ()
     logprobs: int | None = None
     logits_processors: Sequence[LogitsProcessor] = ()

@@ -79,7 +79,14 @@ def test_every_setting_is_tried_and_matters(plain):
     ] == []
     untried = {field.name for field in dataclasses.fields(Sampling)}.difference(*SETTINGS)
     in_python = {"logits_processors", "custom"}
-    assert untried == {"grammar", "json_schema", "logprobs", "prompt_logprobs", *in_python}
+    assert untried == {
+        "grammar",
+        "json_schema",
+        "logprobs",
+        "prompt_logprobs",
+        *in_python,
+        "penalize_prompt",
+    }
 
 
 @pytest.mark.parametrize("settings", [{}, {"repeat_penalty": 1.3}, {"top_k": 900}], ids=str)
@@ -211,3 +218,11 @@ def test_a_custom_samplers_misstep_reaches_the_caller(plain, misstep, error):
         ctx.step(batch_of([2]), sampler)
     assert sampler.sample(ctx) == 3
     assert_continues(ctx, [1, 2])
+
+
+@pytest.mark.parametrize(("penalize_prompt", "expected"), [(True, [2, 1]), (False, [1, 2])])
+def test_the_repeat_penalty_may_leave_the_prompt_out(plain, penalize_prompt, expected):
+    sampling = Sampling(0, repeat_penalty=2, penalize_prompt=penalize_prompt)
+    sampler, logits = Sampler(plain, sampling, [1]), np.zeros(plain.n_vocab)
+    logits[1:3] = 3, 2
+    assert [sampler.sample_logits(logits) for _ in range(2)] == expected
