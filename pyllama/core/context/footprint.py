@@ -156,16 +156,13 @@ def check_logits_fit(n_vocab: int, n_ubatch: int, rows: int, rows_before: int) -
     `rows_before` is the most rows that the context has computed so far. It has their memory.
     """
 
-    def size(count: int) -> int:
+    def held(count: int) -> int:
         # All rows go to the output buffer. Those of one micro-batch are in the compute buffer too.
-        return (count + min(count, n_ubatch)) * n_vocab * _FLOAT
+        return count + min(count, n_ubatch)
 
-    needed = size(rows) - size(rows_before)
-    if needed > _SMALL and needed > (place := host()).free:
-        raise NativeError(
-            f"the logits of {rows} tokens take {megabytes(needed)}, but only {place}; "
-            "ask for fewer in one batch, or lower n_batch"
-        )
+    shape = held(rows) - held(rows_before), n_vocab
+    advice = "ask for fewer in one batch, or lower n_batch"
+    check_array_fits(f"the logits of {rows} tokens", shape, advice)
 
 
 def check_array_fits(subject: str, shape: tuple[int, ...], advice: str) -> None:
