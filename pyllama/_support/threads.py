@@ -79,8 +79,13 @@ class Workers:
                     raise
                 self._starting.add(thread)
 
-    async def run(self, function: Callable[[], Returned], priority: int = 0) -> Returned:
-        """Call `function` as a job, and await its result."""
+    async def run(
+        self, function: Callable[[], Returned], priority: int = 0, *, must_run: bool = False
+    ) -> Returned:
+        """Call `function` as a job, and await its result.
+
+        If the task is cancelled before the job begins, the job is dropped, unless it `must_run`.
+        """
         import asyncio  # takes longer to import than the rest of pyllama
 
         # This avoids `concurrent.futures.Future`, because a Ctrl-C can leave that future's lock
@@ -89,7 +94,7 @@ class Workers:
         # If `function` raises, the error's traceback refers to the frames of `job` and `run`, and
         # their `future` refers to the error. The two `del` statements break that cycle.
         def job(future: asyncio.Future[Returned]) -> None:
-            if future.cancelled():
+            if future.cancelled() and not must_run:
                 return
             set_outcome: Callable[[], None]
             try:

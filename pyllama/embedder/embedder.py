@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, Self, TypeAlias, Unpack
 
+from pyllama._support.cancellation import call_with_hook
 from pyllama._support.checks import Prompt, flag, instance
 from pyllama._support.failures import copy_error
 from pyllama._support.threads import Workers
@@ -121,7 +122,7 @@ class Embedder(Unique):
 
         With `truncate`, a text past `max_length` tokens loses its end, and is not refused.
         """
-        tokenized = tokenize_with(self, self._for_embedding(texts, truncate))
+        tokenized = self._tokenize(self._for_embedding(texts, truncate), abort)
         return self._compute(tokenized, flag("normalize", normalize), abort)
 
     def rank(
@@ -137,7 +138,7 @@ class Embedder(Unique):
         An encoder with several labels gives a row of them for each document. With `truncate`, a
         document that does not fit beside the query loses its end, and is not refused.
         """
-        pairs = tokenize_with(self, self._for_ranking(query, documents, truncate))
+        pairs = self._tokenize(self._for_ranking(query, documents, truncate), abort)
         return self._compute(pairs, False, abort)
 
     async def embed_async(
@@ -149,7 +150,7 @@ class Embedder(Unique):
         truncate: bool = False,
     ) -> Rows:
         """`embed`, without blocking the event loop. Cancelling the task cancels the work."""
-        tokenized = await self._tokenize_async(self._for_embedding(texts, truncate), texts)
+        tokenized = await self._tokenize_async(self._for_embedding(texts, truncate), abort, texts)
         rows, _ = await self._compute_async(tokenized, flag("normalize", normalize), abort)
         return rows
 
@@ -163,7 +164,7 @@ class Embedder(Unique):
     ) -> Rows:
         """`rank`, without blocking the event loop. Cancelling the task cancels the work."""
         tokenize = self._for_ranking(query, documents, truncate)
-        pairs = await self._tokenize_async(tokenize, documents, [query])
+        pairs = await self._tokenize_async(tokenize, abort, documents, [query])
         scores, _ = await self._compute_async(pairs, False, abort)
         return scores
 
@@ -176,9 +177,9 @@ class Embedder(Unique):
             self._model.close()
 
     async def aclose(self) -> None:
-        """`close`, off the event loop."""
-        if self._stop():  # before the await, so that it stops even if the task is cancelled
-            await Workers("pyllama-close").run(self.close)
+        """`close`, off the event loop. If the task is cancelled, the closing goes on without it."""
+        if self._stop():
+            await Workers("pyllama-close").run(self.close, must_run=True)
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -213,11 +214,29 @@ class Embedder(Unique):
         truncate = flag("truncate", truncate)
         return lambda tokenizer: tokenizer.pairs(query, documents, truncate)
 
-    async def _tokenize_async(self, tokenize: Tokenize, *lists: object) -> Tokenized:
+    def _tokenize(self, tokenize: Tokenize, *aborts: Abort | None) -> Tokenized:
+        """It stops before the next text if one of `aborts` is set, or the embedder is closed."""
+        given = [instance("abort", each, Abort) for each in aborts if each is not None]
+
+        def check() -> None:
+            if self.closed:
+                raise closed_error()
+            for each in given:
+                _check_not_aborted(each)
+
+        return call_with_hook(check, partial(tokenize_with, self, tokenize))
+
+    async def _tokenize_async(
+        self, tokenize: Tokenize, abort: Abort | None, *lists: object
+    ) -> Tokenized:
         """`lists` are the texts that `tokenize` reads, not yet checked."""
         if all(map(_is_little_text, lists)):
-            return tokenize_with(self, tokenize)
-        return await self._tokenizing.run(partial(tokenize_with, self, tokenize))
+            return self._tokenize(tokenize, abort)
+        abandoned = Abort()
+        try:
+            return await self._tokenizing.run(partial(self._tokenize, tokenize, abort, abandoned))
+        finally:
+            abandoned.set()  # stops the work if the task was cancelled
 
     def _compute(self, texts: Tokenized, normalize: bool, abort: Abort | None) -> Rows:
         runner, poll = self._runner, _poll_seconds(abort)
@@ -285,7 +304,7 @@ def _is_little_text(texts: object) -> bool:
 def _poll_seconds(abort: Abort | None) -> float | None:
     if abort is None:
         return None
-    _check_not_aborted(instance("abort", abort, Abort))
+    _check_not_aborted(abort)
     return _ABORT_POLL_SECONDS
 
 

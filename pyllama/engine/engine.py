@@ -21,6 +21,7 @@ from pyllama.core.context.native import check_micro_batch
 from pyllama.core.context.pages import Saved
 from pyllama.core.context.shared_cache import SharedCache, SharedContext
 from pyllama.core.context.state import State
+from pyllama.core.media.chunks import chunk_around
 from pyllama.core.model.adapter import Adapters, AdapterSet
 from pyllama.core.model.model import Model
 from pyllama.core.params import ComputeParams, with_checkpoints
@@ -33,7 +34,7 @@ from pyllama.engine.runner import Runner
 from pyllama.engine.scheduler import Scheduler
 from pyllama.engine.stats import Counters, EngineStats
 from pyllama.engine.store_io import StoreIO
-from pyllama.errors import ClosedError, OverloadedError
+from pyllama.errors import ClosedError, ContextFullError, OverloadedError
 from pyllama.generation.completion import Completion
 from pyllama.generation.fitting import prepare_to_fit
 from pyllama.generation.generation import Generation
@@ -220,7 +221,14 @@ class Engine(Unique):
     def restore(self, state: State) -> None:
         """Add a state of any engine, session or context to the prefix cache, and wait for that."""
         self._check_open()
-        text = self._own_text(instance("state", state, State).tokens)
+        tokens = instance("state", state, State).tokens
+        if len(tokens) > self.max_length:
+            problem = f"the state has {len(tokens)} tokens, and a request gets {self.max_length}"
+            error = ContextFullError(problem, ["save a shorter one"], ["n_ctx"])
+            raise self._capacity.explain(error)
+        # A prompt must leave room for an answer, so no request could use a full state's last token.
+        usable, _ = chunk_around(tokens, min(len(tokens), self.max_length - 1))
+        text = self._own_text(tokens[:usable])
         cache = self._runner.scheduler.cache
 
         def is_missing() -> bool:
@@ -229,7 +237,7 @@ class Engine(Unique):
 
         if self._runner.call(is_missing):
             # As a request, it waits its turn for room, and leaves its sequence in the context.
-            [prepared] = self._prepare([Request(text.tokens, 1)])
+            prepared = PreparedRequest(Request(text.tokens, 1), tuple(text.tokens))
             job = self._make_job(prepared, object(), time.monotonic())
             job.fetched = Saved(job.reusable, matched=job.reusable, state=state)
             self._enqueue(job).result()
@@ -345,9 +353,9 @@ class Engine(Unique):
             self._model.close()
 
     async def aclose(self) -> None:
-        """`close`, off the event loop."""
-        if self._stop():  # before the await, so that the engine stops even if the task is cancelled
-            await Workers("pyllama-close").run(self.close)
+        """`close`, off the event loop. If the task is cancelled, the closing goes on without it."""
+        if self._stop():
+            await Workers("pyllama-close").run(self.close, must_run=True)
 
     def __enter__(self) -> Self:
         self._check_open()

@@ -229,7 +229,8 @@ class Stream:
         # again, and we do the reverse. So one of us sees the other, and it goes on.
         if waiters is self.end_waiters:
             self.max_ahead = sys.maxsize
-        self._caught_up_at = len(self.tokens)
+        else:
+            self._caught_up_at = len(self.tokens)
         if resume := self.on_demand:
             resume()
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import types
+import warnings
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NoReturn, Self
@@ -71,6 +72,12 @@ class Llama:
     def __init__(self, model_path: str | os.PathLike[str], **arguments: Any) -> None:
         settings = Settings.of(model_path, arguments)
         self._runtime = runtime = Runtime(settings)
+        if (arguments.get("n_ctx") or 0) > runtime.n_ctx:
+            warnings.warn(
+                f"n_ctx={settings.n_ctx} is lowered to {runtime.n_ctx}, the length that the model "
+                "was trained on; to go past that, ask for RoPE scaling, as with rope_freq_scale",
+                stacklevel=2,
+            )
         self._sequences = Sequences(runtime)
         self._pointer: Pointer | None = None
         self.model_path, self.metadata = settings.model_path, dict(runtime.metadata)

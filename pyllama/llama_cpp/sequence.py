@@ -219,7 +219,7 @@ class Sequences:
         if state.n_tokens > runtime.n_ctx:
             raise too_long(state.n_tokens, runtime.n_ctx)
         cached = state.cache.tokens if state.cache else []  # unlike plain ids, they hold pictures
-        if state.cache and len(cached) < runtime.n_ctx:
+        if state.cache:
             runtime.engine().restore(state.cache)
         tokens = [*cached, *state.input_ids[len(cached) :].tolist()][: state.n_tokens]
         self.start(runtime.model.prompt_tokens(tokens))

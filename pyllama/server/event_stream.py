@@ -21,6 +21,7 @@ from pyllama.protocols.errors import failure
 from pyllama.protocols.exchange import KEEP_ALIVE_COMMENT, Exchange, events_of
 from pyllama.server.record import record_of
 from pyllama.server.responses import cancelled_on_exit, route_path
+from pyllama.server.tasks import child_task
 
 KEEP_ALIVE_SECONDS = 10.0
 """The manual promises 15, which leaves a margin for a busy event loop."""
@@ -71,9 +72,9 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = _Connection(send, self._received)
-        replying = asyncio.ensure_future(self._reply(connection))
         try:
-            await self._keep_alive(connection, replying)
+            async with child_task(self._reply(connection)) as replying:
+                await self._keep_alive(connection, replying)
             last = replying.result()
         except Exception as cause:
             if not connection.has_begun:
@@ -81,8 +82,6 @@ class EventStream(Response):
             error, exchange = failure(cause), self._exchange
             record_of(scope).error = error
             last = exchange.on_error(error) if exchange else error_event(route_path(scope), error)
-        finally:
-            replying.cancel()
         await connection.send(last, is_last=True)
 
     async def _keep_alive(self, connection: _Connection, replying: asyncio.Future[bytes]) -> None:

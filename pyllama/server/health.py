@@ -50,7 +50,9 @@ class Health:
                 # A load balancer sends an unhealthy server no requests, so only a trial of our own
                 # can show that the model has recovered.
                 with contextlib.suppress(Exception):
-                    await asyncio.wait_for(each.try_again(), _TRIAL_SECONDS)
+                    # Python 3.11's `wait_for` loses a cancellation that comes as the trial ends.
+                    async with asyncio.timeout(_TRIAL_SECONDS):
+                        await each.try_again()
             if (fault := each.fault) is not None:
                 message = f"a model fails every request with {type(fault).__name__}"
                 raise ApiError(503, f"{message}; restart the server", "model_failed")

@@ -12,6 +12,7 @@ from pyllama.protocols.errors import ApiError, overloaded
 from pyllama.server.body_reader import CLIENT_TIMEOUT, BodyReader
 from pyllama.server.record import record_of
 from pyllama.server.responses import error_response, route_path
+from pyllama.server.tasks import child_task
 from pyllama.server.web_pages import WebPageGuard
 
 
@@ -89,13 +90,12 @@ class LimitRequests:
             finally:
                 timer.cancel()
 
-        answering = asyncio.ensure_future(self._app(scope, inbox.get, send_with_timeout))
-        disconnect = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
-        disconnect.add_done_callback(lambda _: answering.cancel())
-        try:
-            await asyncio.wait([answering])
-        finally:
-            answering.cancel()
-            disconnect.cancel()
+        async with child_task(self._app(scope, inbox.get, send_with_timeout)) as answering:
+            disconnect = asyncio.ensure_future(receive())  # after the body, nothing else can come
+            disconnect.add_done_callback(lambda _: answering.cancel())
+            try:
+                await asyncio.wait([answering])
+            finally:
+                disconnect.cancel()
         if not answering.cancelled():
             answering.result()

@@ -68,9 +68,13 @@ class LogRequests:
         level = logging.DEBUG if route in _PROBES and status == 200 else logging.INFO
         if _log.isEnabledFor(level):
             method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "-"
-            outcome = [*_counts(record, await _results(record.completions)), *_error(record)]
-            words = [_address(scope.get("client")), method, route or "-", str(status), *outcome]
-            _log.log(level, "%s time=%.2fs", " ".join(words), seconds)
+            results: list[Result] = []
+            try:
+                results = await _results(record.completions)
+            finally:  # A request that is cancelled just now has its line too, with fewer counts.
+                outcome = [*_counts(record, results), *_error(record)]
+                words = [_address(scope.get("client")), method, route or "-", str(status), *outcome]
+                _log.log(level, "%s time=%.2fs", " ".join(words), seconds)
         if record.error:
             _details.debug("its error says %.2000r", record.error.message)
 

@@ -187,8 +187,9 @@ class Session(Unique):
     ) -> Completion:
         """Start on the assistant's next message, in the background.
 
-        The chat's prompt replaces the tokens, and only what differs is decoded. `options` are
-        those of docs/chat.md, such as `tools`, `response_format` and `drop_oldest`.
+        The chat's prompt replaces the tokens, and only what differs is decoded. The session keeps
+        that prompt even if the completion is cancelled. `options` are those of docs/chat.md, such
+        as `tools`, `response_format` and `drop_oldest`.
         """
         request = Request(Chat(messages, **options), max_tokens, sampling, stop)
 

@@ -1,6 +1,16 @@
 import pytest
 
-from pyllama import Adapter, BusyError, ClosedError, Engine, Sampling, Session, State, StateError
+from pyllama import (
+    Adapter,
+    BusyError,
+    ClosedError,
+    ContextFullError,
+    Engine,
+    Sampling,
+    Session,
+    State,
+    StateError,
+)
 from tests.generating import assert_greedy, random_tokens
 from tests.models import write_lora
 
@@ -16,6 +26,29 @@ def test_another_engine_goes_on_from_a_saved_prefix(any_tiny):
         result = second.submit([*PROMPT, 5], 4).result()
     assert result.cached_tokens == 100
     assert_greedy(any_tiny, [*PROMPT, 5], result.tokens)
+
+
+@pytest.mark.parametrize("limit", ["max_length", "n_ctx"])
+def test_a_state_as_long_as_a_request_may_be_is_restored(any_tiny, limit):
+    tokens = random_tokens(0, 256)
+    with Session(any_tiny) as session, Engine(any_tiny, n_threads=1, **{limit: 256}) as engine:
+        session.advance(tokens)
+        engine.restore(session.save())
+        assert engine.stats().cached_tokens >= 240
+        result = engine.submit(tokens[:-1], 1).result()
+    assert result.cached_tokens >= 240
+    assert_greedy(any_tiny, tokens[:-1], result.tokens)
+
+
+@pytest.mark.parametrize(
+    ("limit", "advice"), [("max_length", "max_length; .*raise that$"), ("n_ctx", "raise n_ctx$")]
+)
+def test_a_longer_state_is_refused_with_advice_that_can_be_taken(tiny, limit, advice):
+    with Session(tiny) as session, Engine(tiny, n_threads=1, **{limit: 99}) as engine:
+        session.advance(PROMPT)
+        with pytest.raises(ContextFullError, match=f"the state has 100 tokens.*{advice}") as caught:
+            engine.restore(session.save())
+    assert "max_input_tokens" not in caught.value.arguments
 
 
 def test_a_state_has_nothing_but_the_prompt(any_tiny):

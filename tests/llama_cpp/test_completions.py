@@ -53,8 +53,12 @@ def test_n_ctx_limits_each_request(llm):
 
 def test_n_ctx_passes_the_trained_length_only_with_scaling(tmp_path):
     path = write_model(tmp_path / "short.gguf", metadata={"{arch}.context_length": 256})
-    sizes = [Llama(path, n_ctx=512, rope_freq_scale=scale).n_ctx() for scale in (0, 1.0, 0.5)]
-    assert sizes == [256, 256, 512]
+    for scale in (0, 1.0):
+        with pytest.warns(UserWarning, match="n_ctx=512 is lowered to 256.*RoPE") as caught:
+            assert Llama(path, n_ctx=512, rope_freq_scale=scale).n_ctx() == 256
+        assert caught[0].filename == __file__
+    assert Llama(path, n_ctx=512, rope_freq_scale=0.5).n_ctx() == 512
+    assert Llama(path).n_ctx() == 256  # the caller did not ask for the default, so is not warned
 
 
 def test_a_prompt_spells_control_tokens_and_a_message_does_not(llm):
