@@ -34,7 +34,7 @@ AS_PREFIX = -DBUILD_SHARED_LIBS=ON -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RP
 .PHONY: run test lint docs redis install-other llama-source real-models llama-server
 .PHONY: portable-llama wheel
 .PHONY: test-slow test-install test-ray test-wheel test-real test-whisper test-tools test-vulkan gpu-check
-.PHONY: test-agents test-integrations test-asan test-tsan
+.PHONY: test-agents test-integrations test-outside-races test-exhaustive test-asan test-tsan
 
 run: $(VENV)/.hub
 	@$(VENV)/bin/pyllama run --max-tokens 64 -- "$$PROMPT_TEXT"
@@ -122,7 +122,7 @@ install-other: .cache/llama-9222/include/llama.h
 
 .PHONY: test-peer
 test-peer: $(VENV)/.test .cache/peer/.installed
-	$(VENV)/bin/python -m pytest -m peer tests/llama_cpp $(PYTEST_ARGS)
+	$(VENV)/bin/python -m pytest -m peer tests/llama_cpp tests/testing $(PYTEST_ARGS)
 
 # Libraries that use llama-cpp-python, and that package's own tests, on pyllama.llama_cpp and on it.
 test-integrations: $(VENV)/.test .cache/peer/.installed .cache/integrations/.installed \
@@ -142,6 +142,19 @@ test-integrations: $(VENV)/.test .cache/peer/.installed .cache/integrations/.ins
 	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 1 llama_cpp_python-$(PINNED)/tests
 	rm $(@D)/*.tar.gz
 	mkdir $(@D)/vendor && ln -s ../../llama.cpp $(@D)/vendor/llama.cpp
+	@touch $@
+
+# Every order that matters, in three races of the engine and the session.
+test-exhaustive: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -m exhaustive -s tests/testing/test_exploring_pyllama.py $(PYTEST_ARGS)
+
+# Three races in other people's libraries, before and after their fixes, under `explore` and frontrun.
+test-outside-races: $(VENV)/.test .cache/outside/before/.installed .cache/outside/after/.installed
+	$(VENV)/bin/python -m pytest -m outside tests/testing/outside $(PYTEST_ARGS)
+
+.cache/outside/%/.installed: tests/testing/outside/%.txt tests/testing/outside/common.txt | $(VENV)/bin/python
+	rm -rf $(@D)
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
 	@touch $@
 
 # The source of the llama.cpp that is bundled.

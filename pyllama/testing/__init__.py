@@ -4,8 +4,8 @@ Importing it needs neither pytest nor llama.cpp. The fixtures are in `pyllama.te
 """
 
 from pyllama.testing.assertions import assert_sendable, assert_shareable, assert_thread_bound
-from pyllama.testing.exploration.explorer import explore
-from pyllama.testing.exploration.report import Exploration, ExplorationFailure
+from pyllama.testing.exploration.explorer import explore, explore_cancellations
+from pyllama.testing.exploration.outcomes import CannotExploreError, Exploration, ExplorationFailure
 from pyllama.testing.interleaving import Actor, Pause, pause_in_decode
 from pyllama.testing.interrupts import explore_interrupts
 from pyllama.testing.leaks import assert_no_leaks
@@ -21,6 +21,7 @@ from pyllama.testing.stress.runner import stress
 
 __all__ = [
     "Actor",
+    "CannotExploreError",
     "Exploration",
     "ExplorationFailure",
     "Pause",
@@ -31,6 +32,7 @@ __all__ = [
     "assert_shareable",
     "assert_thread_bound",
     "explore",
+    "explore_cancellations",
     "explore_interrupts",
     "operation",
     "pause_in_decode",

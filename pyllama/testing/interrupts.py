@@ -9,6 +9,7 @@ handler marks it as pending again. The handler is therefore called at every poin
 import _thread
 import contextlib
 import gc
+import inspect
 import itertools
 import signal
 import sys
@@ -19,7 +20,7 @@ from types import FrameType
 from typing import TypeVar
 
 from pyllama._support.checks import number
-from pyllama.testing.exploration.explorer import check_runs_when_called, run_check
+from pyllama.testing.exploration.scenario import check_is_function, check_outcome
 
 State = TypeVar("State")
 
@@ -40,7 +41,9 @@ def explore_interrupts(
     if threading.current_thread() is not threading.main_thread():
         raise RuntimeError("only the main thread gets a KeyboardInterrupt; call this from there")
     for function in setup, call, check or call:
-        check_runs_when_called(function)
+        check_is_function(function)
+        if inspect.iscoroutinefunction(function):
+            raise TypeError(f"{function!r:.80} is async; use explore_cancellations for it")
     patience = number("patience", patience, 0.001, threading.TIMEOUT_MAX)
     # The first call is not interrupted, so that it can finish its imports. An interrupt during an
     # import can leave Python's own import lock held.
@@ -50,7 +53,7 @@ def explore_interrupts(
         reached, kept = interrupted_at(point, call, state)
         try:
             with _time_limit(patience):
-                run_check(check, state) if check else call(state)
+                check_outcome(check(state)) if check else call(state)
         except Exception as error:
             frames = traceback.extract_tb(kept.__traceback__)[1:-1] if kept else []
             where = "".join(traceback.format_list(frames)) if reached else "  none\n"

@@ -1,17 +1,18 @@
 """Finding out what can be tried on an object, and what it holds."""
 
+import asyncio
 import contextlib
 import inspect
+import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-from pyllama._support.block import InterruptSafeContextManager
 from pyllama.ownership import Mutex
 from pyllama.ownership.bound import OwnerChecked, is_public
-
-_ContextManager: Any = type(contextlib.contextmanager(iter)(()))  # the class has no public name
+from pyllama.testing.deferred import await_stack, loop_error, run_deferred
+from pyllama.testing.interleaving import PATIENCE
 
 Calls: TypeAlias = Mapping[str, Callable[[Any], object]]
 
@@ -26,12 +27,13 @@ class Member(NamedTuple):
     call: Callable[[Any], object]
     is_from_calls: bool = False  # The user wrote `call`.
     is_guess: bool = False  # `call` passes None for each required argument.
+    is_static: bool = False  # a static or class method, which does not get the object
 
-    def attempt(self, target: object) -> Exception | None:
+    def attempt(self, target: object) -> BaseException | None:
         """Call it, far enough to run its body, and return what it raised."""
         try:
-            _start_if_lazy(self.call(target))
-        except Exception as error:
+            run_deferred(self.call(target), _run_on_this_thread, exhaust=False)
+        except (Exception, asyncio.CancelledError) as error:
             return error
         return None
 
@@ -49,9 +51,11 @@ def members(target: object, calls: Calls | None, ignore: Collection[str]) -> lis
     found = [Member(name, call, is_from_calls=True) for name, call in calls.items()]
     for name in filter(is_public, dir(kind)):
         attribute = inspect.getattr_static(kind, name)
-        if name in calls or isinstance(attribute, staticmethod | classmethod):
+        if name in calls:
             continue
-        if isinstance(attribute, property):
+        if isinstance(attribute, staticmethod | classmethod):
+            found.append(_method(name, getattr(kind, name))._replace(is_static=True))
+        elif isinstance(attribute, property):
             found.append(Member(name, attribute.__get__))
         elif inspect.isroutine(attribute) and callable(getattr(kind, name)):
             found.append(_method(name, getattr(target, name)))
@@ -71,18 +75,36 @@ def _method(name: str, bound: Callable[..., object]) -> Member:
     )
 
 
-def _start_if_lazy(result: Any) -> None:
-    """Calling a generator, coroutine or context manager runs none of its body, so start it."""
-    if inspect.isgenerator(result):
-        with contextlib.closing(result):
-            next(result, None)
-    elif inspect.iscoroutine(result):
-        import asyncio
+def _run_on_this_thread(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Run it on a new event loop. Raise if it hangs, or if a task that it leaves behind fails."""
+    if _loop_is_running():
+        coroutine.close()
+        raise RuntimeError("it is async, so make the assertion where no event loop is running")
+    errors: list[BaseException] = []
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        loop, deadline = runner.get_loop(), time.monotonic() + PATIENCE
+        loop.set_exception_handler(lambda _, context: errors.append(loop_error(context)))
+        task = loop.create_task(coroutine)
+        # We poll, because an `asyncio.Lock` that another thread releases does not wake this loop.
+        while not loop.run_until_complete(asyncio.wait([task], timeout=0.01))[0]:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"stuck after {PATIENCE:g} s at\n{await_stack(task)}")
+        task.result()
+    if errors:
+        raise errors[0]
 
-        asyncio.run(result)
-    elif isinstance(result, (_ContextManager, InterruptSafeContextManager)):
-        with result:
-            pass
+
+def _loop_is_running() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
+
+
+def is_pyllamas(kind: type, name: str | None = None) -> bool:
+    """Whether pyllama defines the class, or with `name` the member that the class has by it."""
+    definer = next((base for base in kind.__mro__ if name in vars(base)), kind)
+    return definer.__module__.startswith("pyllama.")
 
 
 def bound_objects(target: object) -> Iterator[tuple[str, OwnerChecked]]:

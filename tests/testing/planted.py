@@ -1,5 +1,7 @@
 """Prints how soon `explore` and `stress` find each planted race: python -m tests.testing.planted"""
 
+import asyncio
+import inspect
 import os
 import re
 import threading
@@ -8,10 +10,11 @@ import time
 import pytest
 
 from pyllama.testing import ExplorationFailure, StressFailure, explore, operation, stress
+from tests.testing.async_races import ASYNC
 from tests.testing.defences import DEFENCES, take_out
 from tests.testing.races import USERS
 
-RACES = {race.__name__: race for race in (*USERS, *DEFENCES)}
+RACES = {race.__name__: race for race in (*USERS, *ASYNC, *DEFENCES)}
 SEEDS, STRESS_SECONDS = range(10), 1
 
 
@@ -30,6 +33,8 @@ class LeftToChance:
 
     @operation
     def race(self, random):
+        if any(map(inspect.iscoroutinefunction, self.functions)):
+            return asyncio.run(self._race_on_a_loop())
         state, together = self.setup(), threading.Barrier(len(self.functions))
 
         def start(function):
@@ -42,6 +47,20 @@ class LeftToChance:
         for thread in threads:
             thread.join()
         assert not self.check or self.check(state)
+
+    async def _race_on_a_loop(self):
+        async def call(function, *arguments):
+            result = function(*arguments)
+            return await result if inspect.iscoroutine(result) else result
+
+        state = await call(self.setup)
+        await asyncio.gather(
+            *(
+                each(state) if inspect.iscoroutinefunction(each) else asyncio.to_thread(each, state)
+                for each in self.functions
+            )
+        )
+        assert not self.check or await call(self.check, state)
 
 
 def explored(name, seed):

@@ -1,14 +1,20 @@
 """Each assertion passes what keeps the rule, and names what breaks it."""
 
+import asyncio
 import contextlib
 import functools
+import re
 import sqlite3
+import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 
 from pyllama import BusyError, Context, Mutex, ThreadBound
 from pyllama.testing import assert_sendable, assert_shareable, assert_thread_bound
+from tests.components import missing
+from tests.llama_cpp.test_peer import PEER
 from tests.ownership.toys import Pair, Tally, Weights
 
 
@@ -195,19 +201,185 @@ def test_a_call_that_fails_even_at_home_is_reported():
         assert_shareable(Weights(), {"read": lambda weights: 1 / weights.read()})
 
 
-def test_an_assertion_that_checked_nothing_says_so():
-    class Picky:
-        def look_up(self, key):
-            raise KeyError(key)
+class Wrapper:
+    def size(self):
+        return 1
 
-    with pytest.warns(UserWarning, match="Picky could be checked.*: look_up\\."):
-        assert_shareable(Picky())
+    def complete(self, prompt):
+        return prompt
+
+    def look_up(self, *keys):
+        return keys[0]
+
+    def reset(self):
+        raise SystemExit
+
+
+class BoundWrapper(Wrapper, ThreadBound):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("check", "kind"), [(assert_shareable, Wrapper), (assert_sendable, BoundWrapper)]
+)
+def test_a_method_that_was_not_checked_fails_until_calls_or_ignore_names_it(check, kind):
+    with pytest.raises(AssertionError, match=r"cannot tell.*`calls`.*`ignore`") as raised:
+        check(kind())
+    assert str(raised.value).splitlines()[1:] == [
+        "  complete needs arguments",
+        "  look_up raises IndexError('tuple index out of range') on the calling thread",
+        "  reset might end, change or block the object",
+    ]
+    calls = {"complete": lambda wrapper: wrapper.complete("Hello")}
+    with pytest.raises(AssertionError, match="look_up raises"):
+        check(kind(), calls)
+    with pytest.warns(UserWarning, match=r":\n  reset might end, change or block the object$"):
+        check(kind(), calls, ignore=["look_up"])
+    check(kind(), calls, ignore=["look_up", "reset"])
+
+
+def test_what_has_nothing_to_call_is_not_shown_to_be_shareable():
+    with pytest.raises(AssertionError, match="No method was called"):
+        assert_shareable(object())
+    with pytest.raises(AssertionError, match="close might end"):
+        assert_shareable(Plain(), ignore=["write"])
+
+
+def test_pyllamas_own_methods_need_no_calls_and_are_returned(tiny_model):
+    unchecked = assert_shareable(tiny_model, {"tokenize": lambda model: model.tokenize("Hello")})
+    assert unchecked["detokenize"] == "needs arguments" and "close" in unchecked
+    assert not {"tokenize", "n_vocab"} & set(unchecked)
+
+    class Overriding(Mutex):
+        def run(self, function):
+            pass
+
+    with pytest.raises(AssertionError, match=r":\n  run needs arguments$"):
+        assert_shareable(Overriding(Tally()))
+
+
+@pytest.mark.peer
+def test_llama_cpp_pythons_llama_does_not_pass_as_shareable(f16_path):
+    if not PEER.exists():
+        missing("llama-cpp-python is not in .cache/peer; run `make test-peer`")
+    script = (
+        "import sys; from llama_cpp import Llama; from pyllama.testing import assert_shareable\n"
+        "assert_shareable(Llama(sys.argv[1], n_ctx=64, n_threads=1, verbose=False))"
+    )
+    command = [PEER, "-c", script, f16_path]
+    ran = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert ran.returncode == 1 and "cannot tell whether this Llama is shareable" in ran.stderr
+    for name in ("__call__", "create_completion", "eval", "generate", "tokenize"):
+        assert f"  {name} needs arguments" in ran.stderr
+    assert "  reset might" in ran.stderr
+
+
+def only_at_home():
+    if threading.current_thread() is not threading.main_thread():
+        raise ValueError("the body ran")
+
+
+class Deferring:
+    async def coroutine(self):
+        only_at_home()
+
+    def returns_coroutine(self):
+        return self.coroutine()
+
+    async def awaits_to_a_coroutine(self):
+        return self.coroutine()
+
+    async def generator(self):
+        yield only_at_home()
+
+    @contextlib.asynccontextmanager
+    async def block(self):
+        yield only_at_home()
+
+    async def leaves_a_task(self):
+        await asyncio.wait([asyncio.create_task(self.coroutine())])
+
+    def __await__(self):
+        return self.coroutine().__await__()
+
+    def awaitable(self):
+        return self
+
+
+class BoundDeferring(Deferring, ThreadBound):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("check", "kind"), [(assert_shareable, Deferring), (assert_sendable, BoundDeferring)]
+)
+def test_whatever_a_call_puts_off_is_run(check, kind):
+    with pytest.raises(AssertionError) as raised:
+        check(kind())
+    named = re.findall(r"(\w+) raised ValueError", str(raised.value))
+    assert set(named) == {name for name in vars(Deferring) if not name.startswith("_")}
+
+
+def test_a_coroutine_that_cannot_be_run_is_no_pass():
+    class Later:
+        async def ask(self):
+            pass
+
+    with pytest.raises(AssertionError, match=r"ask: coroutine .* was never awaited"):
+        assert_shareable(Later(), {"ask": lambda later: [later.ask()]})
+
+    async def inside_a_loop():
+        assert_shareable(Later())
+
+    with pytest.raises(AssertionError, match=r"ask raises.*no event loop is running"):
+        asyncio.run(inside_a_loop())
+
+
+def test_a_coroutine_that_hangs_or_is_cancelled_is_named(monkeypatch):
+    class Stuck:
+        async def hang(self):
+            await asyncio.Event().wait()
+
+        async def quit(self):
+            raise asyncio.CancelledError
+
+    monkeypatch.setattr("pyllama.testing.members.PATIENCE", 0.05)
+    with pytest.raises(AssertionError, match=r"hang raised.*Event\(\).*\n  quit raised Cancelled"):
+        assert_shareable(Stuck(), {"hang": Stuck.hang, "quit": Stuck.quit})
+
+
+def test_an_asyncio_lock_does_not_make_an_object_shareable_between_threads():
+    class Locked:
+        lock = asyncio.Lock()
+
+        async def ask(self):
+            async with self.lock:
+                await asyncio.sleep(0.002)
+
+    with pytest.raises(AssertionError, match=r"ask raised .*different event loop"):
+        assert_shareable(Locked())
 
 
 def test_another_librarys_error_can_be_expected():
     options = {"error": sqlite3.ProgrammingError, "ignore": ["interrupt", "__enter__"]}
     bound, free = (sqlite3.connect(":memory:", check_same_thread=flag) for flag in (True, False))
-    with contextlib.closing(bound), contextlib.closing(free), pytest.warns(match="skipped: backup"):
+    with contextlib.closing(bound), contextlib.closing(free):
+        with pytest.raises(AssertionError, match=r"backup raised TypeError.*ignore") as raised:
+            assert_thread_bound(bound, **options)
+        options["ignore"] += re.findall(r"(\w+) raised TypeError", str(raised.value))
         assert_thread_bound(bound, **options)
         with pytest.raises(AssertionError, match="commit ran on another thread"):
             assert_thread_bound(free, **options)
+
+
+def test_a_class_method_is_named_and_not_called():
+    class Pool:
+        @classmethod
+        def default(cls):
+            raise SystemExit
+
+        def size(self):
+            return 0
+
+    with pytest.warns(UserWarning, match="default is a static or class method"):
+        assert list(assert_shareable(Pool())) == ["default"]

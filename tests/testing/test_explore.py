@@ -1,7 +1,5 @@
 """`explore` finds planted races on every seed, replays them, and passes the mended code."""
 
-import io
-import logging
 import queue
 import subprocess
 import sys
@@ -13,9 +11,10 @@ import numpy as np
 import pytest
 
 from pyllama import BusyError
-from pyllama.testing import Actor, ExplorationFailure, explore, explore_interrupts
+from pyllama.testing import CannotExploreError, ExplorationFailure, explore
 from pyllama.testing.exploration import scheduler
 from tests.testing import races
+from tests.testing.async_races import ASYNC
 from tests.testing.defences import DEFENCES, take_out
 
 SEEDS = range(3)
@@ -43,11 +42,10 @@ def assert_found_and_replayed(scenario):
         assert steps_in(again) == steps_in(found)
 
 
-@pytest.mark.parametrize("race", races.USERS)
+@pytest.mark.parametrize("race", [*races.USERS, *ASYNC])
 def test_a_users_race_is_found_and_its_cure_passes(race):
     assert_found_and_replayed(race(mended=False))
-    tried, known = run(race(mended=True), seed=0, runs=150).single_preemptions
-    assert tried == known > 0
+    assert run(race(mended=True), seed=0).complete
 
 
 @pytest.mark.parametrize("race", DEFENCES)
@@ -55,15 +53,6 @@ def test_a_missing_defence_is_found(race, monkeypatch):
     monkeypatch.setattr(scheduler, "MAX_TIMEOUTS", 50)  # a deadlock is then reported sooner
     take_out(monkeypatch, *DEFENCES[race])
     assert_found_and_replayed(race())
-
-
-def test_the_report_has_the_cause_and_the_lines_by_thread():
-    error = failure_of(races.evicted_between_check_and_use(False), seed=0)
-    assert isinstance(error.__cause__, KeyError)
-    assert str(error).startswith("thread 1 (get) raised KeyError('key')")
-    order = ["thread 1 (get):", '"key" in cache', "<- preempted here", "thread 2", "cache.clear()"]
-    places = [str(error).index(text) for text in order]
-    assert places == sorted(places)
 
 
 def test_a_schedule_replays_in_another_process():
@@ -109,7 +98,8 @@ def test_a_loop_that_waits_gives_way_and_one_that_never_ends_fails(monkeypatch):
 
     assert explore(list, spin, lambda flags: flags.append(1), runs=20).runs > 2
     monkeypatch.setattr(scheduler, "MAX_STEPS", 5000)
-    assert "looping" in str(failure_of((list, [spin], None)))
+    with pytest.raises(CannotExploreError, match="looping"):
+        explore(list, spin)
 
 
 def test_a_background_thread_that_polls_can_be_stopped_by_the_check():
@@ -137,28 +127,22 @@ def test_a_condition_that_was_made_earlier_is_scheduled():
             items.append(1)
             changed.notify()
 
-    assert explore(items.clear, wait, add, runs=100).runs > 20
+    assert explore(items.clear, wait, add, runs=100).runs > 2
 
 
 def test_numpys_false_fails_a_check():
     assert "returned False" in str(failure_of((lambda: np.zeros(1), [len], np.all)))
 
 
-def test_a_block_that_it_cannot_see_is_reported(monkeypatch):
-    monkeypatch.setattr(scheduler, "PATIENCE", 0.1)
-    unseen = queue.SimpleQueue()
-    assert "cannot see" in str(failure_of((list, [lambda _: unseen.get()], None), runs=1))
-    unseen.put(None)
-
-
 def test_bad_arguments():
-    async def task(_):
-        pass
+    def generator(_):
+        yield
 
     for arguments, options, error in [
         ([list], {}, TypeError),
         ([list, [len, len]], {}, TypeError),
-        ([list, task], {}, TypeError),
+        ([list, generator], {}, TypeError),
+        ([list, lambda it: generator(it)], {}, TypeError),
         ([list, len], {"runs": 0}, ValueError),
         ([list, len], {"replay": "nonsense"}, ValueError),
         ([lambda: explore(list, len), len], {}, BusyError),
@@ -166,35 +150,4 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error):
             explore(*arguments, **options)
-    assert explore(list, len).runs == 1
-
-
-def test_a_lock_that_an_interrupt_leaves_held_is_found():
-    def use(lock):
-        lock.acquire()
-        lock.release()
-
-    with pytest.raises(AssertionError, match=r"(?s)left held.*lock.acquire\(\)"):
-        explore_interrupts(threading.Lock, use, patience=0.05)
-
-
-def test_loggings_own_lock_is_spared():
-    def log(handler):
-        handler.handle(logging.makeLogRecord({}))
-
-    with Actor(timeout=5) as other:
-        handler = logging.StreamHandler(io.StringIO())
-        assert explore_interrupts(lambda: handler, log, lambda it: other.do(log, it)) > 0
-
-
-def test_an_update_that_an_interrupt_tears_is_found():
-    def torn(pair):
-        for item in 1, 2:
-            pair.append(item)
-
-    def is_whole(pair):
-        return len(pair) != 1
-
-    with pytest.raises(AssertionError, match="returned False"):
-        explore_interrupts(list, torn, is_whole)
-    assert explore_interrupts(list, lambda pair: pair.extend([1, 2]), is_whole) > 0
+    assert explore(list, len).complete

@@ -13,7 +13,7 @@ from pyllama.testing import Actor, assert_no_leaks, explore, explore_interrupts
 from tests.ownership.toys import Tally
 from tests.testing.defences import DEFENCES, send_against_close
 
-RUNS = int(os.environ.get("PYLLAMA_TEST_RUNS", "60"))
+RUNS = int(os.environ.get("PYLLAMA_TEST_RUNS", "80"))
 PROMPT = [1, 2, 3]
 
 # An interrupt can land between making a coroutine and starting it.
@@ -23,7 +23,22 @@ pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def run(setup, *threads, check, runs=RUNS):
     with assert_no_leaks():
         print(report := explore(setup, *threads, check=check, runs=runs, seed=0))
-    assert report.single_preemptions[0] > 0
+    # A late run can still show a new race, so a short search may leave a few.
+    tried, known = report.single_preemptions
+    assert tried > known / 2, report
+    assert not report.diverged, report
+
+
+def run_to_the_end(setup, *threads, check):
+    with assert_no_leaks():
+        print(report := explore(setup, *threads, check=check, runs=100_000, seed=0))
+    assert report.complete, report
+
+
+EXHAUSTIVE = [pytest.mark.exhaustive, pytest.mark.timeout(7200)]
+at_two_lengths = pytest.mark.parametrize(
+    "search", [run, pytest.param(run_to_the_end, marks=EXHAUSTIVE)]
+)
 
 
 @pytest.mark.parametrize("race", [*DEFENCES, send_against_close])
@@ -50,7 +65,8 @@ def assert_answers(session, answer):
     session.close()
 
 
-def test_lock_against_cancel(tiny_model, answer):
+@at_two_lengths
+def test_lock_against_cancel(tiny_model, answer, search):
     def setup():
         session = session_at_prompt(tiny_model)
         return SimpleNamespace(session=session, completion=session.complete(3))
@@ -64,10 +80,11 @@ def test_lock_against_cancel(tiny_model, answer):
         tokens = it.completion.result().tokens
         assert tokens == answer[: len(tokens)]
 
-    run(setup, edit, cancel, check=lambda it: assert_answers(it.session, answer))
+    search(setup, edit, cancel, check=lambda it: assert_answers(it.session, answer))
 
 
-def test_submit_against_close(tiny_model, answer):
+@at_two_lengths
+def test_submit_against_close(tiny_model, answer, search):
     def submit(engine):
         with contextlib.suppress(ClosedError):
             result = engine.submit(PROMPT, 3).result()
@@ -76,19 +93,20 @@ def test_submit_against_close(tiny_model, answer):
     def setup():
         return Engine(tiny_model, 256, n_threads=1)
 
-    run(setup, submit, Engine.close, check=lambda engine: engine.closed)
+    search(setup, submit, Engine.close, check=lambda engine: engine.closed)
 
 
-def test_drop_against_the_step(tiny_model, answer):
+@at_two_lengths
+def test_drop_against_the_step(tiny_model, answer, search):
     def setup():
         engine = Engine(tiny_model, 256, n_threads=1)
-        stepwise = Sampling(custom=lambda logits, *_: int(logits.argmax()))
+        stepwise = Sampling(temperature=0, custom=lambda *_: None)
         return SimpleNamespace(engine=engine, dropped=engine.submit(PROMPT, 3, stepwise))
 
     def read(it):
         assert it.engine.submit(PROMPT, 3).result().tokens == answer
 
-    run(setup, lambda it: delattr(it, "dropped"), read, check=lambda it: it.engine.close())
+    search(setup, lambda it: delattr(it, "dropped"), read, check=lambda it: it.engine.close())
 
 
 @pytest.mark.parametrize("rival", ["close", "cancel"])

@@ -1,4 +1,4 @@
-"""The stress runner finds nothing in pyllama, and does find what is put there."""
+"""The stress runner passes a sound workload, and reports each kind of fault."""
 
 import inspect
 import re
@@ -9,7 +9,6 @@ import threading
 from contextlib import closing
 from pathlib import Path
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -18,8 +17,7 @@ from pyllama.cli.stress import stress as command
 from pyllama.testing import Actor, StressFailure, operation, stress
 from pyllama.testing.stress.operation_log import OperationLog
 from pyllama.testing.stress.report import failure
-from pyllama.testing.stress.workloads import oracle
-from tests.testing import sabotage, workloads
+from tests.testing import workloads
 
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
@@ -30,38 +28,20 @@ def report_of(workload, **settings):
     return str(raised.value)
 
 
-def test_pyllama_passes():
-    report = stress(operations=8000, seed=1)
-    assert (report.operations, report.threads, report.gil) == (8000, 8, not FREE_THREADED)
-    assert all(report.counts.values())
-
-
-@pytest.mark.parametrize("workload", [sabotage.NoAffinity, sabotage.NoLock, sabotage.NoKeepAlive])
-def test_a_missing_defence_is_reported(workload):
-    report = report_of(workload, threads=8, patience=10)
-    # The symptom is up to the race, but it must come of the operations, and not of the set-up.
-    assert re.match(r"\w+ on stress-\d|crash|hang", report)
-    assert re.search(r"stress-\d, up to its number", report)
-
-
-def test_the_oracle_tells_a_wrong_context_from_the_right_one():
-    right = list(b"abcdabcdabcdabcdabc")
-    logits = oracle.all_logits(tuple(right))[-1]
-    oracle.check_logits(logits, right)
-    for at in range(len(right)):
-        for wrong in (right[:at] + right[at + 1 :], [*right[:at], 101, *right[at + 1 :]]):
-            with pytest.raises(AssertionError, match="off by"):
-                oracle.check_logits(logits, wrong)
-    with pytest.raises(AssertionError, match="not the greedy"):
-        oracle.check_greedy(right, [np.argmin(logits)])
-
-
 def test_a_seed_gives_the_same_operations_in_their_proportions():
     first, again, other = (
         stress(workloads.Counting, operations=1001, seed=seed, threads=3) for seed in (1, 1, 2)
     )
     assert first.counts == again.counts != other.counts
     assert first.operations == 1001 and 650 < first.counts["add"] < 850
+
+
+def test_every_operation_runs_however_rare():
+    assert stress(workloads.Rare, operations=3, threads=2).counts == {
+        "add": 1,
+        "look": 1,
+        "rare": 1,
+    }
 
 
 @pytest.mark.parametrize(
@@ -89,7 +69,7 @@ def test_a_fault_comes_with_the_seed_the_operations_and_the_stacks(workload, hea
         "test_threading.py",
         "stress/child.py",
         "pyllama_testing_stress_cache.py",
-        "pyllama/testing/stress/workloads/core.py",
+        "pyllama/selftest/core.py",
     ],
 )
 def test_a_workloads_file_is_not_taken_for_the_harness(name, tmp_path):
@@ -147,7 +127,7 @@ if {guard}:
         assert "no fault in 10 operations" in ran.stdout
 
 
-@pytest.mark.parametrize("first", ["", ".stress", ".stress.child", ".stress.workloads.core"])
+@pytest.mark.parametrize("first", ["", ".stress", ".stress.child"])
 def test_the_name_stress_is_the_function_whatever_was_imported_first(first):
     code = (
         f"import pyllama.testing{first}\n"
@@ -177,24 +157,8 @@ def test_bad_arguments():
         operation(weight=0)
 
 
-def test_the_command_prints_what_it_did():
-    result = CliRunner().invoke(command, "--seconds 0.2 --seed 7 --threads 2")
-    assert result.exit_code == 0, result.output
-    assert re.search(r"decode +\d.*no fault in .* on 2 threads.*seed 7", result.output, re.S)
-
-
 def test_the_command_fails_on_a_fault_or_a_bad_option(monkeypatch):
     assert CliRunner().invoke(command, "--threads 0").exit_code == 2
     monkeypatch.setattr(testing, "stress", lambda **given: stress(workloads.Wrong, **given))
     result = CliRunner().invoke(command, "--seconds 60")
     assert result.exit_code == 1 and "a wrong answer" in result.output
-
-
-def test_a_lock_that_an_interrupt_leaves_held_is_reported():
-    assert "lock" in report_of(sabotage.PythonExit, threads=1).partition("\n")[0]
-
-
-def test_a_fault_in_a_forked_child_is_reported():
-    assert "an inherited mutex did not raise ForkError" in report_of(
-        sabotage.NoForkCheck, threads=1
-    )

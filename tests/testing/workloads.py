@@ -1,4 +1,4 @@
-"""Workloads for the child process: sound ones, faulty ones, and pyllama with a defence removed."""
+"""Workloads for the child process: sound ones and faulty ones."""
 
 import contextlib
 import ctypes
@@ -26,6 +26,12 @@ class Counting:
 
     def finish(self):
         assert self.done == list(range(1, len(self.done) + 1))
+
+
+class Rare(Counting):
+    @operation(weight=1e-9)
+    def rare(self, random):
+        pass
 
 
 class Wrong(Counting):

@@ -1,156 +1,178 @@
-"""Many short runs on fresh state, each under another schedule.
-
-Take two threads that each do `state.count += 1`, and a check that the count ends at 2:
-
-1. In the first two runs each thread goes first in turn, and runs to its end. Both runs pass. They
-   record each instruction at which another thread could have taken over.
-2. Each later run preempts a thread at one or more of those instructions.
-3. One of them stops a thread after it has read `count`, and before it writes it. The other thread
-   then adds 1, and the first overwrites that. The check fails, and the report shows both turns.
-
-`schedule.py` chooses the schedules, `scheduler.py` carries one out, and `primitives.py` keeps locks
-and sleeps from blocking where the scheduler cannot see it.
-"""
+"""The search as a user calls it: many runs, until one fails or none is left."""
 
 import _thread
+import contextlib
 import functools
 import gc
-import inspect
 import itertools
-import math
 import random
-import threading
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-
-import numpy as np
+import sys
+import time
+import warnings
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
 
 from pyllama._support.checks import integer
 from pyllama.errors import BusyError
-from pyllama.testing.exploration.primitives import Patches
-from pyllama.testing.exploration.report import Exploration, failure
-from pyllama.testing.exploration.schedule import Schedule, Search
-from pyllama.testing.exploration.scheduler import Abandoned, Run, current
+from pyllama.testing.deferred import NEVER_AWAITED
+from pyllama.testing.exploration.outcomes import CannotExploreError, Exploration
+from pyllama.testing.exploration.patches import Patches
+from pyllama.testing.exploration.report import failure
+from pyllama.testing.exploration.scenario import Cancelling, Scenario
+from pyllama.testing.exploration.schedule import Schedule, parse_schedule
+from pyllama.testing.exploration.scheduler import Run
+from pyllama.testing.exploration.search import Search
 
 State = TypeVar("State")
+Attempt = Callable[[Schedule], Run]
 
+_PROGRESS_SECONDS = 1.0
 _exploring = _thread.allocate_lock()  # `Patches` changes the whole process, so only one may run.
 
 
 def explore(
-    setup: Callable[[], State],
+    setup: Callable[[], Awaitable[State] | State],
     *threads: Callable[[State], object],
     check: Callable[[State], object] | None = None,
     runs: int = 1000,
     seed: int | None = None,
     replay: str | None = None,
 ) -> Exploration:
-    """Look for an order of the threads' steps in which one raises, all wait, or `check` fails.
+    """Look for an order of the workers' steps in which one raises, all wait, or `check` fails.
 
-    Each run calls `setup()`, gives its result to each of `threads` on a thread of its own, and
-    then to `check`, which fails by raising or by returning False. A failure is an
-    `AssertionError`, whose `schedule` is what `replay` takes.
+    Each run calls `setup()`, gives its result to each of `threads`, and then to `check`, which
+    fails by raising or by returning False. A plain function gets a thread of its own, and async
+    functions are tasks on one event loop. A failure is an `ExplorationFailure`, whose `schedule` is
+    what `replay` takes.
     """
     __tracebackhide__ = True
     if not threads:
         raise TypeError("give explore the functions to run after setup, one for each thread")
-    for function in setup, *threads, check or setup:
-        check_runs_when_called(function)
+    return _explore(Scenario(setup, threads, check), runs, seed, replay)
+
+
+def explore_cancellations(
+    setup: Callable[[], Awaitable[State] | State],
+    call: Callable[[State], Awaitable[object]],
+    check: Callable[[State], object] | None = None,
+    *,
+    runs: int = 1000,
+    seed: int | None = None,
+    replay: str | None = None,
+) -> Exploration:
+    """Cancel `call(setup())` at each `await` in turn, also in the tasks that it has started.
+
+    As soon as the call has ended, `check(state)` must not raise, return False or wait for ever. It
+    may be async, and by default it is `call` again. Threads that the call has left behind are
+    explored against it, as by `explore`.
+    """
+    __tracebackhide__ = True
+    return _explore(Cancelling(setup, call, check), runs, seed, replay)
+
+
+def _explore(scenario: Scenario, runs: int, seed: int | None, replay: str | None) -> Exploration:
+    __tracebackhide__ = True
     runs = integer("runs", runs, 1)
     seed = (
         random.SystemRandom().getrandbits(32) if seed is None else integer("seed", seed, 0, 2**64)
     )
+    schedule = None if replay is None else parse_schedule(replay)
     if not _exploring.acquire(False):
         raise BusyError("explore() changes `threading` for the whole process; use one at a time")
     collecting = gc.isenabled()
     gc.disable()  # A collection runs finalizers at points that a replay could not repeat.
     try:
-        with Patches() as patches:
-            for each in setup, *threads:
+        with Patches() as patches, warnings.catch_warnings():
+            # A function that turns out to need a loop may drop a coroutine at its first try.
+            warnings.filterwarnings("ignore", NEVER_AWAITED, module=Scenario.__module__)
+            for each in scenario.functions:
                 patches.patch_reachable(each)
                 patches.patch_reachable(getattr(each, "__globals__", None))
-            attempt = functools.partial(_attempt, patches, setup, threads, check)
-            if replay is None:
-                return _search(attempt, Search(len(threads), seed), runs, seed)
-            for _ in range(2):  # the first run may take another path, while it fills caches
-                if (run := attempt(Schedule.parse(replay))).failed:
-                    raise failure(run, "This is a replay.")
-            return Exploration(None, 2, (0, 0))
+            attempt = functools.partial(scenario.run, patches)
+            return _search(attempt, runs, seed) if schedule is None else _replay(attempt, schedule)
     finally:
         if collecting:
             gc.enable()
         _exploring.release()
 
 
-def check_runs_when_called(function: object) -> None:
-    """Refuse a generator or an async function, whose body would not run, so that all would pass."""
-    if not callable(function):
-        raise TypeError(f"expected a function, not {function!r:.80}; give each by itself")
-    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
-        raise TypeError(f"calling {function!r:.80} would not run it; wrap it in a plain function")
-
-
-def run_check(check: Callable[[State], object], state: State) -> None:
+def _search(attempt: Attempt, runs: int, seed: int) -> Exploration:
     __tracebackhide__ = True
-    if isinstance(outcome := check(state), bool | np.bool_) and not outcome:
-        raise AssertionError("check returned False")
+    search, count = Search(seed), 0
+    with _progress(search) as show:
+        # The first run fills caches and imports modules, so no later one could follow its path.
+        warm_up: list[Schedule] = [()] if runs > 1 else []
+        schedules = itertools.chain(warm_up, search)
+        for count, schedule in enumerate(itertools.islice(schedules, runs), 1):
+            if _fault_of(run := attempt(schedule)):
+                raise failure(_shrunk(attempt, run), f"Found in run {count} with seed={seed}.")
+            if count > len(warm_up):
+                search.learn(run)
+            if count % 50 == 0:
+                gc.collect(1)
+            show(count)
+    return Exploration(
+        seed,
+        count,
+        single_preemptions=search.single_preemptions,
+        preemptions=search.preemptions,
+        untried=search.untried,
+        diverged=search.diverged,
+        cancellations=search.cancellations,
+    )
 
 
-def _search(
-    attempt: Callable[[Schedule], Run], search: Search, runs: int, seed: int
-) -> Exploration:
+def _replay(attempt: Attempt, schedule: Schedule) -> Exploration:
     __tracebackhide__ = True
-    count = 0
-    for count, schedule in enumerate(itertools.islice(search, runs), 1):
-        if (run := attempt(schedule)).failed:
-            raise failure(_simplest(attempt, run), f"Found in run {count} with seed={seed}.")
-        search.learn(schedule, run.points, len(run.tasks) - 1)
-        if count % 50 == 0:
-            gc.collect(1)
-    return Exploration(seed, count, search.single_preemptions())
+    for _ in range(2):  # the first run may take another path, while it fills caches
+        if _fault_of(run := attempt(schedule)):
+            raise failure(run, "This is a replay.")
+    return Exploration(None, 2, (0, 0), diverged=int(len(run.taken) < len(schedule)))
 
 
-def _simplest(attempt: Callable[[Schedule], Run], run: Run) -> Run:
-    """Take each preemption out of a failed run's schedule in turn, if it fails without it too."""
-    for point in run.schedule.preemptions:
-        fewer = tuple(each for each in run.schedule.preemptions if each != point)
-        if (simpler := attempt(run.schedule._replace(preemptions=fewer))).failed:
-            run = simpler
+def _fault_of(run: Run) -> object:
+    """Something that is equal for two runs that failed in the same way, and false for a pass."""
+    __tracebackhide__ = True
+    if run.is_uncontrolled:
+        raise CannotExploreError(run.stuck)
+    return type(run.errors[0][1]) if run.errors else run.stuck
+
+
+def _shrunk(attempt: Attempt, run: Run) -> Run:
+    """Take decisions out of a failed run's schedule, for as long as it fails without them too."""
+    for schedule in _simpler_schedules(tuple(each.decision for each in run.taken)):
+        simpler = attempt(schedule)
+        if not simpler.is_uncontrolled and _fault_of(simpler) == _fault_of(run):
+            return _shrunk(attempt, simpler)
     return run
 
 
-def _attempt(
-    patches: Patches,
-    setup: Callable[[], Any],
-    functions: Sequence[Callable[[Any], object]],
-    check: Callable[[Any], object] | None,
-    schedule: Schedule,
-) -> Run:
-    """Do one run: `setup`, the threads under `schedule`, and then `check`."""
-    __tracebackhide__ = True
-    run, given = Run(schedule, patches.patch_reachable), []
+def _simpler_schedules(schedule: Schedule) -> Iterator[Schedule]:
+    for at in range(len(schedule)):
+        yield schedule[:at] + schedule[at + 1 :]
+    for at, (first, second) in enumerate(itertools.pairwise(schedule)):
+        # Two may be needless only together, as when one switches to a thread and one switches back.
+        yield schedule[:at] + schedule[at + 2 :]
+        # The first may only make two threads with the same code swap their roles.
+        merged = first._replace(point=second.point._replace(strand=first.point.strand))
+        if first.action >= 0 and second.action >= 0:
+            yield (*schedule[:at], merged, *schedule[at + 2 :])
+
+
+@contextlib.contextmanager
+def _progress(search: Search) -> Iterator[Callable[[int], None]]:
+    """On a terminal, keep one line up to date during a long search, and erase it at the end."""
+    shown, width = time.perf_counter(), 0
+
+    def show(count: int) -> None:
+        nonlocal shown, width
+        if time.perf_counter() - shown >= _PROGRESS_SECONDS and sys.stderr and sys.stderr.isatty():
+            line = f"explore: {count:,} runs, {search.untried:,} schedules known and untried"
+            shown, width = time.perf_counter(), max(width, len(line))
+            print(f"\r{line:{width}}", end="", file=sys.stderr, flush=True)
+
     try:
-        state = setup()
-        for number, function in enumerate(functions):
-            name = f"thread {number + 1} ({getattr(function, '__name__', 'function')})"
-            threading.Thread(target=function, args=(state,), name=name, daemon=True).start()
-            given.append(run.tasks[-1])
-            given[-1].priority = schedule.priorities[number % len(schedule.priorities)]
-        run.exploring = True
-        run.wait(lambda: all(task.done for task in given), math.inf, "the threads")
-        run.exploring = False
-        try:
-            if check and not run.errors:
-                run_check(check, state)
-            del state
-            run.sleep(0)  # Let the threads that the code under test started get as far as they can.
-        except Exception as error:
-            run.errors.append((run.tasks[0], error))
-    except Abandoned:
-        pass
+        yield show
     finally:
-        run.finish()
-        current.run = None
-    for task in given:
-        task.thread.join(1)  # so that they have released their locks before the next run
-    return run
+        if width:
+            print(f"\r{'':{width}}\r", end="", file=sys.stderr, flush=True)

@@ -1,301 +1,390 @@
 """One run: real threads, of which only one is ever allowed to go on.
 
-There is no scheduler thread. Each thread sleeps on its own lock, `Task.turn`, and the thread that
-is running decides who is next. A preemption of thread A in favour of thread B goes like this:
+There is no scheduler thread. Each thread sleeps on its own lock, its `turn`, and the thread that is
+running decides who is next. A preemption of thread A in favour of thread B goes like this:
 
-1. `sys.settrace` calls `_step` on A, before an instruction that can touch shared state.
-2. `_step` finds that point in the schedule, and gives A the lowest priority.
-3. `_hand_over` picks B as the runnable thread with the highest priority, and releases B's `turn`.
-4. A sleeps on its own `turn`, still inside the trace function, until some thread picks it again.
+1. The tracer calls `step` on A, before an instruction that can touch shared state.
+2. `step` finds that point in the schedule, so A gives way, and `_hand_over` releases B's `turn`.
+3. A sleeps on its own `turn`, still inside the trace function, until no other strand can run.
 
-A thread that would block calls `Run.wait`, which hands over in the same way. If no thread can run,
-the simulated clock jumps to the nearest timeout. If there is none, that is a deadlock.
+A thread that would block calls `wait`, which hands over in the same way. If no strand can run, the
+simulated clock jumps to the nearest timeout. If there is none, that is a deadlock.
 """
 
-import _thread
-import dis
-import inspect
+import asyncio
+import itertools
+import logging
 import math
 import sys
 import threading
 import time
-import traceback
-from collections import Counter
 from collections.abc import Callable
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
-from pyllama.testing.exploration.schedule import Point, Schedule
-from pyllama.testing.interleaving import PATIENCE
+from pyllama._support.system.fork import at_fork
+from pyllama.testing.exploration import stalls
+from pyllama.testing.exploration.effects import Effects
+from pyllama.testing.exploration.identities import Identities
+from pyllama.testing.exploration.schedule import Decision, Point, Schedule
+from pyllama.testing.exploration.steps import WHOLE, Access, Kind, Site, Step
+from pyllama.testing.exploration.strands import Strand, ThreadStrand
+from pyllama.testing.exploration.tracer import Tracer
 
 MAX_STEPS = 1_000_000
 # A run with more sleeps and expired waits than this is polling for something that will not happen.
-MAX_TIMEOUTS = 1_000
-# A thread can be preempted only on its first few visits to an instruction, which bounds the search.
-_PREEMPTIBLE_VISITS = 6
-# A thread that keeps coming to one instruction may be waiting in a loop for another thread. So it
-# lets the others run each time that it has made this many visits.
+MAX_TIMEOUTS = 3_000
+# A strand that keeps coming to one site may be waiting in a loop for another. So it lets the others
+# run each time that it has made this many visits.
 _VISITS_BEFORE_YIELDING = 200
+# A strand that polls could always poll once more before another's step, and the search would never
+# end. So after this many sleeps in a row, it no longer counts as able to take that step's place.
+_SLEEPS_IN_A_ROW = 3
 
-# A switch matters only before an instruction that can read or write what another thread sees.
-_SHARED = ("_ATTR", "_SUBSCR", "_SLICE", "_GLOBAL", "_DEREF", "_METHOD", "BINARY_OP", "CONTAINS_OP")
-_STEPS = {
-    code
-    for name, code in dis.opmap.items()
-    if name.endswith(_SHARED) or name.startswith(("CALL", "BEFORE_WITH", "FOR_ITER"))
-}
-_UNTRACED = {*sys.stdlib_module_names, "_pytest", "pluggy", "numpy", "jinja2", "cffi"}
 _real_join, _real_monotonic = threading.Thread.join, time.monotonic
-
-
-def is_library(module: object) -> bool:
-    """Whether the code of the module with this name is not traced, and so runs as one step."""
-    return str(module).partition(".")[0] in _UNTRACED or str(module).startswith(__package__)
 
 
 class Abandoned(BaseException):
     """Unwinds the threads of a run that cannot end, so that they release their locks."""
 
 
-class Step(NamedTuple):
-    thread: "Task"
-    code: CodeType
-    line: int
+def _is_news(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], Abandoned))
 
 
-class Task:
-    """A thread under the scheduler."""
+for _name in "concurrent.futures", "asyncio", "pyllama.engine":  # They log whatever ends a thread.
+    logging.getLogger(_name).addFilter(_is_news)
 
-    def __init__(self, number: int, name: str, priority: float) -> None:
-        self.number, self.name, self.priority = number, name, priority
-        self.thread = threading.current_thread()
-        self.turn = _thread.allocate_lock()
-        self.turn.acquire()
-        self.ready: Callable[[], object] | None = None  # While it waits, this says if it can go on.
-        self.deadline = math.inf
-        self.waits_for = ""
-        self.done = False
-        # Above 0, the thread is never switched away from. That is so during an import, for example,
-        # when it holds locks that the scheduler does not see.
-        self.atomic = 0
-        self.visits: Counter[tuple[CodeType, int]] = Counter()
+
+class Taken(NamedTuple):
+    """A decision that took effect, just before the step `index`."""
+
+    index: int  # type: ignore[assignment]
+    decision: Decision
+    who: str
+    site: Site
+
+
+class Loop(Protocol):
+    def run_once(self) -> None: ...
+    def name_of(self, task: "asyncio.Task[object]") -> str: ...
+    def collect(self) -> None: ...
+    def hand_back(self) -> None: ...
+    def report_unseen_errors(self) -> None: ...
+    def waiting_tasks(self) -> list[tuple[str, Site]]: ...
 
 
 class _Current(threading.local):
     run: "Run | None" = None
-    task: Task
+    thread: ThreadStrand
 
 
 current = _Current()
+at_fork(after_in_child=lambda: setattr(current, "run", None))  # A child has no other threads.
+
+
+def active_run() -> "Run | None":
+    """The run that schedules this thread, or None if the thread should really block."""
+    run = current.run
+    return run if run and not run.over and not current.thread.tracer.paused else None
 
 
 class Run:
-    """One run under one schedule. `tasks[0]` is the thread that called `explore`.
+    """One run under one schedule. Its first strand is the thread that called `explore`.
 
-    `on_new_globals` is called with the globals of each traced function, to patch the locks there.
+    `on_globals` is called with the globals of each traced function, to patch the locks there.
     """
 
-    def __init__(self, schedule: Schedule, on_new_globals: Callable[[object], None]) -> None:
-        self.schedule, self._on_new_globals = schedule, on_new_globals
+    def __init__(
+        self,
+        schedule: Schedule,
+        on_globals: Callable[[object], None],
+        outside: stalls.OutsideThreads,
+    ) -> None:
+        self.schedule, self._on_globals, self._outside = schedule, on_globals, outside
         self.steps: list[Step] = []
-        self.points: list[Point] = []  # where it could have been preempted, since it last was
-        self.preempted: list[int] = []  # the indices in `steps` at which it was preempted
+        self.taken: list[Taken] = []
+        self.options: list[Decision] = []  # those that `chooses` declined after the last `taken`
+        self.errors: list[tuple[str, BaseException]] = []
         self.stuck = ""  # if the run cannot end, the reason
-        self.errors: list[tuple[Task, BaseException]] = []
-        self.waited = 0.0  # simulated seconds since the run began
-        self.exploring = self.over = False
-        self.tasks = [main := Task(0, "the test", -0.5)]
-        self._pending = list(schedule.preemptions)
-        self._lowest, self._timeouts = -1.0, 0
-        self._ended: Task | None = None
+        self.is_uncontrolled = False  # whether that is no fault of the code under test
+        self.waiting: list[tuple[str, str, Site]] = []  # who then waited for what, and where
+        self.unread: dict[int, tuple[str, BaseException]] = {}  # the errors in futures, by id
+        self.expired_at = -math.inf  # when a timer last came early
+        self.early_errors: list[tuple[str, BaseException]] = []  # those within a minute of that
+        self.state = ""  # as a failed check saw it
+        self.clock = 0.0  # simulated seconds since the run began
+        self.began = _real_monotonic()
+        self.recording = self.over = False
+        self.identity = Identities()
+        self.effects = Effects(self.identity)
+        self.strands: list[Strand] = []
+        self.loops: dict[object, Loop] = {}
+        self.tickets = itertools.count(1)
+        self.numbers = itertools.count(1)  # for the names of the user's functions, and of tasks
+        self._pending = list(schedule)
+        self._runnable: frozenset[int] | None = None  # None if it may have changed
+        self._next: Strand | None = None
+        self._settling: Strand | None = None  # It goes after any strand that is preempted.
+        self._ended: ThreadStrand | None = None
+        self._timeouts = self._progress = 0
         # Python 3.12 reports instructions only if some frame has asked before tracing starts.
-        if frame := inspect.currentframe():
-            frame.f_trace_opcodes = True
-            frame.f_trace_opcodes = False
-            del frame
-        self._began = _real_monotonic()
-        current.run, current.task = self, main
+        # This one never runs, since 3.12 can crash in an untraced frame that asks.
+        (_ for _ in ()).gi_frame.f_trace_opcodes = True  # type: ignore[attr-defined]
+        self._running: Strand = self._add_thread(threading.current_thread(), "the test")
+        current.run, current.thread = self, self._running.thread
 
-    @property
-    def failed(self) -> bool:
-        return bool(self.errors or self.stuck)
+    def is_recording(self) -> bool:
+        return self.recording and current.run is self and not self.over
 
     def now(self) -> float:
         # Two readings always differ, since code that times itself may divide by the difference.
-        self.waited += 1e-6
-        return self._began + self.waited
+        current.thread.clock = self.clock = self.clock + 1e-6
+        return self.began + self.clock
 
-    def add(self, thread: threading.Thread) -> None:
+    def add(self, strand: Strand) -> None:
+        strand.number, strand.ticket = len(self.strands), next(self.tickets)
+        self.strands.append(strand)
+
+    def start(self, real: threading.Thread) -> None:
         """Put a thread that is about to start under the scheduler."""
-        task, body = Task(len(self.tasks), thread.name, self.schedule.background), thread.run
-        task.thread = thread
+        thread, body = self._add_thread(real, real.name), real.run
+        started = Access(("started", thread.number), WHOLE, Kind.RELEASE)
+        self.synchronize(started)
 
         def run() -> None:
-            task.turn.acquire()
+            del real.run  # This closure and the thread refer to each other.
+            current.run, current.thread = self, thread
             try:
-                del thread.run  # This closure and the thread refer to each other.
+                self._wait_for_turn(thread)
                 if not self.over:
-                    self._join_ended()
-                    current.run, current.task = self, task
-                    sys.settrace(self._trace_call)
+                    self._take_step()
+                    self.synchronize(started._replace(kind=Kind.ACQUIRE))
+                    sys.settrace(thread.tracer)
                 body()
             except Abandoned:
                 pass
             except BaseException as error:
                 if self.over and not self.stuck:
                     raise
-                self.errors += [] if self.stuck else [(task, error)]
+                self.fail(thread.name, error)
             finally:
                 sys.settrace(None)
-                current.run, task.done = None, True
                 if not self.over:
-                    self._ended = task
-                    self._hand_over(task)
+                    ended = Access(("ended", thread.number), WHOLE, Kind.RELEASE)
+                    self.synchronize(ended, Access(self.identity(real), WHOLE, Kind.WRITE))
+                    self.identity.release_unused()
+                current.run, thread.done = None, True
+                if not self.over:
+                    self._ended = thread
+                    self._hand_over()
 
-        thread.run = run  # type: ignore[method-assign]
-        self.tasks.append(task)
+        real.run = run  # type: ignore[method-assign]
 
-    def wait(self, ready: Callable[[], object], timeout: float, what: str) -> None:
-        """Let others run until `ready`. The timeout passes only when nothing else can happen."""
-        task = current.task
-        task.ready, task.deadline, task.waits_for = ready, self.waited + timeout, what
+    def fail(self, who: str, error: BaseException) -> None:
+        if not self.stuck:
+            self.errors.append((who, error))
+            if self.clock < self.expired_at + 60:
+                self.early_errors.append((who, error))
+
+    def step(self, site: Site) -> None:
+        """Called before each step. Returns when the strand may take it."""
+        strand = current.thread.active
+        self.identity.release_unused()
+        strand.site = site
+        if strand.visits[site.name] % _VISITS_BEFORE_YIELDING == _VISITS_BEFORE_YIELDING - 1:
+            self.give_way(strand, _SLEEPS_IN_A_ROW)
+            self._switch()
+        self._take_step()
+
+    def touch(self, *accesses: Access) -> None:
+        """Add to what the current step does."""
+        if self.recording and self.steps:
+            self.steps[-1].accesses += accesses
+
+    def synchronize(self, *accesses: Access) -> None:
+        """The same, for accesses that may let a strand go on or stop it."""
+        self.touch(*accesses)
+        self._runnable = None
+
+    def wait(self, ready: Callable[[], object], timeout: float, what: str) -> Strand:
+        """Let others run until `ready`. The timeout passes only when nothing else can happen.
+
+        Returns the strand that was chosen, which in an idle event loop may be one of its callbacks.
+        """
+        strand = current.thread.active
+        self.identity.release_unused()
+        strand.ready, strand.deadline, strand.waits_for = ready, self.clock + timeout, what
         try:
-            self._switch(task)
+            self._switch()
+            self._take_step()
         finally:
-            task.ready, task.deadline = None, math.inf
+            strand.ready, strand.deadline = None, math.inf
+        current.thread.clock, self._runnable = self.clock, None
+        return self._running
 
     def sleep(self, seconds: float) -> None:
-        self.waited += seconds
+        thread = current.thread
+        thread.clock += seconds
+        self.clock = max(self.clock, thread.clock)
         self._count_timeout()
-        self._give_way(current.task)
+        self.give_way(thread.active, 1)
+        self._switch()
+        self._take_step()
+
+    def settle(self, let_others_go: Callable[[], object]) -> None:
+        """The workers have ended. What they left behind may still race, so record that too."""
+        self._settling = current.thread
+        self.give_way(current.thread)
+        let_others_go()
+        self._settling, self.recording = None, False
+
+    def give_way(self, strand: Strand, sleeps: int = 0) -> None:
+        """From the next switch on, let every other strand go first."""
+        strand.gave_way = next(self.tickets)
+        strand.sleeps += sleeps
+
+    def chooses(self, action: int, site: Site, who: str) -> bool:
+        """Whether the schedule has `action` here. If not, the search may try it in a later run."""
+        thread, name = current.thread, str(action)
+        thread.visits[name] += 1
+        decision = Decision(Point(thread.number, "", thread.visits[name]), action)
+        if is_chosen := decision in self._pending:
+            self._take(decision, who, site)
+        else:
+            self.options.append(decision)
+        return is_chosen
+
+    def abandon(self, why: str, is_uncontrolled: bool = False) -> None:
+        if not self.over:
+            for loop in self.loops.values():
+                loop.report_unseen_errors()  # A task that has died is often why others wait.
+                self.waiting += ((who, "waits at", site) for who, site in loop.waiting_tasks())
+            for each in self.strands[1:]:
+                if each.ready and each.waits_for:
+                    site = stalls.where_is(each.thread.real)
+                    self.waiting.append((each.name, f"waits for {each.waits_for}", site))
+            self.stuck, self.is_uncontrolled = why, is_uncontrolled
+            self.finish()
 
     def finish(self) -> None:
         """Let the threads that are left go on by themselves."""
         if not self.over:
+            for loop in self.loops.values():
+                loop.hand_back()
             self.over = True
-            for task in self.tasks:
-                if task.turn.locked():
-                    task.turn.release()
+            for strand in self.strands:
+                if isinstance(strand, ThreadStrand) and strand.turn.locked():
+                    strand.turn.release()
 
-    def _trace_call(self, frame: FrameType, event: str, arg: Any) -> Any:
-        task, module = current.task, frame.f_globals.get("__name__")
-        if self.over or task.atomic:
-            return None
-        if frame.f_code.co_name == "_find_and_load":
-            task.atomic += 1
-            return self._trace_import
-        if is_library(module):
-            return None
-        task.atomic += 1
-        self._on_new_globals(frame.f_globals)
-        task.atomic -= 1
-        frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = self._trace_step, False, True
-        return self._trace_step
+    def runnable(self) -> list[Strand]:
+        for loop in self.loops.values():
+            loop.collect()
+        return [strand for strand in self.strands if strand.can_run(self.clock)]
 
-    def _trace_import(self, frame: FrameType, event: str, arg: Any) -> Any:
-        current.task.atomic -= event == "return"
-        return self._trace_import
+    def _add_thread(self, real: threading.Thread, name: str) -> ThreadStrand:
+        self.add(thread := ThreadStrand(real, name, Tracer(self, self._on_globals)))
+        thread.clock = self.clock
+        return thread
 
-    def _trace_step(self, frame: FrameType, event: str, arg: Any) -> Any:
-        # Python 3.12 crashes in a frame that asks for instructions on a thread that is not traced:
-        # a generator that goes on elsewhere, or any frame once this function has raised.
-        if event == "return":
-            frame.f_trace_opcodes = False
-        elif event == "opcode" and frame.f_code.co_code[frame.f_lasti] in _STEPS:
-            try:
-                if current.run is self and self.exploring and not self.over:
-                    self._step(current.task, frame)
-            except BaseException:
-                for outer, _ in traceback.walk_stack(frame):
-                    outer.f_trace_opcodes = False
-                raise
-        return self._trace_step
+    def _take_step(self) -> None:
+        """Carry out any preemption of the running strand's next step, and then record that step."""
+        self._progress += 1
+        if not self.recording or self.over:
+            return
+        while self._pending and self._is_preempted(self._running):
+            self._switch()
+        for loop in self.loops.values():
+            loop.collect()
+        strand, steps = self._running, self.steps
+        if self._runnable is None:
+            willing = (each for each in self.runnable() if each.sleeps < _SLEEPS_IN_A_ROW)
+            self._runnable = frozenset(it.number for it in willing if it is not self._settling)
+        site, runnable = strand.site, self._runnable
+        if steps and steps[-1].strand != strand.number:
+            self.strands[steps[-1].strand].sleeps, self._runnable = 0, None
+        strand.visits[site.name] = visit = strand.visits[site.name] + 1
+        numbers = strand.number, strand.thread.number
+        steps.append(Step(*numbers, strand.name, site, visit, runnable, strand.callback, []))
+        if len(steps) > MAX_STEPS:
+            # If the default order does not end either, the code may simply be too long.
+            why = f"no end after {MAX_STEPS:,} steps; a thread may be looping for ever"
+            self.abandon(why, is_uncontrolled=not self.taken)
+            raise Abandoned
 
-    def _step(self, task: Task, frame: FrameType) -> None:
-        code, offset = frame.f_code, frame.f_lasti
-        self.steps.append(Step(task, code, frame.f_lineno or code.co_firstlineno))
-        task.visits[code, offset] = visit = task.visits[code, offset] + 1
-        point = Point(task.number, f"{code.co_qualname}:{code.co_firstlineno}", offset, visit)
-        if len(self.steps) > MAX_STEPS:
-            self._abandon(f"no end after {MAX_STEPS:,} steps; a thread may be looping for ever")
-        if point in self._pending:
-            self._pending.remove(point)
-            self.points.clear()
-            self.preempted.append(len(self.steps) - 1)
-            self._give_way(task)
-        elif visit % _VISITS_BEFORE_YIELDING == 0:
-            self._give_way(task)
-        elif others := [each for each in self._runnable() if each is not task]:
-            if visit <= _PREEMPTIBLE_VISITS:
-                self.points.append(point)
-            if any(each.priority > task.priority for each in others):
-                self._switch(task)
-        self._check_not_stuck()
+    def _is_preempted(self, strand: Strand) -> bool:
+        point = strand.number, strand.site.name, strand.visits[strand.site.name] + 1
+        for decision in self._pending:
+            if decision.point == point:
+                self._take(decision, strand.name, strand.site)
+                self.give_way(strand)
+                if self._settling:
+                    self.give_way(self._settling)
+                self._next = {each.number: each for each in self.runnable()}.get(decision.action)
+                return True
+        return False
 
-    def _runnable(self) -> list[Task]:
-        return [
-            task
-            for task in self.tasks
-            if not task.done and (not task.ready or task.deadline <= self.waited or task.ready())
-        ]
+    def _take(self, decision: Decision, who: str, site: Site) -> None:
+        self._pending.remove(decision)
+        self.taken.append(Taken(len(self.steps), decision, who, site))
+        self.options.clear()
 
-    def _give_way(self, task: Task) -> None:
-        task.priority = self._lowest = self._lowest - 1
-        self._switch(task)
+    def _switch(self) -> None:
+        if not self.over and self._hand_over():
+            self._wait_for_turn(current.thread)
+        if self.stuck:
+            raise Abandoned
 
-    def _switch(self, task: Task) -> None:
-        if not self.over and self._hand_over(task):
-            self._wait_for_turn(task)
-        self._check_not_stuck()
-
-    def _hand_over(self, task: Task) -> bool:
-        """Wake the thread that should run next. Returns False if `task` should go on itself."""
-        if not (runnable := self._runnable()):
-            soonest = min(each.deadline for each in self.tasks if not each.done)
-            if soonest == math.inf:
-                self._abandon("deadlock: every thread waits")
-                return False
-            self.waited = soonest
-            self._count_timeout()
-            runnable = self._runnable()
-        following = max(runnable, key=lambda each: each.priority, default=task)
-        if following is task or self.over:
+    def _hand_over(self) -> bool:
+        """Choose the next strand, and wake its thread. Returns False if that is this thread."""
+        runnable = self.runnable() or self._pass_time()
+        if self.over:
             return False
-        following.turn.release()
+        chosen = self._next or min(runnable, key=lambda each: (each.gave_way, each.ticket))
+        self._running, self._next, self._runnable, chosen.gave_way = chosen, None, None, 0
+        if chosen.thread is current.thread:
+            return False
+        chosen.thread.turn.release()
         return True
 
-    def _wait_for_turn(self, task: Task) -> None:
-        # The test's own thread wakes up now and then, to see if the others still take steps.
-        progress = None
-        while not task.turn.acquire(timeout=-1 if task.number else PATIENCE):
-            if progress == (progress := len(self.steps)):
-                self._abandon(
-                    "a thread is stuck in a call that the scheduler cannot see into; "
-                    "if that is a lock, make it in setup"
-                )
-        if not self.over:
-            self._join_ended()
-
-    def _join_ended(self) -> None:
-        """Wait until the thread that finished last has really ended.
-
-        A thread hands over as its function returns, but Python clears its thread-local storage
-        later. Only then can its objects be reclaimed, and that moment must not be left to chance.
-        """
-        if ended := self._ended:
-            self._ended = None
-            _real_join(ended.thread)
+    def _pass_time(self) -> list[Strand]:
+        """No strand can run, so move the clock to the nearest timeout."""
+        soonest = min(each.deadline for each in self.strands)
+        self._look_for_outside_threads(is_deadlock=soonest == math.inf)
+        if soonest == math.inf:
+            self.abandon("deadlock: nothing can go on")
+            return []
+        self.clock = max(self.clock, soonest)
+        self._count_timeout()
+        return self.runnable()
 
     def _count_timeout(self) -> None:
         self._timeouts += 1
         if self._timeouts > MAX_TIMEOUTS:
-            self._abandon(f"deadlock: the threads still wait after {MAX_TIMEOUTS:,} timeouts")
+            if any(self.clock + 1 < each.deadline < math.inf for each in self.strands):
+                why = f"a thread has polled {MAX_TIMEOUTS:,} times during one timeout; poll less"
+                self.abandon(why, is_uncontrolled=True)
+            self.abandon(f"deadlock: the threads still wait after {MAX_TIMEOUTS:,} timeouts")
 
-    def _abandon(self, why: str) -> None:
-        waiting = [task for task in self.tasks[1:] if task.ready and not task.done]
-        self.stuck = "".join([why, *(f"\n  {it.name} waits for {it.waits_for}" for it in waiting)])
-        self.finish()
+    def _look_for_outside_threads(self, is_deadlock: bool) -> None:
+        ours = [each.thread.real for each in self.strands]
+        if names := self._outside.wakes(ours, self.runnable, is_deadlock):
+            self.abandon(self._outside.blame(names), is_uncontrolled=True)
 
-    def _check_not_stuck(self) -> None:
-        if self.stuck:
-            raise Abandoned
+    def _wait_for_turn(self, thread: ThreadStrand) -> None:
+        # The test's own thread wakes up now and then, to see if the others still take steps.
+        if thread.number:
+            thread.turn.acquire()
+        elif not stalls.comes_true(
+            lambda at_most: thread.turn.acquire(True, at_most), lambda: self._progress
+        ):
+            self.abandon(
+                f"{self._running.name} is blocked where the explorer cannot see  "
+                f"{stalls.where_is(self._running.thread.real)}\n"
+                "Have setup make any lock, queue or pool, and put a fake in place of a socket",
+                is_uncontrolled=True,
+            )
+        # A thread hands over as its function returns, but Python clears its thread-local storage
+        # later. Only then can its objects be reclaimed, and that moment must not be left to chance.
+        if not self.over and (ended := self._ended):
+            self._ended = None
+            _real_join(ended.real)

@@ -35,6 +35,16 @@ def operation_weights(workload: type) -> dict[str, float]:
     return {name: method.__stress_weight__ for name, method in marked}
 
 
+def is_async(workload: type) -> bool:
+    """Whether an operation or `finish` is an `async def`, with or without decorators."""
+
+    def async_def(method: object) -> bool:
+        return inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
+
+    names = [*operation_weights(workload), *["finish"] * hasattr(workload, "finish")]
+    return any(async_def(inspect.unwrap(getattr(workload, name), stop=async_def)) for name in names)
+
+
 def workload_location(workload: type) -> list[str]:
     """The module, file and name of the class, from which `load_workload` gets it in the child."""
     if not isinstance(workload, type) or not operation_weights(workload):

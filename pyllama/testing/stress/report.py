@@ -7,11 +7,12 @@ from itertools import groupby
 
 from pyllama.testing.stress.operation_log import IDLE, OperationLog, worker_name
 
-# A frame of a module in this folder or of `threading`, with the lines of source below it. Those of
-# the built-in workloads, one folder down, do not match: they show where the fault is.
+# A frame of the harness, of `threading` or of the event loop, with the lines of source below it.
+_OWN_MODULES = (
+    r"pyllama/testing/(?:stress/\w+|deferred)|threading|selectors|asyncio/(?:base_events|events)"
+).replace("/", r"[/\\]")
 _OWN_FRAME = re.compile(
-    r'^  File "(?:.*[/\\](?:pyllama[/\\]testing[/\\]stress[/\\]\w+|threading)\.py|<string>)"'
-    r".*\n(?:    .*\n)*",
+    rf'^  File "(?:.*[/\\](?:{_OWN_MODULES})\.py|<string>)".*\n(?:    .*\n)*',
     re.MULTILINE,
 )
 _EMPTY_STACK = re.compile(r"^(?:Current t|T)hread .*:\n(?:\n|\Z)", re.MULTILINE)

@@ -19,7 +19,7 @@ from pyllama.testing.stress.report import StressReport, failure
 
 DEFAULT_SECONDS = 5
 MAX_THREADS = 64  # faulthandler shows 100 stacks
-_BUILT_IN = ["pyllama.testing.stress.workloads", "", "Everything"]
+_SELF_TEST = ["pyllama.selftest", "", "Everything"]  # by name: only the child imports it
 _MAX_OUTPUT = 200_000
 _NO_SPINNING = {"OPENBLAS_NUM_THREADS": "1"}  # NumPy's idle workers would take the CPUs
 _IN_CHILD = "PYLLAMA_STRESS_CHILD"
@@ -42,8 +42,9 @@ def stress(
     """Run random operations on `threads` threads in a child process, or raise `StressFailure`.
 
     It ends after `seconds` or `operations`, whichever comes first; with neither, after 5 seconds.
-    `workload` is a class with `@operation` methods, by default pyllama's own. An operation that
-    takes more than `patience` seconds counts as hung.
+    `workload` is a class with `@operation` methods, by default that of `pyllama stress`. Async
+    operations run as tasks on one event loop. An operation that takes more than `patience` seconds
+    counts as hung.
     """
     __tracebackhide__ = True
     if _IN_CHILD in os.environ:
@@ -57,7 +58,7 @@ def stress(
     seed, threads = integer("seed", seed, 0, 2**64), integer("threads", threads, 1, MAX_THREADS)
     patience = number("patience", patience, 0.1, math.inf)
     plan = {
-        "workload": _BUILT_IN if workload is None else workload_location(workload),
+        "workload": _SELF_TEST if workload is None else workload_location(workload),
         "seconds": number("seconds", seconds, 0.001, math.inf),
         "operations": 2**62 if operations is None else integer("operations", operations, 1, 2**62),
         "seed": seed,

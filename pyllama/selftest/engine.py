@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllama import ClosedError, ContextFullError, ControlVector, Engine, OverloadedError, Sampling
+from pyllama.selftest.base import SPECULATION, refused, some_chat, some_tokens
+from pyllama.selftest.completions import Completions, Pending
+from pyllama.selftest.oracle import DIRECTIONS, Floats, check_logits, expect
 from pyllama.stores import MemoryStore
 from pyllama.testing import operation
-from pyllama.testing.stress.workloads.base import SPECULATION, refused, some_chat, some_tokens
-from pyllama.testing.stress.workloads.completions import Completions, Pending
-from pyllama.testing.stress.workloads.oracle import DIRECTIONS, Floats, check_logits, expect
 
 _PREFIXES = [b"", b"abcabcabcabc", b"abcabcabcddd"]
 _LONG_PREFIX = b"abcd" * 10  # long enough to be parked when it leaves the context

@@ -1,4 +1,4 @@
-"""The built-in workload, in a process where one of pyllama's defences is taken out."""
+"""The self-test, in a process where one of pyllama's defences is taken out."""
 
 import contextlib
 import types
@@ -6,9 +6,9 @@ import types
 from pyllama import Model, Mutex
 from pyllama.ownership import bound, handle, owner
 from pyllama.ownership.mutex import Ticket
+from pyllama.selftest.core import Core
+from pyllama.selftest.process import Process
 from pyllama.testing import operation
-from pyllama.testing.stress.workloads.core import Core
-from pyllama.testing.stress.workloads.process import Process
 
 
 class NoAffinity(Core):
@@ -50,8 +50,8 @@ class PythonExit(Process):
         super().__init__()
 
     @operation(weight=1000)
-    def interrupt(self, random):
-        super().interrupt(random)
+    async def interrupt(self, random):
+        await super().interrupt(random)
 
 
 class NoForkCheck(Process):

@@ -18,9 +18,9 @@ import numpy as np
 from pyllama import Mutex, Parcel
 from pyllama.checked import ffi, lib, reclaim, send
 from pyllama.errors import BusyError, ClosedError, MovedError, WrongThreadError
+from pyllama.selftest.base import Made, OnTinyModel, refused, some_tokens
+from pyllama.selftest.oracle import all_logits, check_greedy, check_logits, expect
 from pyllama.testing import Actor, operation
-from pyllama.testing.stress.workloads.base import Made, OnTinyModel, refused, some_tokens
-from pyllama.testing.stress.workloads.oracle import all_logits, check_greedy, check_logits, expect
 
 _MAX_IN_TRANSIT = 3
 _HAS_BATCH_HANDLES = hasattr(lib, "llama_process")  # an older llama.cpp has none

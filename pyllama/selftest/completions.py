@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from random import Random
 
 from pyllama import Completion, Engine, Result, Session
+from pyllama.selftest.base import OnTinyModel
+from pyllama.selftest.oracle import check_greedy, expect
 from pyllama.testing import operation
-from pyllama.testing.stress.workloads.base import OnTinyModel
-from pyllama.testing.stress.workloads.oracle import check_greedy, expect
 
 
 @dataclass(eq=False)

@@ -13,22 +13,22 @@ import warnings
 from random import Random
 
 from pyllama import ClosedError, ForkError, Mutex
+from pyllama.selftest.base import refused, some_tokens
+from pyllama.selftest.completions import Pending
+from pyllama.selftest.core import Core
+from pyllama.selftest.decoder import Decoder
+from pyllama.selftest.engine import Serving
+from pyllama.selftest.oracle import check_logits, expect
+from pyllama.selftest.sessions import Sessions
+from pyllama.selftest.signals import allow_dropped_interrupts, until_interrupted
 from pyllama.stores import DirectoryStore
 from pyllama.testing import Actor, operation
-from pyllama.testing.stress.main_thread import on_main_thread, until_interrupted
-from pyllama.testing.stress.workloads.base import refused, some_tokens
-from pyllama.testing.stress.workloads.completions import Pending
-from pyllama.testing.stress.workloads.core import Core
-from pyllama.testing.stress.workloads.decoder import Decoder
-from pyllama.testing.stress.workloads.engine import Serving
-from pyllama.testing.stress.workloads.oracle import check_logits, expect
-from pyllama.testing.stress.workloads.sessions import Sessions
 
 _CHILD_PATIENCE = 45  # seconds
 _FORK_LOCK = threading.Lock()  # filelock refuses a fork while another thread is in one
 _EXIT = (
     "import sys; sys.path[:] = sys.argv[3:]; "
-    "from pyllama.testing.stress.workloads.exiting import left_open; "
+    "from pyllama.selftest.exiting import left_open; "
     "kept = left_open(*sys.argv[1:3])"
 )
 
@@ -37,15 +37,17 @@ class Process(Core, Sessions, Serving):
     def __init__(self) -> None:
         super().__init__()
         warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # with threads running
+        allow_dropped_interrupts()
         self._stores = self._store, DirectoryStore(self._path.parent / "store", 1000)
         self._own_session = self._session(32)
         self._own_mutex = Mutex(self._with_model(Decoder))
 
     @operation(weight=1)
-    def interrupt(self, random: Random) -> None:
+    async def interrupt(self, random: Random) -> None:
         """Interrupt a call on the main thread, and check from another that it left no lock held.
 
-        The exception is kept alive during the check, as a REPL would keep it.
+        The exception is kept alive during the check, as a REPL would keep it. The method is async
+        so that `stress` runs it on the main thread, which alone runs signal handlers.
         """
         session = self._own_session
         mutex, store = self._own_mutex, random.choice(self._stores)
@@ -69,20 +71,17 @@ class Process(Core, Sessions, Serving):
             check_logits(session.logits(), session.tokens)
             store.put("interrupted", b"whole")
 
-        def job() -> None:
-            session.set_context(prompts[0])
-            action = random.choice([borrow, converse, keep, lambda: session.tokens])
-            # A collection would run the finalizers of other threads' objects on this thread, and
-            # the interrupt could land in one of those.
-            gc.disable()
-            kept = until_interrupted(action, random.uniform(1e-5, 1e-3))
-            gc.enable()
-            expect(session.tokens in prompts, True, "whether the tokens are one of the prompts")
-            with Actor() as other:
-                other.do(check)
-            del kept
-
-        on_main_thread(job)
+        session.set_context(prompts[0])
+        action = random.choice([borrow, converse, keep, lambda: session.tokens])
+        # A collection would run the finalizers of other threads' objects on this thread, and
+        # the interrupt could land in one of those.
+        gc.disable()
+        kept = until_interrupted(action, random.uniform(1e-5, 1e-3))
+        gc.enable()
+        expect(session.tokens in prompts, True, "whether the tokens are one of the prompts")
+        with Actor() as other:
+            other.do(check)
+        del kept
 
     def fork(self, random: Random) -> None:
         with _FORK_LOCK:

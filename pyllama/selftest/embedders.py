@@ -7,10 +7,10 @@ from random import Random
 import numpy as np
 
 from pyllama import Abort, AbortedError, ClosedError, Context, Embedder, Model
+from pyllama.selftest.base import refused
+from pyllama.selftest.oracle import expect
+from pyllama.selftest.other_models import TEXTS, OtherModels, check_as_alone
 from pyllama.testing import operation
-from pyllama.testing.stress.workloads.base import refused
-from pyllama.testing.stress.workloads.oracle import expect
-from pyllama.testing.stress.workloads.other_models import TEXTS, OtherModels, check_as_alone
 
 
 class Embedders(OtherModels):

@@ -8,10 +8,10 @@ from random import Random
 
 from pyllama import Mutex, Parcel, Sampler, Sampling
 from pyllama.errors import BusyError, ClosedError, MovedError, WrongThreadError
+from pyllama.selftest.base import OnTinyModel, refused
+from pyllama.selftest.decoder import Decoder
+from pyllama.selftest.oracle import expect
 from pyllama.testing import Actor, operation
-from pyllama.testing.stress.workloads.base import OnTinyModel, refused
-from pyllama.testing.stress.workloads.decoder import Decoder
-from pyllama.testing.stress.workloads.oracle import expect
 
 _MAX_OWNED = 3
 _MUTEXES = 2

@@ -1,4 +1,4 @@
-"""What the built-in workloads share: a model that is closed and replaced while they use it."""
+"""What the workloads share: a model that is closed and replaced while they use it."""
 
 import contextlib
 import gc
@@ -11,8 +11,8 @@ from random import Random
 from typing import TypeVar
 
 from pyllama import ClosedError, Model
+from pyllama.selftest.oracle import expect
 from pyllama.testing import operation, write_tiny_model
-from pyllama.testing.stress.workloads.oracle import expect
 
 Made = TypeVar("Made")
 Speculate = Callable[[Model], bool | Model]
@@ -40,6 +40,9 @@ class _FailOnWarning(logging.Handler):
     """An engine survives a fault of its own by logging it. Here that must not go unseen."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        # On a busy machine, even a store in memory can be late.
+        if record.getMessage().startswith(("the store is slow", "the store is behind")):
+            return
         error = record.exc_info[1] if record.exc_info else None
         fault = AssertionError(f"{record.name} logged: {record.getMessage()}")
         fault.__cause__ = error

@@ -9,9 +9,9 @@ import numpy as np
 
 from pyllama import ClosedError
 from pyllama.llama_cpp import Llama
+from pyllama.selftest.base import OnTinyModel, some_tokens
+from pyllama.selftest.oracle import check_greedy, check_logits, expect
 from pyllama.testing import operation
-from pyllama.testing.stress.workloads.base import OnTinyModel, some_tokens
-from pyllama.testing.stress.workloads.oracle import check_greedy, check_logits, expect
 
 
 class Llamas(OnTinyModel):

@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pyllama import Adapter, Context, Engine, Image, Model, Mutex, Sampling, Session
+from pyllama.selftest.base import OnTinyModel
+from pyllama.selftest.oracle import TOLERANCE
 from pyllama.stores import MemoryStore
 from pyllama.testing import operation
 from pyllama.testing.models.architectures import ARCHITECTURES
@@ -20,8 +22,6 @@ from pyllama.testing.models.gguf_file import Value, gguf_bytes
 from pyllama.testing.models.llama import WIDTH, RandomWeights, write_model
 from pyllama.testing.models.projector import write_tiny_projector, write_tiny_vision_model
 from pyllama.testing.models.vocabulary import vocabulary_metadata
-from pyllama.testing.stress.workloads.base import OnTinyModel
-from pyllama.testing.stress.workloads.oracle import TOLERANCE
 
 TEXTS = ["a", "ab", "abab", "ba"]
 _PICTURES = 3

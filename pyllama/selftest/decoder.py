@@ -3,8 +3,8 @@
 from random import Random
 
 from pyllama import Abort, AbortedError, Batch, Context, Model, Sampler, ThreadBound
-from pyllama.testing.stress.workloads.base import refused, some_tokens
-from pyllama.testing.stress.workloads.oracle import (
+from pyllama.selftest.base import refused, some_tokens
+from pyllama.selftest.oracle import (
     check_close,
     check_greedy,
     check_logits,

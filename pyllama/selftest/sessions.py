@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterator
 from random import Random
 
 from pyllama import BusyError, ClosedError, ContextFullError, Session, State
-from pyllama.testing import operation
-from pyllama.testing.stress.workloads.base import (
+from pyllama.selftest.base import (
     SPECULATION,
     Speculate,
     refused,
     some_chat,
     some_tokens,
 )
-from pyllama.testing.stress.workloads.completions import Completions, Pending
-from pyllama.testing.stress.workloads.oracle import check_logits, check_logprob, expect, greedy_text
+from pyllama.selftest.completions import Completions, Pending
+from pyllama.selftest.oracle import check_logits, check_logprob, expect, greedy_text
+from pyllama.testing import operation
 
 _TEXT_LENGTH = 20
 _WORD = 3

@@ -1,0 +1,1 @@
+"""What a user of each library would write: a `setup`, the `threads` and a `check`."""
