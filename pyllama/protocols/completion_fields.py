@@ -83,7 +83,7 @@ class CompletionFields(GenerationBody, SamplingFields):
         ),
         "stop_token_ids": 'spell the tokens out in "stop"',
         "prompt_logprobs": 'send "echo" with "logprobs" to /v1/completions',
-        "lora": "serve a model that has the adapter merged in",
+        "lora": "start the server with --lora, which applies to all requests",
     }
 
     max_tokens: int | None = Field(None, ge=-2, description="A negative one is no limit.")

@@ -284,15 +284,16 @@ def test_the_ingress_has_whatever_routes_a_replica_has(http, handle):
         assert passed_on.status_code == own.status_code
         return own, passed_on
 
-    def without(name, response):
-        return json.loads(response.text, object_hook=lambda fields: fields | {name: None})
+    def without(names, response):
+        return json.loads(response.text, object_hook=lambda fields: fields | dict.fromkeys(names))
 
     own, passed_on = ask_both("GET", "v1/models")
-    assert without("created", own) == without("created", passed_on)
+    start_times = ["created", "created_at"]  # Each replica has its own.
+    assert without(start_times, own) == without(start_times, passed_on)
     assert len(own.json()["data"]) == 2
     for path in RERANK_ENDPOINTS:
         own, passed_on = ask_both("POST", path[1:], json={"query": "q", "documents": ["a", "b"]})
-        assert without("id", own) == without("id", passed_on)
+        assert without(["id"], own) == without(["id"], passed_on)
         assert len(own.json()["results"]) == 2
     assert ask_both("GET", "no/such/path")[1].status_code == 404
 

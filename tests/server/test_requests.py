@@ -137,6 +137,7 @@ def test_a_picture_is_seen_and_a_url_is_not_opened(vision_paths):
         ("/v1/embeddings", {"input": "a" * 300}, "context_length_exceeded"),
         (CHAT, {"maxTokens": 1}, "unsupported_parameter"),
         (CHAT, {"guided_json": {"const": 1}}, "unsupported_parameter"),
+        (CHAT, {"lora": [{"id": 0, "scale": 1}]}, "--lora"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
         (CHAT, {"messages": [{"role": "wizard", "content": "a"}]}, "wizard"),
         (CHAT, {"max_completion_tokens": 9}, "differs"),
