@@ -59,6 +59,7 @@ def _agent(setup: Setup) -> Iterator[Trial]:
             by_hand: setup.server("reuse", "agent", saving, by_hand=True, **sizes),
         },
         [Comparison(title, _OURS, tuned, 1.5), Comparison(title, _OURS, by_hand, None)],
+        rounds=3,
     )
 
 

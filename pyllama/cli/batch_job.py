@@ -3,7 +3,7 @@
     {"version": 1, "input": "9f86d081...", "model": "5be3c1a0...",
      "options": {"format": "jsonl", "max_tokens": 256, "temperature": 0.0}}
 
-docs/cli.md describes this format, and a later release must go on reading it.
+docs/architecture.md specifies this format, and a later release must go on reading it.
 """
 
 import json

@@ -11,6 +11,13 @@ message Gemma 4's template goes through all the earlier ones, though it needs on
 
 A pass in which the flag is set does nothing, and so cannot clear it. All later passes are the same,
 and are left out. That makes the template's time linear in the messages, and not quadratic.
+
+Other searches cannot be cut short, so these templates stay quadratic in the past calls:
+
+    Command R7B, Cohere2MoE, Solar Open   search all calls, for each result's number or name
+    DeepSeek V3.2                         all messages, for each result
+    gpt-oss                               all later messages, for each call
+    Gemma 4, Kimi K3                      one reply's calls or results, for each of the others
 """
 
 from jinja2 import nodes

@@ -13,8 +13,18 @@ and `with_calls_as_text` appends each past call to its message in that form:
     {"name": "go", "arguments": {"to": "Rome"}}
     </tool_call>
 
-The parser and the grammar learn from how past calls are written, so they follow by themselves. A
-template that knows nothing of tools also gets the list of tools and the results written for it.
+The parser and the grammar learn from how past calls are written, so they follow by themselves.
+How much is added depends on what the template does:
+
+    Qwen3                  lists tools and writes calls     nothing
+    SmolLM3, Granite 3.3   lists tools, and shows a call    past calls, in that form
+    LFM2                   only lists tools                 past calls and an example, as JSON
+    DeepSeek V3.1          only writes calls                the list, and an example in its form
+    SmolLM2                knows nothing of tools           all of it, and the results
+
+Results go between `<tool_response>` tags in a user's message. A template that knows tools writes
+them itself, but if it writes them just like a user's messages, each gets a line that says whose
+it is.
 
 The `with_...` functions take normalized messages and return new ones. The tags that they add go
 through `trust`, which is `Escaper.trust`, since any other tag in a message stays plain text.
