@@ -52,7 +52,8 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
 
 def instance(name: str, value: Any, kind: type[Kind]) -> Kind:
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
+        article = "an" if kind.__name__[0] in "AEIOUaeiou" else "a"
+        raise TypeError(f"{name} must be {article} {kind.__name__}, not {type(value).__name__}")
     return value
 
 
@@ -72,9 +73,7 @@ def token_array(tokens: Any) -> "array[int]":
         is_text = isinstance(tokens, str | bytes | bytearray)
         if is_text or not isinstance(tokens, Sequence):
             hint = "; get them with model.tokenize()" if is_text else ""
-            raise TypeError(
-                f"expected a sequence of token ids, not a {type(tokens).__name__}{hint}"
-            )
+            raise TypeError(f"expected a sequence of token ids, not {type(tokens).__name__}{hint}")
     if is_array and (tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and tokens.size)):
         raise TypeError(
             f"token ids must be a flat integer array, not {tokens.dtype} of shape {tokens.shape}"
@@ -101,7 +100,7 @@ def float_rows(name: str, values: Any) -> npt.NDArray[np.float32]:
     except ValueError as error:  # as for rows of different lengths
         raise ValueError(f"{name} must be a 2-D array: {error}") from None
     if rows.dtype.kind not in "fiu":
-        raise TypeError(f"{name} must be an array of numbers, not a {type(values).__name__}")
+        raise TypeError(f"{name} must be an array of numbers, not {type(values).__name__}")
     if rows.ndim != 2:
         raise ValueError(f"{name} must be a 2-D array, not one of shape {rows.shape}")
     with np.errstate(over="ignore"):

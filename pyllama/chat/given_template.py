@@ -13,7 +13,7 @@ def check_template(source: object) -> None:
     """
     if not isinstance(source, str):
         raise TypeError(
-            f"chat_template must be a template's text, not a {type(source).__name__}; "
+            f"chat_template must be a template's text, not {type(source).__name__}; "
             "read a file with Path.read_text()"
         )
     if _is_json(source):

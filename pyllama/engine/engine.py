@@ -38,7 +38,7 @@ from pyllama.errors import ClosedError, ContextFullError, OverloadedError
 from pyllama.generation.completion import Completion
 from pyllama.generation.fitting import prepare_to_fit
 from pyllama.generation.generation import Generation
-from pyllama.generation.request import PreparedRequest, Request
+from pyllama.generation.request import PreparedRequest, Request, chat_of
 from pyllama.generation.speculation.speculator import Speculate, Speculator
 from pyllama.ownership import Unique
 from pyllama.stores import Store
@@ -203,7 +203,7 @@ class Engine(Unique):
 
         `options` are those of docs/chat.md, such as `tools`, `response_format` and `drop_oldest`.
         """
-        chat = Chat(messages, **options)
+        chat = chat_of(self.chat, messages, options)
         request = Request(
             chat, max_tokens, sampling, stop, conversation, None, adapters, cache_salt
         )

@@ -5,13 +5,14 @@
 that a bad request raises there.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import TYPE_CHECKING
 
-from pyllama._support.checks import Prompt, instance, integer
-from pyllama.chat.options import Chat
+from pyllama._support.checks import Prompt, instance, integer, known_names
+from pyllama.chat.options import Chat, ChatOptions, Messages
 from pyllama.core.media.chunks import chunk_around
 from pyllama.core.model.adapter import Adapters
 from pyllama.core.model.model import Model
@@ -102,6 +103,17 @@ class PreparedRequest:
     def lark(self) -> "Lark | None":
         """The grammar that a chat's tools or response format put on its reply."""
         return self.chat.lark if self.chat else None
+
+
+def chat_of(method: Callable[..., object], messages: Messages, options: ChatOptions) -> Chat:
+    """The chat that `method` was called with. A keyword that it does not take is explained."""
+    if unknown := [name for name in options if name not in ChatOptions.__annotations__]:
+        # OpenAI's clients take `temperature` beside the messages, so people write it there.
+        if (name := unknown[0]) in (field.name for field in fields(Sampling)):
+            raise TypeError(f"chat has no parameter {name!r}; pass sampling=Sampling({name}=...)")
+        own = inspect.getfullargspec(method).kwonlyargs
+        known_names("chat", unknown, [*own, *ChatOptions.__annotations__])
+    return Chat(messages, **options)
 
 
 def prepare(request: Request, model: Model, max_length: int) -> PreparedRequest:

@@ -21,7 +21,7 @@ def embed(
     limit, tokenized = min(runtime.n_batch, embedder.max_length), []
     for text in texts:
         if not isinstance(text, str):
-            raise TypeError(f"each input must be a str, not a {type(text).__name__}")
+            raise TypeError(f"each input must be a str, not {type(text).__name__}")
         tokens = tokenize(text.encode())
         if len(tokens) > limit and not truncate:
             raise ValueError(f"Requested tokens ({len(tokens)}) exceed batch size of {limit}")

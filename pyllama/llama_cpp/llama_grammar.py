@@ -33,7 +33,7 @@ class LlamaGrammar:
     @classmethod
     def from_string(cls, grammar: str, verbose: bool = True) -> Self:
         if not isinstance(grammar, str):
-            raise TypeError(f"grammar must be GBNF text, not a {type(grammar).__name__}")
+            raise TypeError(f"grammar must be GBNF text, not {type(grammar).__name__}")
         if grammar.startswith(_SCHEMA_MARK):
             return cls.from_json_schema(grammar.removeprefix(_SCHEMA_MARK))
         return cls(gbnf=grammar)

@@ -202,7 +202,7 @@ def bound_of(candidate: object) -> ThreadBound:
 
 def not_thread_bound_error(name: str) -> TypeError:
     return TypeError(
-        f"expected a ThreadBound object, not a {name}; "
+        f"expected a ThreadBound object, not {name}; "
         "what all threads may share needs no owner, and a part moves with its holder"
     )
 

@@ -95,7 +95,7 @@ def shared_parent(parent: object) -> Reference[Any]:
             f"a SharedHandle cannot depend on a {name}, since all threads would reach that "
             "thread-bound handle through it; derive the dependent from Handle"
         )
-    raise TypeError(f"depends_on takes a Handle or a SharedHandle, not a {name}")
+    raise TypeError(f"depends_on takes a Handle or a SharedHandle, not {name}")
 
 
 def record_of_handle(candidate: object) -> Ownership | None:

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pyllama import Context, Embedder, Engine, Sampling
-from pyllama._support.checks import known_names
+from pyllama._support.checks import instance, known_names
 from pyllama.protocols import errors
 from pyllama.protocols.errors import ApiError
 from pyllama.protocols.exchange import Service
@@ -76,11 +76,11 @@ def create_app(
         ("defaults", defaults, dict),
         ("api_key", api_key, str),
     ):
-        if not isinstance(value, kind | None):
-            raise TypeError(f"{argument} must be a {kind.__name__}, not a {type(value).__name__}")
+        if value is not None:
+            instance(argument, value, kind)
     for argument, source in (("embedder", embedder), ("reranker", reranker)):
         if not isinstance(source, Embedder | Context | None):
-            raise TypeError(f"{argument} must be an Embedder, not a {type(source).__name__}")
+            raise TypeError(f"{argument} must be an Embedder, not {type(source).__name__}")
     known_names("defaults", defaults or {}, RequestDefaults.__annotations__)
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise ValueError("the API key is empty, or has white space around it")

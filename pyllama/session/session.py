@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from pyllama._support.checks import Prompt, flag, instance
 from pyllama._support.threads import Workers
-from pyllama.chat.options import Chat, ChatOptions, Messages
+from pyllama.chat.options import ChatOptions, Messages
 from pyllama.core.context.abort import Abort
 from pyllama.core.context.state import State
 from pyllama.core.model.adapter import Adapters
@@ -23,7 +23,7 @@ from pyllama.errors import AbortedError, BusyError, ClosedError
 from pyllama.generation.completion import Completion
 from pyllama.generation.fitting import prepare_to_fit
 from pyllama.generation.generation import Generation
-from pyllama.generation.request import PreparedRequest, Request
+from pyllama.generation.request import PreparedRequest, Request, chat_of
 from pyllama.generation.speculation.speculator import Speculate, Speculator
 from pyllama.generation.stream import Producer, Stream
 from pyllama.ownership import Mutex, Unique
@@ -191,7 +191,7 @@ class Session(Unique):
         that prompt even if the completion is cancelled. `options` are those of docs/chat.md, such
         as `tools`, `response_format` and `drop_oldest`.
         """
-        request = Request(Chat(messages, **options), max_tokens, sampling, stop)
+        request = Request(chat_of(self.chat, messages, options), max_tokens, sampling, stop)
 
         def start(sequence: Sequence) -> Completion:
             return self._start(sequence, prepare_to_fit(request, sequence.model, sequence.capacity))

@@ -88,7 +88,7 @@ def test_nor_when_the_template_edits_it(plain, edit, content):
         ([{"content": "Hi"}], ValueError, "needs a role"),
         ([{"role": "user<|im_end|>", "content": "Hi"}], ValueError, "unknown role"),
         (user(None), ValueError, "needs text"),
-        (user([object()]), TypeError, "not a object"),
+        (user([object()]), TypeError, "not object"),
     ],
 )
 def test_bad_messages(plain, messages, error, words):

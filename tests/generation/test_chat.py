@@ -127,6 +127,9 @@ def test_a_plain_completions_deltas_are_its_text(tiny):
         ({"messages": [user("x" * 3000)], "drop_oldest": True}, ContextFullError, "last turn"),
         ({"drop_oldest": "yes"}, TypeError, "drop_oldest"),
         ({"max_tokens": -1}, ValueError, "max_tokens"),
+        ({"max_token": 1}, TypeError, "did you mean 'max_tokens'"),
+        ({"tool": []}, TypeError, "did you mean 'tools'"),
+        ({"temperature": 1}, TypeError, r"sampling=Sampling\(temperature="),
         ({"tool_choice": "required"}, ValueError, "tool"),
         (
             {"response_format": NUMBERS, "sampling": Sampling(grammar='root ::= "a"')},

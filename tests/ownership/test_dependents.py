@@ -239,9 +239,9 @@ def closed():
     ("kind", "parents", "error", "message"),
     [
         (SharedHandle, lambda _: [Tally()], TypeError, "SharedHandle cannot depend on a Tally"),
-        (SharedHandle, lambda _: [5], TypeError, "Handle or a SharedHandle, not a int"),
-        (Handle, lambda _: [Tally(), None], TypeError, "not a NoneType"),
-        (Handle, lambda _: [Pair()], TypeError, "not a Pair"),
+        (SharedHandle, lambda _: [5], TypeError, "Handle or a SharedHandle, not int"),
+        (Handle, lambda _: [Tally(), None], TypeError, "not NoneType"),
+        (Handle, lambda _: [Pair()], TypeError, "not Pair"),
         (Handle, lambda _: Tally(), TypeError, "not iterable"),
         (Handle, lambda _: [closed()], ClosedError, "Tally is closed"),
         (Handle, lambda other: [other.do(Tally)], WrongThreadError, "Tally belongs to"),

@@ -74,7 +74,7 @@ def plain_copy(data: Any) -> Any:
                 "a picture is a pyllama.Image in a message's list of parts, and it needs "
                 "Model(path, mmproj=...)"
             )
-        raise TypeError(f"a chat holds text, numbers, lists and dicts, not a {kind}")
+        raise TypeError(f"a chat holds text, numbers, lists and dicts, not {kind}")
 
     try:
         return copy(data)
@@ -252,7 +252,7 @@ def normalize_tools(tools: Any) -> list[Tool]:
     if tools is None:
         return []
     if isinstance(tools, str) or not isinstance(tools, Sequence):
-        raise TypeError(f"tools must be a list, not a {type(tools).__name__}")
+        raise TypeError(f"tools must be a list, not {type(tools).__name__}")
     normal: dict[str, Tool] = {}
     for index, tool in enumerate(cancellable(plain_copy(list(tools)))):
         if _is_built_in(tool):

@@ -105,7 +105,7 @@ class State:
     def from_bytes(cls, data: bytes | bytearray | memoryview) -> Self:
         """Raises `StateError` unless `data` is, byte for byte, what `to_bytes` gave."""
         if not isinstance(data, bytes | bytearray | memoryview):
-            raise TypeError(f"a saved state is bytes, not a {type(data).__name__}")
+            raise TypeError(f"a saved state is bytes, not {type(data).__name__}")
         view = memoryview(bytes(data))  # this copies only what the caller could still change
         if len(view) < _HEADER.size + _CHECKSUM_SIZE or view[: len(_MAGIC)] != _MAGIC:
             raise StateError("these bytes are not a saved pyllama state, or only the start of one")

@@ -33,7 +33,7 @@ _LAYER_SUFFIX = re.compile(r"-\d+$")
 def name_matcher(pattern: str | re.Pattern[str]) -> Callable[[str], bool]:
     """The pattern must match a whole name, with or without its layer's number."""
     if not isinstance(getattr(pattern, "pattern", pattern), str):
-        raise TypeError(f"pattern must be a regular expression, not a {type(pattern).__name__}")
+        raise TypeError(f"pattern must be a regular expression, not {type(pattern).__name__}")
     try:
         fullmatch = re.compile(pattern).fullmatch
     except re.error as error:

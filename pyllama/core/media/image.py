@@ -181,7 +181,7 @@ def _checked_size(picture: Any) -> tuple[int, int]:
     else:
         raise TypeError(
             "an Image is made from a path, the bytes of a file, a PIL image or an RGB array, "
-            f"not a {type(picture).__name__}"
+            f"not {type(picture).__name__}"
         )
     if width < 1 or height < 1:
         raise ValueError(f"the picture is empty: it has {width} x {height} pixels")

@@ -92,7 +92,7 @@ def shared_with_scales(adapters: Adapters, model: NativeModel) -> list[tuple[Any
         number("an adapter's scale", scale, -1e3, 1e3)
         if not isinstance(adapter, Adapter | ControlVector):
             kind = type(adapter).__name__
-            raise TypeError(f"each adapter must be an Adapter or a ControlVector, not a {kind}")
+            raise TypeError(f"each adapter must be an Adapter or a ControlVector, not {kind}")
         if native_adapter(adapter).model is not model:
             raise ValueError("this adapter was loaded for another model; load it for this one")
     if len(set(map(native_adapter, scales))) < len(scales):

@@ -59,7 +59,7 @@ def _ids(model: NativeModel, ids: Any, room: int | None) -> list[int]:
     """Check a list of ids, which may have the tokens of pictures among them."""
     if not isinstance(ids, Sequence) and not hasattr(ids, "dtype"):
         raise TypeError(
-            f"a list prompt holds text, token ids and pyllama.Image, not a {type(ids).__name__}"
+            f"a list prompt holds text, token ids and pyllama.Image, not {type(ids).__name__}"
         )
     if not (chunks := chunks_in(ids)):
         return model.tokenizer.encode_prompt(ids, False, room)

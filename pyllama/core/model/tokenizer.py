@@ -21,7 +21,7 @@ _ALWAYS_TOKENIZED = 1 << 18
 
 def _utf8(text: object) -> bytes:
     if not isinstance(text, str | bytes | bytearray):
-        raise TypeError(f"text must be str or bytes, not a {type(text).__name__}")
+        raise TypeError(f"text must be str or bytes, not {type(text).__name__}")
     data = text.encode() if isinstance(text, str) and len(text) <= MAX_TEXT else text
     if isinstance(data, str) or len(data) > MAX_TEXT:
         raise ValueError(f"the text is past the limit of {MAX_TEXT} bytes; split or shorten it")

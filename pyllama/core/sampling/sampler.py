@@ -168,7 +168,7 @@ class Sampler(Handle[NativeSampler]):
     def sample(self, native: NativeSampler, ctx: Handle[Source], index: int = -1) -> int:
         """Choose from the logits at `index` in the context's last batch, and accept the token."""
         if not isinstance(ctx, Handle) or (token := _sample(ctx, native, index)) is None:
-            raise TypeError(f"ctx must be a Context, not a {type(ctx).__name__}")
+            raise TypeError(f"ctx must be a Context, not {type(ctx).__name__}")
         return token
 
     @borrows

@@ -198,7 +198,7 @@ def _schema_text(schema: object) -> str | None:
     if schema is None or isinstance(schema, str):
         return schema
     if not isinstance(schema, Mapping | bool):
-        raise TypeError(f"json_schema must be a dict or JSON text, not a {type(schema).__name__}")
+        raise TypeError(f"json_schema must be a dict or JSON text, not {type(schema).__name__}")
     try:
         return json.dumps(schema if isinstance(schema, bool) else dict(schema), allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:

@@ -160,7 +160,7 @@ def test_what_is_no_picture_is_refused(tmp_path):
         Image("https://example.invalid/cat.png")
     with pytest.raises(FileNotFoundError):
         Image(tmp_path / "absent.png")
-    with pytest.raises(TypeError, match="not a int"):
+    with pytest.raises(TypeError, match="not int"):
         Image(3)
 
 

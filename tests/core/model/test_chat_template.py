@@ -45,7 +45,7 @@ def test_a_saved_state_stays_valid(tiny_of):
     ("template", "kind", "message"),
     [
         (Path("template.jinja"), TypeError, "read_text"),
-        (TEMPLATE.encode(), TypeError, "not a bytes"),
+        (TEMPLATE.encode(), TypeError, "not bytes"),
         ("", ValueError, "never reads `messages`"),
         ("chatml", ValueError, "not its name"),
         ("\n{% for message in messages %}", ValueError, "Jinja in line 2"),
