@@ -52,7 +52,11 @@ def test_it_completes_a_prompt(installed, f16_path, reference):
 
 
 @pytest.mark.parametrize(("cpu", "variant"), [("Nehalem", "sse42"), ("Haswell", "haswell")])
-def test_an_older_cpu_gets_its_own_back_end(installed, f16_path, reference, cpu, variant):
+def test_an_older_cpu_gets_its_own_back_end(
+    installed, f16_path, reference, monkeypatch, cpu, variant
+):
+    # Where it is set, NumPy uses that CPU's instructions, which the emulated one may lack.
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)
     emulator = require_program("qemu-x86_64"), "-cpu", cpu
     chosen = run(*emulator, installed.python, "-c", CHOSEN, cwd=installed.folder)
     assert chosen.split() == [variant]
