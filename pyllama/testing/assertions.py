@@ -64,7 +64,7 @@ def assert_sendable(
     """
     __tracebackhide__ = True
     if not hasattr(obj, "send"):
-        ours = any(kind.__module__.startswith("pyllama.") for kind in type(obj).__mro__)
+        ours = any(map(is_pyllamas, type(obj).__mro__))
         if ours and not isinstance(obj, OwnerChecked):
             return assert_shareable(obj, calls, ignore=ignore)
         _report(obj, "sendable", ["send is missing: derive from ThreadBound, or send its holder"])

@@ -140,7 +140,7 @@ def _fault_of(run: Run) -> object:
 
 def _shrunk(attempt: Attempt, run: Run) -> Run:
     """Take decisions out of a failed run's schedule, for as long as it fails without them too."""
-    for schedule in _simpler_schedules(tuple(each.decision for each in run.taken)):
+    for schedule in _simpler_schedules(run.decisions):
         simpler = attempt(schedule)
         if not simpler.is_uncontrolled and _fault_of(simpler) == _fault_of(run):
             return _shrunk(attempt, simpler)

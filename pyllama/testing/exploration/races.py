@@ -67,8 +67,6 @@ class Races:
     def __init__(self, steps: Sequence[Step]) -> None:
         self._steps = steps
         self.shared = shared_accesses(steps)
-        self.pairs: list[tuple[int, int]] = []
-        """Each race, as the indices of its steps."""
         self._pasts: dict[int, Past] = {}
         self._causes: dict[int, list[int]] = {}  # the earlier steps that each conflicts with
         self._by_strand: dict[int, list[int]] = defaultdict(list)
@@ -79,6 +77,8 @@ class Races:
         self._found: list[tuple[int, int, Past]] = []
         for index in self.shared:
             self._add(index)
+        self.pairs = [(first, second) for first, second, _ in self._found]
+        """Each race, as the indices of its steps."""
         self._racing_with_threads = {
             at for a, b in self.pairs if steps[a].thread != steps[b].thread for at in (a, b)
         }
@@ -142,7 +142,6 @@ class Races:
                     _join(without, pasts[its_cause])
             if not self._is_in(rival, without) and self._steps[rival].strand != step.strand:
                 self._found.append((rival, index, without))
-                self.pairs.append((rival, index))
         past[step.strand] = index
         pasts[index], self._causes[index] = past, list(earlier.values())
         own.append(index)

@@ -55,7 +55,7 @@ def failure(run: Run, found: str) -> ExplorationFailure:
     shared = _likely_causes(run)
     lines += (f"The race is on {each.name}, between {each.between}." for each in shared[:1])
     lines += (f"There is also one on {each.name}, between {each.between}." for each in shared[1:])
-    schedule = format_schedule(tuple(each.decision for each in run.taken))
+    schedule = format_schedule(run.decisions)
     lines += ["", *_turns(run, shared), "", f"{found} Pass replay='{schedule}' to run it again."]
     error = ExplorationFailure("\n".join(lines))
     error.schedule, error.__cause__ = schedule, cause

@@ -133,6 +133,11 @@ class Run:
         self._running: Strand = self._add_thread(threading.current_thread(), "the test")
         current.run, current.thread = self, self._running.thread
 
+    @property
+    def decisions(self) -> Schedule:
+        """Those that took effect, which may be fewer than the schedule has."""
+        return tuple(each.decision for each in self.taken)
+
     def is_recording(self) -> bool:
         return self.recording and current.run is self and not self.over
 

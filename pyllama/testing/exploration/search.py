@@ -88,7 +88,7 @@ class Search:
 
     def learn(self, run: Run) -> None:
         """Plan the schedules that a finished run suggests."""
-        if tuple(each.decision for each in run.taken) != run.schedule:
+        if run.decisions != run.schedule:
             self.diverged += 1
             return
         self._guess(run)
